@@ -1,81 +1,101 @@
 """Measures this package beside flash-linear-attention, each in a process of its own, and prints Markdown tables.
 
     pip install --no-deps --target /some/folder fla-core==0.6.0 flash-linear-attention==0.6.0
-    python -m benchmarks speed accuracy --peer /some/folder
+    python -m benchmarks speed accuracy --peer /some/folder --warm 300
 
 On Hopper with Triton 3.6, the peer's backward pass also needs `tilelang` to be importable.
 """
 
 import argparse
-import json
 import os
-import subprocess
+import re
+import signal
 import sys
 import tempfile
-from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
-from statistics import geometric_mean
-from typing import Any
 
-ROOT = Path(__file__).parents[1]
+from benchmarks.pool import ROOT, Job, Library, Worker, warm
+from benchmarks.tables import LARGE, Figures
+
 SUITES = (
     "speed", "families", "softmax", "accuracy", "first_call", "scaling", "decode", "position", "loss", "step", "patched"
 )  # fmt: skip
-LARGE = ("train", "long", "grouped", "packed")
-Rows = dict[str, dict[str, Any]]
+FRESH = ("first_call", "position", "patched")  # they depend on what their process has run, or change it
+GIB = {"step": 18, "loss": 28, "patched": 28, "scaling": 28}  # where a case needs more than 5
+SLOW = "compiled|kda|gdn2|oja|precond|product|dplr|rwkv7|mesa|log_linear"  # to compile
 
 
-def measure(suite: str, path: Path, only: str) -> Rows:
-    """Runs a suite of `benchmarks.suites` on the `fla` in `path`."""
-    env = {"FLA_FLASH_QLA": "0", **os.environ, "PYTHONPATH": os.pathsep.join([str(path), str(ROOT)])}
-    with tempfile.TemporaryDirectory() as folder:  # not the checkout, whose `fla` would come first
-        if suite == "first_call":
-            env["TRITON_CACHE_DIR"] = folder
-        subprocess.run([sys.executable, "-m", "benchmarks.suites", suite, only], env=env, cwd=folder, check=True)
-        return json.loads(Path(folder, "rows.json").read_text())
+def plan(workers: list[Worker], suite: str, only: str) -> list[Job]:
+    """Waits for all the workers, so that none is still starting while another is timed."""
+    jobs = []
+    for worker in [worker.send(suite) for worker in workers]:
+        library, listed = worker.library, worker.receive()
+        if "error" in listed:
+            print(f"{library.name} cannot run {suite}: {listed['error']}", file=sys.stderr)
+        for case in listed.get("cases", ()):
+            if re.search(only, case) and (library.name != "FlashQLA" or (suite == "speed" and case in LARGE)):
+                jobs.append(Job(library, suite, case, GIB.get(suite, 5)))
+    return jobs
 
 
-def cell(ours: Any, peer: Any, ratio: Callable[[float, float], float]) -> str:
-    if isinstance(ours, str):
-        return ours if peer in (None, ours) else f"{ours} / {peer}"
-    if peer is None:
-        return f"{ours:.4g}"
-    return f"{ours:.4g} / {peer:.4g}" + (f" ({ratio(ours, peer):.2f}×)" if ours and peer else "")
+def longest_first(job: Job) -> tuple[bool, ...]:
+    library = job.library.name
+    return library != "FlashQLA", job.case != "compiled", library == "ours", not re.search(SLOW, job.case)
 
 
-def report(suite: str, ours: Rows, peer: Rows) -> None:
-    errors = suite == "accuracy"
-    ratio: Callable[[float, float], float] = (lambda a, b: a / b) if errors else (lambda a, b: b / a)
-    columns = list(dict.fromkeys(column for row in ours.values() for column in row if column != "device"))
-    legend = f"; ours / the peer's ({'ours over theirs' if errors else 'theirs over ours'})" if peer else ""
-    print(f"\n{suite} on {', '.join(dict.fromkeys(row['device'] for row in ours.values()))}{legend}\n")
-    print("| case | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
-    for case, row in ours.items():
-        print(f"| {case} | " + " | ".join(cell(row[c], peer.get(case, {}).get(c), ratio) for c in columns) + " |")
-    if suite == "speed" and all(case in peer for case in LARGE):
-        for column in ("forward ms", "both ms"):
-            mean = geometric_mean(peer[case][column] / ours[case][column] for case in LARGE)
-            print(f"\n{column}, geometric mean of {', '.join(LARGE)}: {mean:.2f}×")
-    sys.stdout.flush()
+def start(libraries: list[Library], stack: ExitStack) -> list[Worker]:
+    return [stack.enter_context(closing(Worker(library))) for library in libraries]
+
+
+def run(libraries: list[Library], suites: list[str], only: str, seconds: float, figures: Figures) -> None:
+    with ExitStack() as stack:
+        shared, late = start(libraries, stack), set[Job]()
+        if seconds:
+            import torch
+
+            jobs = [job for suite in suites if suite != "first_call" for job in plan(shared, suite, only)]
+            gib = 0.85 * torch.cuda.mem_get_info()[0] / 2**30 if torch.cuda.is_available() else 0
+            late = warm(sorted(jobs, key=longest_first), seconds, os.cpu_count() or 1, gib)
+        for suite in suites:
+            with ExitStack() as own:
+                env = (("TRITON_CACHE_DIR", own.enter_context(tempfile.TemporaryDirectory())),)
+                chosen = [x._replace(env=x.env + env) for x in libraries] if suite == "first_call" else libraries
+                workers = start(chosen, own) if suite in FRESH else shared
+                for job in plan(workers, suite, only):
+                    worker = workers[chosen.index(job.library)]
+                    row = {"error": "not warm in time"} if job in late else worker.send(suite, job.case).receive()
+                    figures.add(job, row)
+            print(figures.tables(suite), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--peer", type=Path, help="the folder that holds the peer's `fla`; without it, ours runs alone")
+    parser.add_argument("--flash-qla", action="store_true", help="in `speed`, time the peer with FlashQLA as well")
     parser.add_argument("--only", default="", help="a regular expression that picks cases")
-    parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--json", type=Path, help="also write the figures here, after each row")
+    parser.add_argument(
+        "--warm", type=float, default=0, metavar="SECONDS",
+        help="first compile and autotune the cases side by side, and leave out those that are not done by then",
+    )  # fmt: skip
     args = parser.parse_args()
     if args.peer and not (args.peer / "fla").is_dir():
         parser.error(f"--peer: {args.peer} has no folder `fla`")
-    figures = {}
-    for suite in args.suites:
-        ours = measure(suite, ROOT, args.only)
-        peer = measure(suite, args.peer.resolve(), args.only) if args.peer else {}
-        report(suite, ours, peer)
-        figures[suite] = {"ours": ours, "peer": peer}
-        if args.json:
-            args.json.write_text(json.dumps(figures, indent=1))
+    if args.flash_qla and not (args.peer and "speed" in args.suites):
+        parser.error("--flash-qla needs --peer and the suite `speed`")
+    if args.warm < 0:
+        parser.error(f"--warm: {args.warm} is negative")
+    libraries = [Library("ours", ROOT)]
+    if args.peer:
+        libraries.append(Library("peer", args.peer.resolve(), (("FLA_FLASH_QLA", "0"),)))
+    if args.flash_qla:
+        libraries.append(Library("FlashQLA", args.peer.resolve(), (("FLA_FLASH_QLA", "1"),)))
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the workers are ended too
+    figures = Figures(args.json)
+    run(libraries, args.suites, args.only, args.warm, figures)
+    sys.exit(not figures.complete("ours"))
 
 
 if __name__ == "__main__":

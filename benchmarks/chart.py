@@ -11,7 +11,7 @@ BARS = {"on the card": "forward", "both on the card": "forward and backward"}
 
 def draw(figures: Path, picture: Path) -> None:
     ours, peer = (json.loads(figures.read_text())["families"][who] for who in ("ours", "peer"))
-    names = [name for name in ours if name in peer]
+    names = [name for name in ours if all(column in side.get(name, {}) for side in (ours, peer) for column in BARS)]
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     for shift, (column, label) in zip((-0.2, 0.2), BARS.items(), strict=True):

@@ -3,7 +3,6 @@
 `cases()[name]()` draws a row's inputs and returns its two passes: the forward alone, and with the backward.
 """
 
-import math
 from collections.abc import Callable
 from functools import cached_property, partial
 from importlib import import_module
@@ -13,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.meters import Work, back_end, card_ms, peak_mib, wall_ms
+from benchmarks.meters import Work, back_end, peak_mib, summarise, wall_and_card_ms
 
 Passes = tuple[Work, Work]
 STATE: dict[str, Any] = {"output_final_state": True}
@@ -158,19 +157,14 @@ def cases(device: str = "cuda", **sizes: int) -> dict[str, Callable[[], Passes]]
 
 
 def measure(build: Callable[[], Passes]) -> dict[str, Any]:
-    """What a pass that raises leaves unmeasured is NaN."""
-    columns = ("forward ms", "on the card", "both ms", "both on the card", "peak MiB")
-    row: dict[str, Any] = dict.fromkeys(columns, math.nan) | {"back end": "", "error": ""}
+    """If the backward pass raises, the row keeps the forward's figures."""
+    row: dict[str, Any] = {}
     try:
         forward, both = build()
-        row["forward ms"], row["on the card"] = _times(forward)
-        row["both ms"], row["both on the card"] = _times(both)
+        row["forward ms"], row["on the card"] = wall_and_card_ms(forward)
+        row["forward peak MiB"] = peak_mib(forward)
+        row["both ms"], row["both on the card"] = wall_and_card_ms(both)
         row["peak MiB"], row["back end"] = peak_mib(both), back_end(both)
     except Exception as error:  # the peer lacks some backward passes, and refuses others on some Triton releases
-        row["error"] = " ".join(f"{type(error).__name__}: {error}".split())[:100]
+        row["error"] = summarise(error)
     return row
-
-
-def _times(work: Work) -> tuple[float, float]:
-    calls = max(1, min(20, int(100 / wall_ms(work, 1, 1))))  # a slow pass needs fewer
-    return wall_ms(work, calls, 5), card_ms(work, min(calls, 5))

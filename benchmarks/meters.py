@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from functools import cache
 from itertools import accumulate
 from statistics import median
 from typing import Any
@@ -11,6 +12,12 @@ import torch
 
 Work = Callable[[], Any]
 BACK_ENDS = {"triton": "Triton", "tilelang": "TileLang", "flash_qla": "FlashQLA"}
+CYCLES_A_MS = 2_000_000  # no card's clock is much faster
+WARMING = False  # in a process that only fills the caches: each call is made once, and the figures mean nothing
+
+
+def summarise(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:200]
 
 
 def describe(device: str) -> str:
@@ -25,6 +32,8 @@ def wall_ms(work: Work, calls: int = 20, repeats: int = 7, device: str = "cuda")
     """The median time of calls made back to back, so the slower of host and card decides."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     work()
+    if WARMING:
+        return 1.0
     times = []
     for _ in range(repeats):
         wait()
@@ -36,12 +45,12 @@ def wall_ms(work: Work, calls: int = 20, repeats: int = 7, device: str = "cuda")
     return median(times)
 
 
-def card_ms(work: Work, calls: int = 5) -> float:
-    """The card's share: the calls queue up behind a spinning kernel, which hides the host."""
-    times = []
+def card_ms(work: Work, calls: int = 5, wall: float = 10) -> float:
+    """The card's share: the calls queue up behind a spinning kernel, which hides a host that needs `wall` ms a call."""
+    times, spin = [], min(2 * calls * wall + 2, 100)
     for _ in range(3):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(200_000_000)
+        torch.cuda._sleep(int(spin * CYCLES_A_MS))
         start.record()
         for _ in range(calls):
             work()
@@ -49,6 +58,26 @@ def card_ms(work: Work, calls: int = 5) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) / calls)
     return median(times)
+
+
+def wall_and_card_ms(work: Work) -> tuple[float, float]:
+    once = wall_ms(work, 1, 1)
+    if WARMING:
+        return once, once
+    calls = max(1, min(20, int(100 / once)))  # a slow pass needs fewer
+    wall = wall_ms(work, calls, 5 if calls > 1 else 3)
+    return wall, card_ms(work, min(calls, 5), wall)
+
+
+def floor_ms(moved: int) -> float:
+    """The time to read or write so many bytes at the card's copy bandwidth."""
+    return 1.0 if WARMING else moved / _bytes_a_ms()
+
+
+@cache
+def _bytes_a_ms() -> float:
+    source, target = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
+    return 2 * source.nbytes / card_ms(lambda: target.copy_(source), wall=1)
 
 
 def peak_mib(work: Work, device: str = "cuda") -> float:

@@ -1,13 +1,9 @@
 """The measurements. They use only public names, so they run on whichever `fla` is first on the path."""
 
 import copy
-import json
-import re
-import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 from statistics import median
 from typing import Any
 
@@ -15,10 +11,13 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.families import cases, measure
-from benchmarks.meters import Work, back_end, card_ms, describe, peak_mib, wall_ms
+from benchmarks.meters import Work, describe, floor_ms, peak_mib, wall_ms
 from benchmarks.softmax import softmax
+from benchmarks.tables import LARGE
 from benchmarks.training import loss, patched, step
 from fla import ops
+
+__all__ = ["loss", "patched", "softmax", "step"]  # suites too, which the worker looks up here
 
 Row = dict[str, Any]
 Cases = Iterator[tuple[str, Callable[[], Row]]]
@@ -34,17 +33,22 @@ SHAPES = {  # batch, length, key heads, value heads, K, V, packed documents
 PER_TOKEN = ("q", "k", "v", "g", "beta")
 
 
-def inputs(shape: tuple[int, ...], device: str = "cuda", dtype: torch.dtype = torch.bfloat16) -> Row:
+def inputs(shape: tuple[int, ...], device: str = "cuda", op: str = "gated_delta_rule") -> Row:
     batch, length, heads, value_heads, keys, values, documents = shape
     torch.manual_seed(0)
-    draw = partial(torch.randn, batch, length, device=device, dtype=dtype)
+    draw = partial(torch.randn, batch, length, device=device, dtype=torch.bfloat16)
     given: Row = {"q": draw(heads, keys), "k": draw(heads, keys), "v": draw(value_heads, values)}
     given["beta"] = draw(value_heads).sigmoid()
     # From almost no decay to a strong one, as the heads of trained models are.
-    given["g"] = -F.softplus(draw(value_heads).float()) * torch.logspace(-4, 0, value_heads, device=device)
+    rates = torch.logspace(-4, 0, value_heads, device=device)
+    given["g"] = -F.softplus(draw(value_heads).float()) * rates
+    if op == "kda":
+        given["g"] = -F.softplus(draw(value_heads, keys).float()) * rates[:, None]
     if documents:
         cuts = (torch.randperm(length - 1)[: documents - 1].sort().values + 1).tolist()
         given["cu_seqlens"] = torch.tensor([0, *cuts, length], device=device)
+    if op == "simple_gla":
+        return {name: x for name, x in given.items() if name != "beta"}
     return given | {"use_qk_l2norm_in_kernel": True}
 
 
@@ -55,23 +59,26 @@ def passes(given: Row, op: str = "gated_delta_rule") -> tuple[Work, Work]:
     return torch.no_grad()(call), lambda: torch.autograd.grad(call()[0], leaves, do)
 
 
-def timings(given: Row, op: str) -> Row:
-    forward, both = passes(given, op)
-    row: Row = {"forward ms": wall_ms(forward), "on the card": card_ms(forward)}
-    try:
-        both()
-    except RuntimeError as error:  # the peer refuses some backward passes on some Triton releases
-        print(f"{op} has no backward pass here: {error}", file=sys.stderr)
-        return row
-    times = {"both ms": wall_ms(both), "both on the card": card_ms(both)}
-    return row | times | {"peak MiB": peak_mib(both), "back end": back_end(both)}
+def floors(given: Row) -> Row:
+    """Each pass reads its inputs and writes its outputs once. The backward reads `do` and writes the gradients."""
+    q, v = given["q"], given["v"]
+    sequences = len(given["cu_seqlens"]) - 1 if "cu_seqlens" in given else len(q)
+    read = sum(given[name].nbytes for name in PER_TOKEN if name in given)
+    forward = read + v.nbytes + 4 * sequences * q.shape[3] * v[0, 0].numel()
+    return {"forward floor ms": floor_ms(forward), "both floor ms": floor_ms(forward + 2 * read + v.nbytes)}
 
 
 def speed() -> Cases:
-    def row(shape: str) -> Row:
-        return timings(inputs(SHAPES[shape]), "gated_delta_rule")
+    """The gated delta rule, unless the row names another op."""
 
-    return ((shape, partial(row, shape)) for shape in SHAPES)
+    def row(shape: str, op: str = "gated_delta_rule") -> Row:
+        given = inputs(SHAPES[shape], op=op)
+        floor = floors(given)
+        return measure(partial(passes, given, op)) | floor
+
+    yield from ((shape, partial(row, shape)) for shape in SHAPES)
+    yield from ((f"kda: {shape}", partial(row, shape, "kda")) for shape in LARGE)
+    yield "simple_gla: train", partial(row, "train", "simple_gla")
 
 
 def families() -> Cases:
@@ -146,28 +153,28 @@ def decoder() -> tuple[Any, Callable[..., Any]]:
 
 def decode() -> Cases:
     """Plain `generate` of 128 tokens after a prompt of 128, which is counted in."""
-    model, generate = decoder()
-    weights = sum(p.nbytes for name, p in model.named_parameters() if "embeddings" not in name)
+    build = cache(decoder)
 
     def row(batch: int) -> Row:
+        model, generate = build()
+        weights = sum(p.nbytes for name, p in model.named_parameters() if "embeddings" not in name)
         ms = wall_ms(partial(generate, torch.randint(3, 32000, (batch, 128), device="cuda")), 1, 1) / 128
         moved = weights + 2 * batch * 24 * 8 * 128 * 128 * 4  # each state is read and written
-        block = torch.empty(2**30, dtype=torch.uint8, device="cuda")
-        floor = card_ms(block.clone) * moved / (2 * block.nbytes)
-        return {"ms a token": ms, "share of the card's copy bandwidth": f"{floor / ms:.1%}"}
+        return {"ms a token": ms, "share of the card's copy bandwidth": f"{floor_ms(moved) / ms:.1%}"}
 
     return ((f"batch {batch}", partial(row, batch)) for batch in (1, 64))
 
 
 def position() -> Cases:
     """128 more tokens on a cache that has seen 1,000 and 100,000. The two take turns, so drift affects both."""
-    model, generate = decoder()
+    build = cache(decoder)
 
     def resume(length: int) -> Work:
+        model, generate = build()
         prompt = torch.randint(3, 32000, (1, length + 1), device="cuda")
         with torch.no_grad():
-            cache = model(prompt[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
-        return lambda: generate(prompt, past_key_values=copy.deepcopy(cache))
+            past = model(prompt[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
+        return lambda: generate(prompt, past_key_values=copy.deepcopy(past))
 
     def row() -> Row:
         works = resume(1_000), resume(100_000)
@@ -178,12 +185,3 @@ def position() -> Cases:
         return {"ms a token at 1,000": near, "at 100,000": far, "peak MiB at 1,000": least, "MiB at 100,000": most}
 
     yield "batch 1", row
-
-
-if __name__ == "__main__":
-    suites = (speed, families, softmax, accuracy, first_call, scaling, decode, position, loss, step, patched)
-    suite = {f.__name__: f for f in suites}[sys.argv[1]]
-    rows = {case: row() for case, row in suite() if re.search(sys.argv[2], case)}
-    for figures in rows.values():
-        figures["device"] = figures.get("device") or describe("cuda")
-    Path("rows.json").write_text(json.dumps(rows))

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import fla
+from benchmarks import meters
 from benchmarks.meters import Work, peak_mib, wall_ms
 
 Cases = Iterator[tuple[str, Callable[[], dict[str, Any]]]]
@@ -58,6 +59,7 @@ def step_of(model: Any, rows: int) -> Work:
 def step_work(mode: str, layers: int = 24) -> Work:
     from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM
 
+    layers = 2 if meters.WARMING and mode == "eager" else layers  # the same kernels, in less memory
     config = GatedDeltaNetConfig(hidden_size=1024, num_hidden_layers=layers, num_heads=8, head_dim=128, expand_v=1)
     with torch.device("cuda"):
         model = GatedDeltaNetForCausalLM(config).bfloat16()
