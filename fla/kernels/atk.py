@@ -1,4 +1,4 @@
-"""The preconditioner of keys: normalisation, scan and squash. A program takes a chunk of one head.
+"""The preconditioner of keys: normalisation, scan and squash. A program takes a span of chunks of one head.
 
 The decay is the same for all channels, so inside a chunk the scan is a product with a triangle of decays.
 """
@@ -29,87 +29,92 @@ def atk_kernel(
     k, g, beta, log_scale, entering, leaving, decays, scaled, normal,
     d_scaled, d_normal, d_leaving, d_entering, dk, dg, dbeta, scale_sums, offsets, sequences, length, log_x, eps,
     NORMALIZE: tl.constexpr, PRECISION: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
-    CHUNK: tl.constexpr, BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Both sweeps of both passes: it writes the outputs that are not None, and the rest is compiled out."""
     slot, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    _, start, _, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
+    _, start, _, tokens = locate_chunk(offsets, slot, sequences, length, SPAN * CHUNK)
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, BLOCK)[None, :]
-    gate, real, inside = (start + row) * HEADS + head, row < tokens, column < WIDTH
-    place, mask, state = gate * WIDTH + column, real & inside, tl.program_id(0).to(tl.int64) * WIDTH + column
-    key, decay, weight = load_float(k + place, mask), load_float(g + gate, real), load_float(beta + gate, real)
-    first = load_state(entering, state, inside)
-    if d_scaled is not None:
-        gradient = load_float(d_scaled + place, mask)
-    if NORMALIZE:
-        factor = inverse_length(key, NORM_EPS)
-        key *= factor
-    written = weight * key * key
-
-    # Each span is summed by itself: a difference of running sums would lose weak decays beside strong ones.
-    earlier = tl.arange(0, CHUNK)[None, :] < row
-    steps, whole = tl.where(earlier, decay, 0), tl.sum(decay)
-    from_start = exp(tl.sum(tl.where(tl.arange(0, CHUNK)[None, :] >= row, decay, 0), 0))[:, None]
-    to_end = exp(tl.sum(steps, 0))[:, None]
-    if decays is not None:
-        tl.store(decays + state, whole, inside)
-    if leaving is not None:
-        tl.store(leaving + state, exp(whole) * first + tl.sum(to_end * written, 0, keep_dims=True), inside)
-
-    if scaled is not None or d_scaled is not None:
-        between = tl.where(earlier, exp(tl.cumsum(steps, 0)), 0)
-        kept = product(between, written, None, PRECISION) + from_start * first
-        moment = kept + written + tl.cast(eps, tl.float32)
-        rho = tl.log(moment) - tl.load(log_scale + head).to(tl.float32)
-        softness = reciprocal(1 + tl.abs(rho))
-        slope = -tl.cast(log_x, tl.float32) * softness
-        multiplier = exp(slope * rho)
-    if scaled is not None:
-        tl.store(scaled + place, key * multiplier, mask)
-    if normal is not None:
-        tl.store(normal + place, key, mask)
-
-    if d_scaled is not None:
-        gradient *= multiplier
-        d_rho = gradient * key * slope * softness
-        d_moment = d_rho * reciprocal(moment)
-    if d_entering is not None:
-        tl.store(d_entering + state, tl.sum(from_start * d_moment, 0, keep_dims=True), inside)
-        tl.store(scale_sums + tl.program_id(0), -tl.sum(d_rho))
-    if dk is not None:
-        d_moment += product(tl.trans(between), d_moment, None, PRECISION)
-        d_moment += to_end * load_float(d_leaving + state, inside)
-        tl.store(dg + gate, tl.sum(d_moment * kept, 1, keep_dims=True), real)
-        tl.store(dbeta + gate, tl.sum(d_moment * key * key, 1, keep_dims=True), real)
-        gradient += 2 * weight * key * d_moment
-        if d_normal is not None:
-            gradient += load_float(d_normal + place, mask)
+    state, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    first, total = load_state(entering, state, inside), tl.zeros((), tl.float32)
+    for part in range(1 if SPAN == 1 else tl.minimum(tl.cdiv(tokens, CHUNK), SPAN)):
+        gate, real = (start + part * CHUNK + row) * HEADS + head, part * CHUNK + row < tokens
+        place, mask = gate * WIDTH + column, real & inside
+        key, decay, weight = load_float(k + place, mask), load_float(g + gate, real), load_float(beta + gate, real)
+        if d_scaled is not None:
+            gradient = load_float(d_scaled + place, mask)
         if NORMALIZE:
-            gradient = unit_gradient(gradient, key, factor)
-        tl.store(dk + place, gradient, mask)
+            factor = inverse_length(key, NORM_EPS)
+            key *= factor
+        written = weight * key * key
+
+        # Each span is summed by itself: a difference of running sums would lose weak decays beside strong ones.
+        earlier = tl.arange(0, CHUNK)[None, :] < row
+        steps, whole = tl.where(earlier, decay, 0), tl.sum(decay)
+        from_start = exp(tl.sum(tl.where(tl.arange(0, CHUNK)[None, :] >= row, decay, 0), 0))[:, None]
+        to_end = exp(tl.sum(steps, 0))[:, None]
+
+        if scaled is not None or d_scaled is not None:
+            between = tl.where(earlier, exp(tl.cumsum(steps, 0)), 0)
+            kept = product(between, written, None, PRECISION) + from_start * first
+            moment = kept + written + tl.cast(eps, tl.float32)
+            rho = tl.log(moment) - tl.load(log_scale + head).to(tl.float32)
+            softness = reciprocal(1 + tl.abs(rho))
+            slope = -tl.cast(log_x, tl.float32) * softness
+            multiplier = exp(slope * rho)
+        if scaled is not None:
+            tl.store(scaled + place, key * multiplier, mask)
+        if normal is not None:
+            tl.store(normal + place, key, mask)
+
+        if d_scaled is not None:
+            gradient *= multiplier
+            d_rho = gradient * key * slope * softness
+            d_moment = d_rho * reciprocal(moment)
+        if d_entering is not None:
+            tl.store(d_entering + state, tl.sum(from_start * d_moment, 0, keep_dims=True), inside)
+            tl.store(scale_sums + tl.program_id(0), -tl.sum(d_rho))
+        if dk is not None:
+            d_moment += product(tl.trans(between), d_moment, None, PRECISION)
+            d_moment += to_end * load_float(d_leaving + state, inside)
+            tl.store(dg + gate, tl.sum(d_moment * kept, 1, keep_dims=True), real)
+            tl.store(dbeta + gate, tl.sum(d_moment * key * key, 1, keep_dims=True), real)
+            gradient += 2 * weight * key * d_moment
+            if d_normal is not None:
+                gradient += load_float(d_normal + place, mask)
+            if NORMALIZE:
+                gradient = unit_gradient(gradient, key, factor)
+            tl.store(dk + place, gradient, mask)
+        first, total = exp(whole) * first + tl.sum(to_end * written, 0, keep_dims=True), total + whole
+    if decays is not None:
+        tl.store(decays + state, total, inside)
+    if leaving is not None:
+        tl.store(leaving + state, first, inside)
 
 
-def _sweep(tensors: tuple[Any, ...], offsets: Tensor | None, log_x: float, eps: float, normalize: bool) -> None:
+def _sweep(
+    tensors: tuple[Any, ...], offsets: Tensor | None, log_x: float, eps: float, normalize: bool, span: int = 1
+) -> None:
     batch, length, heads, width = tensors[0].shape
     sequences, block = batch if offsets is None else offsets.shape[0] - 1, max(power_of_two(width), 16)
     launch(
-        atk_kernel, count_slots(batch, length, offsets, CHUNK) * heads, *tensors, dense(offsets), sequences, length,
-        log_x, eps, NORMALIZE=normalize, PRECISION=PRECISIONS[tensors[0].dtype],
-        HEADS=heads, WIDTH=width, CHUNK=CHUNK, BLOCK=block, num_warps=max(CHUNK * block // WARP_ELEMENTS, 1),
+        atk_kernel, count_slots(batch, length, offsets, span * CHUNK) * heads, *tensors, dense(offsets), sequences,
+        length, log_x, eps, NORMALIZE=normalize, PRECISION=PRECISIONS[tensors[0].dtype], HEADS=heads, WIDTH=width,
+        CHUNK=CHUNK, SPAN=span, BLOCK=block, num_warps=max(CHUNK * block // WARP_ELEMENTS, 1),
     )  # fmt: skip
 
 
 def forward(
     k: Tensor, g: Tensor, beta: Tensor, log_scale: Tensor, state: Tensor | None, offsets: Tensor | None, log_x: float,
-    eps: float, normalize: bool, scaled: Tensor, final: Tensor, normal: Tensor | None, entering: Tensor,
+    eps: float, normalize: bool, span: int, scaled: Tensor, final: Tensor, normal: Tensor | None, entering: Tensor,
 ) -> None:  # fmt: skip
     inputs = tuple(map(dense, (k, g, beta, log_scale)))
 
     def sweep(first: Tensor | None, leaving: Tensor | None, decays: Tensor | None) -> None:
         outputs = (scaled, normal) if decays is None else (None, None)
-        _sweep((*inputs, first, leaving, decays, *outputs, *[None] * 8), offsets, log_x, eps, normalize)
+        _sweep((*inputs, first, leaving, decays, *outputs, *[None] * 8), offsets, log_x, eps, normalize, span)
 
-    by_chunks(sweep, entering, state, final, offsets, k.shape[1], CHUNK)
+    by_chunks(sweep, entering, state, final, offsets, k.shape[1], span * CHUNK)
     clear_unused(offsets, scaled, normal)
 
 

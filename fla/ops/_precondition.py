@@ -21,6 +21,7 @@ from fla.utils.precision import widen
 
 DEFAULT_LOG_SCALE = -0.2
 MAX_KEY_SIZE = 256  # a chunk of wider keys does not fit a program's registers
+SPAN = 8  # chunks for each stored state, unless a backward pass will need that of every chunk
 
 
 def precondition(
@@ -42,7 +43,9 @@ def precondition(
     g = k.new_zeros(k.shape[:3]) if g is None else g
     beta = k.new_ones(k.shape[:3]) if beta is None else beta
     if on_kernels(k) and k.shape[3] <= MAX_KEY_SIZE:
-        scaled, final, normal, _ = _FORWARD(k, g, beta, log_scale, state, offsets, math.log(x), float(eps), normalize)
+        tensors = (k, g, beta, log_scale, state)
+        span = 1 if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors) else SPAN
+        scaled, final, normal, _ = _FORWARD(*tensors, offsets, math.log(x), float(eps), normalize, span)
         return scaled, final, normal if normalize else k
     sequences = locate(k, offsets)
     wide = widen(sequences.used(k))
@@ -93,13 +96,14 @@ def paired(chunk: Callable[..., Any], recurrent: Callable[..., Any], *names: str
 
 def _allocate(
     k: Tensor, g: Tensor, beta: Tensor, log_scale: Tensor, state: Tensor | None, offsets: Tensor | None, log_x: float,
-    eps: float, normalize: bool,
+    eps: float, normalize: bool, span: int,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:  # fmt: skip
     from fla.kernels.atk import CHUNK
     from fla.kernels.elementwise import allocate_entering
 
     normal = allocate_like(k) if normalize else None
-    return allocate_like(k), allocate_state(k, offsets), normal, allocate_entering(k, offsets, CHUNK, *k.shape[2:])
+    entering = allocate_entering(k, offsets, span * CHUNK, *k.shape[2:])
+    return allocate_like(k), allocate_state(k, offsets), normal, entering
 
 
 def _allocate_gradients(
@@ -114,11 +118,14 @@ def _allocate_gradients(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(output[3])
     ctx.save_for_backward(output[3], *inputs[:6])
-    ctx.settings = inputs[6:]
+    ctx.settings, ctx.span = inputs[6:9], inputs[9]
 
 
 def _differentiate(ctx: Any, d_scaled: Tensor | None, d_final: Any, d_normal: Any, _: None) -> tuple[Tensor, ...]:
     entering, k, *rest = ctx.saved_tensors
+    if ctx.span > 1:  # a graph that was traced without gradients
+        with torch.no_grad():
+            entering = _FORWARD(k, *rest, *ctx.settings, 1)[3]
     d_normal = d_normal if ctx.settings[2] else None
     return _BACKWARD(or_zeros(d_scaled, k), d_final, d_normal, entering, k, *rest, *ctx.settings)
 

@@ -1,12 +1,15 @@
 """What the table does not reach of the ops on the elementwise scan: the kernels' edges, and each op's own options."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fla.ops
+from benchmarks.meters import peak_mib
 from fla.modules.l2norm import l2norm
 from fla.ops._precondition import precondition
 from fla.ops._scan import running_softmax
@@ -188,6 +191,36 @@ def test_comba_without_p_or_beta():
     q, k, v, _, g, beta = exact(cases_scan.NAIVE[0], length=9).tokens.values()
     wanted, _ = cases_scan.comba([], q, k, v, g, torch.ones_like(beta))
     torch.testing.assert_close(fla.ops.chunk_comba(q, k, v, None, g)[0], wanted)
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"length": 150, "batch": 2}, {"length": 290, "offsets": [0, 3, 3, 280]}, {"length": 40}], ids=str
+)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)
+def test_atk_without_gradients(kernel_device, sizes, dtype):
+    """Then a program takes several chunks."""
+    case = BY_NAME["atk"]
+    sample = Sample.of(case, dtype=dtype, K=128 if kernel_device.type == "cuda" else 3, **sizes)
+    with torch.no_grad():
+        found, wanted = chunked(case)(on(kernel_device, sample)), chunked(case)(sample.map(torch.Tensor.double))
+    for actual, expected in zip([found[0], *found[1]], [wanted[0], *wanted[1]], strict=True):
+        assert_near(actual, expected, 1e-5 if dtype == torch.float32 else 5e-3)
+
+
+def test_atk_traced_without_gradients_has_them(kernel_device):
+    def scale(k, beta):
+        return fla.ops.chunk_atk_fwd(k, beta, -beta)[0]
+
+    k, beta = torch.randn(1, 40, 1, 3, device=kernel_device), torch.rand(1, 40, 1, device=kernel_device)
+    graph = make_fx(scale)(k, beta)
+    k.requires_grad_()
+    assert_near(*(torch.autograd.grad(function(k, beta).sum(), k)[0] for function in (graph, scale)), 1e-6)
+
+
+@pytest.mark.gpu
+def test_atk_needs_little_besides_its_output():
+    k, beta = (torch.rand(8, 4096, 16, *size, device="cuda", dtype=torch.bfloat16) for size in ([128], []))
+    assert peak_mib(partial(fla.ops.chunk_atk_fwd, k, beta, -beta)) < 133
 
 
 def test_atk_by_hand():
