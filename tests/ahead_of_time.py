@@ -54,7 +54,7 @@ def pretend(target, report, quick=False):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    card = CARDS[target]
+    card = CARDS[target]._replace(gluon=hardware.runs_gluon(CARDS[target].arch))
 
     class Driver:
         def get_current_device(self):

@@ -35,7 +35,7 @@ def _specialisation(value: Any) -> Any:
         return value.dtype, value.data_ptr() % 16 == 0
     if type(value) is int:
         return value == 1, value % 16 == 0, -(2**31) <= value < 2**31
-    return type(value)
+    return type(value)  # a descriptor's dtype and box must follow from its place among the arguments
 
 
 # Triton's own versions of these two cost microseconds of host time a call.

@@ -70,15 +70,22 @@ def unused_tokens(offsets, slot, sequences, length, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def longest_first(offsets, turn, sequences, length):
-    """The sequence whose turn it is, if each 64 run longest first. A long one started last would run alone."""
+def sequence_sizes(offsets, members, sequences, length):
+    starts = read_offset(offsets, tl.minimum(members, sequences), length)
+    ends = read_offset(offsets, tl.minimum(members + 1, sequences), length)
+    return tl.where(members < sequences, tl.maximum(ends - starts, 0), -1)
+
+
+@triton.jit
+def longest_first(offsets, turn, sequences, length, places):
+    """The sequence whose turn it is, if each 64 run longest first. A long one started last would run alone.
+
+    `places` are the indices of the rows and the columns of a 64 x 64 tile.
+    """
     if offsets is None:
         return turn
     else:
-        members = turn // 64 * 64 + tl.arange(0, 64)
-        starts = read_offset(offsets, tl.minimum(members, sequences), length)
-        ends = read_offset(offsets, tl.minimum(members + 1, sequences), length)
-        sizes = tl.where(members < sequences, tl.maximum(ends - starts, 0), -1)
-        tied = (sizes[None, :] == sizes[:, None]) & (members[None, :] < members[:, None])
-        ranks = tl.sum(((sizes[None, :] > sizes[:, None]) | tied).to(tl.int32), 1)
-        return tl.sum(tl.where(ranks == turn % 64, members, 0))
+        own, other = turn // 64 * 64 + places[0], turn // 64 * 64 + places[1]
+        lead = sequence_sizes(offsets, other, sequences, length) - sequence_sizes(offsets, own, sequences, length)
+        ranks = tl.sum(((lead > 0) | ((lead == 0) & (other < own))).to(tl.int32), 1)[:, None]
+        return tl.sum(tl.sum(tl.where(ranks == turn % 64, own, 0), 1), 0)

@@ -48,7 +48,11 @@ def run(
 
 
 def _advance(kind: Kind, x: Inputs, options: Options, gk: Tensor | None, gv: Tensor | None) -> tuple[Tensor, Tensor]:
-    return _registered.recurrent(gk, gv, *x, *options) if kind.stepwise else _registered.chunk(*x, *options)[:2]
+    if kind.stepwise:
+        return _registered.recurrent(gk, gv, *x, *options)
+    if not _needs_gradient(*x):
+        options = options._replace(keep_work=False)
+    return _registered.chunk(*x, *options)[:2]
 
 
 def _from_earlier_ranks(
@@ -104,8 +108,12 @@ def step(
     return _registered.step(output_state, *x[:7], None if state is output_state else state, *x[8:], *options)
 
 
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def _refuse_gradients(what: str, *tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+    if _needs_gradient(*tensors):
         raise ValueError(f"{what} has no gradient: call it under torch.no_grad() or torch.inference_mode()")
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # Tensors on these device types go to the Triton kernels, all others to plain PyTorch.
 KERNEL_DEVICES: set[str] = {"cuda"} if find_spec("triton") else set()
+GLUON_RELEASES = ("3.6.",)
 
 
 class Card(NamedTuple):
@@ -17,6 +18,7 @@ class Card(NamedTuple):
     processors: int
     shared_bytes: int
     arch: int  # NVIDIA's compute capability, such as 90; 0 for other makers
+    gluon: bool = False  # whether the Hopper kernels have been checked on this card and release of Triton
 
 
 def uses_kernels(x: Tensor) -> bool:
@@ -30,4 +32,12 @@ def card(device: torch.device) -> Card:
     facts: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Card(facts.multi_processor_count, facts.shared_memory_per_block, 0)
-    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, 10 * facts.major + facts.minor)
+    arch = 10 * facts.major + facts.minor
+    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, arch, runs_gluon(arch))
+
+
+def runs_gluon(arch: int) -> bool:
+    """Gluon's interface and its code for asynchronous products change between releases."""
+    import triton
+
+    return arch == 90 and triton.__version__.startswith(GLUON_RELEASES)

@@ -44,3 +44,4 @@ class Options(NamedTuple):
     v_first: bool  # states are [V, K]
     keep_state: bool  # whether the final state is wanted
     probe_first: bool = False  # the probe reads the state before the token's decay
+    keep_work: bool = True  # whether a backward pass may read the workspaces; if not, it makes them again

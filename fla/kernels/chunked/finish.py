@@ -38,9 +38,12 @@ def gate_gradients(
     terms, g, beta, A_log, dt_bias, offsets, dq, dk, dp, db, dv, dg, d_beta, sums, lower_bound, sequences, length,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, PARTS: tl.constexpr,
     GATE: tl.constexpr, BETA_RANGE: tl.constexpr, BY_CHANNEL: tl.constexpr, PROBE_FIRST: tl.constexpr,
-    ERASE: tl.constexpr,
+    PAIRS: tl.constexpr,
 ):  # fmt: skip
-    """Sums the terms into dg, undoes the activations, and zeroes the gradients of tokens outside every sequence."""
+    """Sums the terms into dg, undoes the activations, and zeroes the gradients of tokens outside every sequence.
+
+    PAIRS says whether the pairs have a term of their own.
+    """
     cell = tl.program_id(0).to(tl.int64)
     slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
     token = tl.arange(0, CHUNK)
@@ -70,7 +73,7 @@ def gate_gradients(
         earlier = later
         for write in tl.static_range(1 if db is None else 2):
             own = cell + write * tl.num_programs(0)
-            for group in tl.static_range(0 if ERASE else 1, 1 + PARTS):
+            for group in tl.static_range(0 if PAIRS else 1, 1 + PARTS):
                 later += tl.load(term_row(terms, own, GROUP * group + READ_TERM, PARTS, CHUNK), tokens > 0, 0)
                 if PROBE_FIRST:
                     later += shifted(term_row(terms, own, GROUP * group + PROBE_TERM, PARTS, CHUNK), 1, tokens > 0)

@@ -1,5 +1,7 @@
 """Launches the chunked kernels in order, and owns the buffers between them."""
 
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -24,9 +26,12 @@ def forward(x: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor,
     """Returns the output, the final state if it is wanted, and the two workspaces."""
     run = Run(x, options)
     o = torch.empty_like(run.x.v)
-    run.prepare(o)
     last = run.new_state() if options.keep_state else None
-    run.scan(scan_forward, run.x.v, run.starts(run.x.state), last, o, None, None)
+    if run.hopper and options.erase:
+        run.hopper.forward(run, o, last)
+    else:
+        run.prepare(o)
+        run.scan(scan_forward, run.x.v, run.starts(run.x.state), last, o, None, None)
     return _crop(o, x.v.shape), _crop(last, x.state_shape(options.v_first)), run.pairs, run.factors
 
 
@@ -34,53 +39,33 @@ def backward(
     x: Inputs, options: Options, do: Tensor, d_last: Tensor | None, pairs: Tensor | None, factors: Tensor | None
 ) -> list[Tensor | None]:
     """Returns a gradient for each of the inputs, or None. Without the workspaces, it makes them first."""
-    run = Run(x, options, pairs, factors)
-    if pairs is None:
+    run = Run(x, options, pairs if options.keep_work else None, factors)
+    if pairs is None or not options.keep_work:
         run.prepare(None)
     plan, sizes, (q, k, v, g, beta, A_log, dt_bias, state, offsets, p, b) = run.plan, run.plan.tiling.sizes, run.x
     do, d_last = _fit(do, v.shape), _fit(d_last, run.x.state_shape(options.v_first))
     dq, dk, dv, dg, d_beta, dp, db = (None if t is None else torch.empty_like(t) for t in (q, k, v, g, beta, p, b))
     d_first = None if state is None else run.new_state()
-    rows, width, parts = plan.tiling.rows, plan.tiling.scan["BK"], ceil_div(sizes["K"], plan.tiling.keys["BK"])
+    parts = ceil_div(sizes["K"], plan.tiling.keys["BK"])
     terms = run.factors.new_empty(plan.writes, plan.cells * GROUP.value * (1 + parts) * sizes["CHUNK"])
     sums = None  # of the gradients of A_log and dt_bias, over each chunk
     if options.gate != "given":
         shape = (plan.slots, plan.heads, 2)
         sums = terms.new_zeros(*shape, sizes["K"]) if x.by_channel else terms.new_empty(*shape, 1)
 
-    states, errors = run.rebuild()
-    d_states, d_written = torch.empty_like(states), None if errors is None else torch.empty_like(errors)
-    run.scan(scan_backward, do, run.starts(d_last, do), d_first, dv, d_states, d_written)
-    d_pairs, shared = run.pairs.new_empty(plan.pair_size), {**sizes, "ROWS": rows, "PROBE_FIRST": options.probe_first}
-    tiles = plan.slots * sizes["H"] * parts
-    blocks = q.new_empty(tiles, dtype=torch.int32) if x.by_channel else None
-    writes: list[tuple[Any, ...]] = [(k, dk, states, errors, terms)]
-    if b is not None:
-        writes = [(b, db, states, errors, terms), (k, dk, None, None, terms[1])]
-    for key, d_key, entering, written, own_terms in writes:
-        launch(
-            pair_gradients, plan.cells, q, key, p, v, do, written, d_written, run.factors, offsets, d_pairs, own_terms,
-            options.scale, plan.sequences, plan.length, **shared, **plan.tiling.pairs, PARTS=parts,
-            DECAYS=g is not None,
-        )  # fmt: skip
-        for steep in (False, True) if x.by_channel else (False,):
-            launch(
-                key_gradients, tiles, q, key, p, v, g if x.by_channel else None, A_log, dt_bias, do, entering, d_states,
-                written, d_written, d_pairs, run.factors, offsets, dq, d_key, dp, dg, own_terms, sums, blocks,
-                *run.spans, options.scale, options.lower_bound, plan.sequences, plan.length, **shared,
-                **plan.tiling.keys, COLUMNS=width, PROJECT=options.normalize and parts == 1, GATE=options.gate,
-                STEEP=steep,
-            )  # fmt: skip
-    if options.normalize and parts > 1:
-        launch(
-            norm_gradients, count_slots(len(q), plan.length, offsets, NORM_TOKENS) * sizes["H"], q, k, offsets, dq, dk,
-            plan.sequences, plan.length, H=sizes["H"], K=sizes["K"], TOKENS=NORM_TOKENS, COLUMNS=width,
-        )  # fmt: skip
+    (states, errors), starts, d_states, d_written = run.rebuild(), run.starts(d_last, do), None, None
+    if not (run.hopper and run.hopper.carries_state(plan)):
+        d_states, d_written = torch.empty_like(states), None if errors is None else torch.empty_like(errors)
+        run.scan(scan_backward, do, starts, d_first, dv, d_states, d_written)
+    if run.hopper:
+        run.hopper.gradients(run, do, states, errors, d_states, d_written, starts, d_first, dq, dk, dv, terms)
+    else:
+        run.gradients(do, states, errors, d_states, d_written, (dq, dk, dp, db, dg), terms, sums, parts)
     launch(
         gate_gradients, plan.cells, terms, g, beta, A_log, dt_bias, offsets, dq, dk, dp, db, dv, dg, d_beta, sums,
         options.lower_bound, plan.sequences, plan.length, **sizes, PARTS=parts, GATE=options.gate,
         BETA_RANGE=options.beta_range, BY_CHANNEL=x.by_channel, PROBE_FIRST=options.probe_first,
-        ERASE=options.erase, num_warps=1,
+        PAIRS=options.erase or run.hopper is not None, num_warps=1,
     )  # fmt: skip
     gates: tuple[Tensor | None, ...] = (None, None)
     if sums is not None:
@@ -111,6 +96,8 @@ class Run:
         self.scaled = self.pairs[self.plan.writes * self.plan.pair_size :] if x.by_channel else None
         self.spans = span_tables(q, self.plan.tiling.sizes["CHUNK"]) if x.by_channel else (None, None)
         self.maps = self.factors[self.plan.factor_size :] if self.plan.segments > 1 else None
+        # The copy engine cannot describe an empty tensor.
+        self.hopper = _hopper_passes() if self.plan.tiling.hopper and q.numel() and self.plan.sequences else None
 
     def new_state(self, copies: int = 1) -> Tensor:
         sequences, *rest = self.x.state_shape(self.options.v_first)
@@ -136,6 +123,40 @@ class Run:
         errors = self.pairs.new_empty(size * self.plan.tiling.sizes["CHUNK"]) if self.options.erase else None
         self.scan(scan_forward, self.x.v, self.starts(self.x.state), last, None, states, errors)
         return states, errors
+
+    def gradients(
+        self, do: Tensor, states: Tensor, errors: Tensor | None, d_states: Tensor | None, d_written: Tensor | None,
+        results: tuple[Tensor | None, ...], terms: Tensor, sums: Tensor | None, parts: int,
+    ) -> None:  # fmt: skip
+        """Fills `results` and `terms` from what the two scans wrote."""
+        x, plan, options, sizes = self.x, self.plan, self.options, self.plan.tiling.sizes
+        (q, k, v, g, _, A_log, dt_bias, _, offsets, p, b), (dq, dk, dp, db, dg) = x, results
+        rows, width = plan.tiling.rows, plan.tiling.scan["BK"]
+        d_pairs, shared = self.pairs.new_empty(plan.pair_size), {**sizes, "ROWS": rows, "PROBE_FIRST": options.probe_first}
+        tiles = plan.slots * sizes["H"] * parts
+        blocks = q.new_empty(tiles, dtype=torch.int32) if x.by_channel else None
+        writes: list[tuple[Any, ...]] = [(k, dk, states, errors, terms)]
+        if b is not None:
+            writes = [(b, db, states, errors, terms), (k, dk, None, None, terms[1])]
+        for key, d_key, entering, written, own_terms in writes:
+            launch(
+                pair_gradients, plan.cells, q, key, p, v, do, written, d_written, self.factors, offsets, d_pairs, own_terms,
+                options.scale, plan.sequences, plan.length, **shared, **plan.tiling.pairs, PARTS=parts,
+                DECAYS=g is not None,
+            )  # fmt: skip
+            for steep in (False, True) if x.by_channel else (False,):
+                launch(
+                    key_gradients, tiles, q, key, p, v, g if x.by_channel else None, A_log, dt_bias, do, entering, d_states,
+                    written, d_written, d_pairs, self.factors, offsets, dq, d_key, dp, dg, own_terms, sums, blocks,
+                    *self.spans, options.scale, options.lower_bound, plan.sequences, plan.length, **shared,
+                    **plan.tiling.keys, COLUMNS=width, PROJECT=options.normalize and parts == 1, GATE=options.gate,
+                    STEEP=steep,
+                )  # fmt: skip
+        if options.normalize and parts > 1:
+            launch(
+                norm_gradients, count_slots(len(q), plan.length, offsets, NORM_TOKENS) * sizes["H"], q, k, offsets, dq, dk,
+                plan.sequences, plan.length, H=sizes["H"], K=sizes["K"], TOKENS=NORM_TOKENS, COLUMNS=width,
+            )  # fmt: skip
 
     def scan(
         self, kernel: object, values: Tensor, first: Tensor | None, last: Tensor | None, *results: Tensor | None,
@@ -170,6 +191,11 @@ class Run:
             MAP_ROWS=plan.map_slices * rows, V_FIRST=self.options.v_first, num_warps=8, num_stages=1,
         )  # fmt: skip
         return starts
+
+
+@cache
+def _hopper_passes() -> Any:
+    return import_module("fla.kernels.hopper.passes")  # not every release of Triton can
 
 
 def _fit(x: Tensor | None, shape: tuple[int, ...]) -> Any:

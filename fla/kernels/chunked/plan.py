@@ -21,6 +21,7 @@ class Tiling(NamedTuple):
 
     operand: torch.dtype  # of the workspaces, which feed the tensor cores
     may_split: bool
+    hopper: bool  # whether the kernels of `fla.kernels.hopper` take these sizes
     rows: int  # V, as the workspaces pad it
     sizes: dict[str, Any]
     prepare: dict[str, Any]
@@ -73,6 +74,7 @@ def tiling(
     return Tiling(
         operand=torch.bfloat16 if fast else torch.float32,
         may_split=fast and not wide and kib >= 96,
+        hopper=card.gluon and fast and roomy and keys == values == 128 and not (by_channel or probe),
         rows=ceil_div(values, scan["BV"]) * scan["BV"],
         sizes={"H": heads, "HV": value_heads, "K": keys, "V": values, "CHUNK": chunk},
         prepare=prepare,
@@ -91,7 +93,7 @@ class Plan:
         self.writes, shape = 1 if x.direction is None else 2, map(int, (heads, x.v.shape[2], keys, x.v.shape[3]))
         self.tiling = tiling(card, x.q.dtype, erase, x.by_channel, *shape, x.probe is not None, self.writes)
         sizes, rows, width = self.tiling.sizes, self.tiling.scan["BV"], self.tiling.scan["BK"]
-        self.heads, self.sequences = sizes["HV"], x.sequences
+        self.heads, self.sequences, self.processors = sizes["HV"], x.sequences, card.processors
         self.slots = count_slots(batch, self.length, x.offsets, sizes["CHUNK"])
         self.cells = self.slots * self.heads
         self.slices = self.tiling.rows // rows
@@ -103,10 +105,11 @@ class Plan:
             self.operand_size += self.cells * (1 + erase + self.writes) * sizes["CHUNK"] * width
 
         # Finding the segments' maps costs about a scan, so time is split only in three or more.
+        slices, fewest = (1, 4) if self.tiling.hopper and erase else (self.slices, 3)
         sequences = torch.sym_max(self.sequences, 1)
-        idle = card.processors // (sequences * self.heads * self.slices)
+        idle = card.processors // (sequences * self.heads * slices)
         parts = torch.sym_min(idle, self.slots // (sequences * SEGMENT_CHUNKS))
-        split = torch.sym_min(parts // 3, 1) * int(self.tiling.may_split)
+        split = torch.sym_min(parts // fewest, 1) * int(self.tiling.may_split)
         self.segments = 1 + split * (parts - 1)
         self.map_size = split * parts * self.sequences * self.heads * self.map_slices * rows * width
 

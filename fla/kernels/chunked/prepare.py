@@ -64,10 +64,13 @@ def balance_rounding(solved, overlaps, beta, key_squares):
     Similar keys read nearly the same value from the state, so without this their rounding errors add up.
     """
     lost = tl.sum((solved - rounded(solved, "bf16")) * overlaps * beta[None, :], 1)
-    strength = beta * key_squares
     token = tl.arange(0, solved.shape[0])
-    correction = tl.where(strength > 2**-6, lost / tl.maximum(strength, 2**-6), 0)
-    return tl.where(token[:, None] == token[None, :], correction[:, None], solved)
+    return tl.where(token[:, None] == token[None, :], balance(lost, beta * key_squares)[:, None], solved)
+
+
+@triton.jit
+def balance(lost, strength):
+    return tl.where(strength > 2**-6, lost / tl.maximum(strength, 2**-6), 0)
 
 
 @triton.jit

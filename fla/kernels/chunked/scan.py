@@ -25,11 +25,15 @@ RUNTIME = ["sequences", "length", "segments", "has_first", "has_last"]
 
 
 @triton.jit
-def locate_segment(offsets, sequences, length, segments, HV: tl.constexpr, SLICES: tl.constexpr, CHUNK: tl.constexpr):
+def locate_segment(
+    offsets, sequences, length, segments, HV: tl.constexpr, SLICES: tl.constexpr, CHUNK: tl.constexpr, places=None
+):
     """Returns the program's slice, head, sequence and segment, and the segment's first token, size and first slot."""
+    if places is None:
+        places = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
     program = tl.program_id(0)
     part, head, run = program % SLICES, program // SLICES % HV, program // (SLICES * HV)
-    sequence, segment = longest_first(offsets, run // segments, sequences, length), run % segments
+    sequence, segment = longest_first(offsets, run // segments, sequences, length, places), run % segments
     start, tokens, slot = locate_sequence(offsets, sequence, length, CHUNK)
     span = tl.cdiv(tl.cdiv(tokens, CHUNK), segments)
     skipped = segment * span

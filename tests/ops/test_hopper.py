@@ -1,0 +1,117 @@
+"""The Hopper kernels and the plain ones against one table. Without a GPU, the first run in an emulator."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fla.kernels.chunked import plan
+from fla.ops._arguments import Kind
+from fla.utils import hardware
+from tests import gluon_emulator
+from tests.ops.cases import GRID, as_a_layer_calls, check, for_kind, make, run_by_name
+from tests.ops.reference import expected, results, token_loop
+from tests.support import assert_near
+
+DELTA, ADDITIVE = Kind("delta", erase=True), GRID["additive, head"]
+delta = partial(run_by_name, DELTA)
+heads_of_128 = partial(make, heads=1, keys=128, values=128)
+
+
+@pytest.fixture(params=["gluon", "plain"])
+def card(request, kernel_device, monkeypatch):
+    """`card(processors)` picks the kernels, and returns the device. The Hopper launches are listed in `card.seen`."""
+    passes, real = pytest.importorskip("fla.kernels.hopper.passes"), hardware.card(kernel_device)
+    gluon, on_gpu = request.param == "gluon", kernel_device.type == "cuda"
+    if gluon and on_gpu and not real.gluon:
+        pytest.skip("needs a Hopper card and a checked release of Triton")
+    launch = passes.launch if on_gpu else gluon_emulator.launch
+
+    def listed(kernel, *arguments, **constants):
+        choose.seen.append(kernel.__name__)
+        launch(kernel, *arguments, **constants)
+
+    def choose(processors):
+        monkeypatch.setattr(hardware, "card", lambda device: real._replace(processors=processors, gluon=gluon))
+        return kernel_device
+
+    choose.seen = []
+    monkeypatch.setattr(passes, "launch", listed)
+    monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
+    yield choose
+    assert bool(choose.seen) == gluon
+
+
+# With one processor a program takes a whole head in both passes. With three, half a head, and the scan runs apart.
+SHAPES = {
+    "whole head": (1, {"length": 400}),
+    "half heads": (3, {"length": 330}),
+    "one token": (1, {"length": 1, "batch": 2}),
+    "no state": (1, {"length": 128, "heads": 2, "state": False}),
+    "grouped": (1, {"length": 130, "heads": 2, "value_heads": 6}),
+    "packed": (1, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
+    "packed, half heads": (11, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
+    "split": (4, {"length": 450}),
+    "split, packed, grouped": (16, {"length": 520, "value_heads": 2, "offsets": [0, 20, 520]}),
+}
+
+
+@pytest.mark.parametrize("kind", [DELTA, ADDITIVE], ids=["delta", "additive"])
+@pytest.mark.parametrize(("processors", "shape"), SHAPES.values(), ids=SHAPES)
+def test_each_arrangement(card, kind, processors, shape):
+    arguments = for_kind(kind, heads_of_128(card(processors), **shape))
+    check(partial(run_by_name, kind), arguments, reference=partial(token_loop, erase=kind.erase))
+
+
+@pytest.mark.parametrize("options", [{}, {"allow_neg_eigval": True, "lower_bound": -4.0}], ids=str)
+@pytest.mark.parametrize("value_heads", [1, 2])
+def test_fused_activations(card, options, value_heads):
+    check(delta, as_a_layer_calls(heads_of_128(card(1), value_heads=value_heads), **options))
+
+
+def test_absent_gates(card):
+    check(delta, heads_of_128(card(1)) | {"g": None, "beta": None})
+
+
+@pytest.mark.parametrize("processors", [1, 3])
+def test_strong_decay_and_no_write(card, processors):
+    arguments = heads_of_128(card(processors))
+    arguments["g"] -= 20
+    arguments["g"][:, 70], arguments["beta"][:, ::3] = -torch.inf, 0
+    check(delta, arguments)
+
+
+def test_repeated_keys(card):
+    arguments = heads_of_128(card(1), 256, state=False)
+    key = F.normalize(torch.randn(128), dim=0).to(arguments["k"]).expand_as(arguments["k"])
+    arguments |= {"q": key, "k": key, "scale": 1.0}
+    arguments["g"].fill_(-0.001), arguments["beta"].fill_(0.85)
+    actual, wanted = results(delta, arguments), expected(arguments)
+    assert (actual.pop("dg") - wanted["dg"]).norm() <= 3e-2 * wanted["dbeta"].norm()
+    for name, value in actual.items():
+        assert_near(value, wanted[name], 3e-2, name)
+
+
+@pytest.mark.parametrize("processors", [1, 7])
+def test_nan_reaches_no_other_sequence(card, processors, monkeypatch):
+    arguments, empty_like = heads_of_128(card(processors), 200, offsets=[0, 70, 150]), torch.empty_like
+    clean = results(delta, arguments)
+    for name in ("q", "k", "v", "g", "beta"):
+        arguments[name][:, 70:] = torch.nan
+    monkeypatch.setattr(torch, "empty_like", lambda *args, **kwargs: empty_like(*args, **kwargs).fill_(torch.nan))
+    found = results(delta, arguments)
+    for name in ("o", "dq", "dk", "dv", "dg", "dbeta"):
+        assert torch.equal(found[name][:, :70], clean[name][:, :70]), name
+        assert not found[name][:, 150:].any(), name
+
+
+def test_the_output_is_the_same_without_gradients_and_in_any_batch(card):
+    arguments = heads_of_128(card(1))
+    trained = results(delta, arguments)["o"]
+    card(3)
+    assert torch.equal(delta(**arguments)[0], trained)
+
+
+def test_the_recurrent_form_makes_its_own_workspaces(card):
+    check(partial(run_by_name, DELTA._replace(stepwise=True)), heads_of_128(card(1), 9))
