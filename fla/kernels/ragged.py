@@ -37,10 +37,10 @@ def locate_sequence(offsets, sequence, length, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def locate_chunk(offsets, slot, sequences, length, CHUNK: tl.constexpr):
+def locate_chunk(offsets, slot, sequences, length, CHUNK: tl.constexpr, lanes=None):
     """Returns the slot's sequence, its first token (int64), and the sequence's tokens before it and from it on.
 
-    The last number is not positive for an empty slot.
+    The last number is not positive for an empty slot. Gluon passes its own `lanes`, 0 to 127.
     """
     if offsets is None:
         sequence = slot // tl.cdiv(length, CHUNK)
@@ -50,9 +50,9 @@ def locate_chunk(offsets, slot, sequences, length, CHUNK: tl.constexpr):
         span = sequences
         while span > 1:
             span = tl.cdiv(span, 128)
-            probes = sequence + tl.arange(0, 128) * span
+            probes = sequence + (tl.arange(0, 128) if lanes is None else lanes) * span
             firsts = read_offset(offsets, tl.minimum(probes, sequences), length) // CHUNK + probes
-            sequence = tl.max(tl.where((firsts <= slot) & (probes < sequences), probes, sequence))
+            sequence = tl.max(tl.where((firsts <= slot) & (probes < sequences), probes, sequence), 0)
     start, tokens, first_slot = locate_sequence(offsets, sequence, length, CHUNK)
     before = (slot - first_slot) * CHUNK
     return sequence, start + before, before, tl.where(before >= 0, tokens - before, 0)

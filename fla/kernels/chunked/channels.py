@@ -31,14 +31,17 @@ MIDDLE = tl.constexpr(2.0**58)
 
 
 @triton.jit
-def fill_spans(spans, spans_transposed, CHUNK: tl.constexpr):
-    table, token, step = tl.program_id(0), tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    which = table % BEFORE
+def span_of(which, token, step, CHUNK: tl.constexpr):
     bit = tl.maximum(which - FIRST_LEVEL, 0)
     edge = tl.where(which == SO_FAR, 0, tl.where(which == TO_COME, CHUNK, (token >> bit | 1) << bit))
     edge = tl.where(which == IN_BLOCK, (token >> BLOCK_BITS << BLOCK_BITS) + 1, edge)
-    marked = (step >= tl.minimum(edge, token + 1)) & (step < tl.maximum(edge, token + 1)) & (which != NOTHING)
-    span = tl.where(marked & ((table < BEFORE) | (step != token)), 1.0, 0.0)
+    return (step >= tl.minimum(edge, token + 1)) & (step < tl.maximum(edge, token + 1)) & (which != NOTHING)
+
+
+@triton.jit
+def fill_spans(spans, spans_transposed, CHUNK: tl.constexpr):
+    table, token, step = tl.program_id(0), tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    span = tl.where(span_of(table % BEFORE, token, step, CHUNK) & ((table < BEFORE) | (step != token)), 1.0, 0.0)
     store_rows(spans, table, span, 0, CHUNK, CHUNK)
     store_rows(spans_transposed, table, span, 0, CHUNK, CHUNK, False)
 

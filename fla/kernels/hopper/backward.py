@@ -6,7 +6,7 @@ the pairs and dq, and the other dk. Only q, k and the factors have two stages; t
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from fla.kernels.chunked import tiles
 from fla.kernels.chunked.gradients import BETA_TERM, GROUP, READ_TERM, WRITE_TERM
@@ -26,21 +26,25 @@ from fla.kernels.hopper.tiles import (
     by_column,
     by_row,
     carry,
+    expecting,
     factor_table,
-    fetch_tokens,
+    fetch_head,
     finish,
     flipped,
     indices,
+    load_state,
     locate,
     narrow,
     new_barriers,
+    on_diagonal,
     operand,
     publish,
     send_tokens,
     square,
     start_product,
-    state_pointers,
+    store_state,
     sync,
+    triangle,
     wait_for,
     widen,
 )
@@ -54,6 +58,12 @@ SCANNED = gl.constexpr(4)
 STATES_READ = gl.constexpr(5)
 PAIRED = gl.constexpr(6)
 DONE = gl.constexpr(7)
+WARPS = gl.constexpr(4)  # each leaves a row of terms of its own, as a sum across them would have to wait
+BY_WARP = gl.constexpr(
+    gl.DistributedLinearLayout(
+        [[0, 1], [0, 8], [0, 16], [0, 32]], [[0, 2], [0, 4], [0, 0], [0, 0], [0, 0]], [[1, 0], [2, 0]], [], [4, 64]
+    )
+)
 BY_TOKEN = gl.constexpr(gl.SliceLayout(1, NARROW))
 ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -67,24 +77,11 @@ def locate_step(place, step, HV: gl.constexpr, MEMBERS: gl.constexpr):
 
 
 @gluon.jit
-def fetch_head(source, token, left, head, barrier, target):
-    for half in gl.static_range(2):
-        fetch_tokens(source, token, left, head * SIZE + 64 * half, barrier, square(target, half))
-
-
-@gluon.jit
 def fetch_matrix(source, cell, barrier, target):
     DOWN: gl.constexpr = target.shape[0] // 64
     for index in gl.static_range(DOWN * target.shape[1] // 64):
         corner = cell * target.shape[0] + index % DOWN * 64, index // DOWN * 64
         tma.async_copy_global_to_shared(source, corner, barrier, square(target, index))
-
-
-@gluon.jit
-def expecting(barriers, EVENT: gl.constexpr, step, BYTES: gl.constexpr):
-    barrier = barriers[EVENT].index(step % barriers[EVENT].shape[0])
-    mbarrier.expect(barrier, BYTES)
-    return barrier
 
 
 @gluon.jit
@@ -119,9 +116,9 @@ def load(sources, place, sides, memory, pairs_memory, barriers, HV: gl.constexpr
 @gluon.jit
 def decays_between(table):
     """What is left of an earlier token's key, with its norm."""
-    rows, columns = indices(CHUNK, CHUNK, NARROW)
+    row, column = triangle(CHUNK, NARROW)
     later, earlier = by_row(table, tiles.LOG_DECAY, NARROW), by_column(table, tiles.LOG_DECAY, NARROW)
-    return decay_between(later, earlier, rows >= columns) * by_column(table, tiles.KEY_NORM, NARROW)
+    return decay_between(later, earlier, row >= column) * by_column(table, tiles.KEY_NORM, NARROW)
 
 
 @gluon.jit
@@ -178,54 +175,52 @@ def along(gradient, side):
 
 
 @gluon.jit
-def pairs_and_queries(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr):
-    """Returns dq before the norm, and what `decay_terms` needs."""
+def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr):
+    """Stores dP and dL, and returns dq before the norm."""
     queries, keys = afresh(chunk[:2])
     table = chunk[2]
     d_out, state, error, _, d_target, d_pairs = afresh(memory)
     written = error if ERASE else flipped(error)
     d_reads = start_product(d_out, written, NARROW)
-    d_overlaps = start_product(flipped(d_target), written, NARROW) if ERASE else d_reads
-    between = decays_between(table) * by_column(table, tiles.BETA, NARROW)
     if ERASE:
-        d_reads, d_overlaps = warpgroup_mma_wait(0, deps=[d_reads, d_overlaps])
-        rows, columns = indices(CHUNK, CHUNK, NARROW)
-        store_term(terms, BETA_TERM, gl.sum(gl.where(rows == columns, d_overlaps, 0.0), 1))
-        weight = -by_row(table, tiles.BETA, NARROW) * by_row(table, tiles.KEY_NORM, NARROW)
-        d_overlaps = gl.where(rows == columns, 0.0, d_overlaps * between * weight)
-    else:
-        d_reads = finish(d_reads)
-        d_overlaps = d_reads
-    d_reads *= between * (scale * by_row(table, tiles.QUERY_NORM, NARROW))
-    dq = start_product(d_out, state, WIDE)
+        d_overlaps = start_product(flipped(d_target), written, NARROW)
+    between = decays_between(table) * by_column(table, tiles.BETA, NARROW)
+    row, column = triangle(CHUNK, NARROW)
+    own = on_diagonal(row, column)
     tma.store_wait(0)  # dV has left
     sync()
-    square(d_pairs, 0).store(narrow(d_reads))
     if ERASE:
+        d_reads, d_overlaps = warpgroup_mma_wait(0, deps=[d_reads, d_overlaps])
+        d_beta = gl.sum(gl.where(own, d_overlaps, 0.0), 1)
+        weight = -1.0 * by_row(table, tiles.BETA, NARROW) * by_row(table, tiles.KEY_NORM, NARROW)
+        d_overlaps = gl.where(own, 0.0, d_overlaps * between * weight)
         square(d_pairs, 1).store(narrow(d_overlaps))
-    dq = finish(dq)
+    else:
+        d_reads = finish(d_reads)
+    d_reads *= between * (scale * by_row(table, tiles.QUERY_NORM, NARROW))
+    square(d_pairs, 0).store(narrow(d_reads))
     publish()
     arrive(barriers, PAIRED, step)
-    arrive(barriers, STATES_READ, step)
-    dq *= by_row(table, tiles.READ, WIDE)
-    read = along(dq, queries)
-    return finish(add_product(square(d_pairs, 0), keys, dq)), (d_reads, d_overlaps, read)
 
-
-@gluon.jit
-def decay_terms(chunk, found, terms, ERASE: gl.constexpr):
-    """A pair counts for the decays from its earlier token's next to its later token's own."""
-    queries, keys = afresh(chunk[:2])
-    d_reads, d_overlaps, read = found
-    rows, columns = indices(CHUNK, CHUNK, NARROW)
+    # A pair counts for the decays from its earlier token's next to its later token's own.
     reads = start_product(queries, flipped(keys), NARROW)
     if ERASE:
         reads, overlaps = warpgroup_mma_wait(0, deps=[reads, start_product(keys, flipped(keys), NARROW)])
-        by_decay = gl.where(rows == columns, 0.0, d_reads * reads) + d_overlaps * overlaps
+        by_decay = gl.where(own, 0.0, d_reads * reads) + d_overlaps * overlaps
     else:
-        by_decay = gl.where(rows == columns, 0.0, d_reads * finish(reads))
-    term = gl.sum(by_decay, 1) - gl.convert_layout(gl.sum(by_decay, 0), BY_TOKEN)
-    store_term(terms, READ_TERM, term + gl.convert_layout(read, BY_TOKEN))
+        by_decay = gl.where(own, 0.0, d_reads * finish(reads))
+    dq = start_product(d_out, state, WIDE)
+    read, earlier = gl.sum(by_decay, 1), -gl.sum(by_decay.reshape([WARPS, CHUNK // WARPS, CHUNK]), 1)
+    dq = finish(dq)
+    sync()
+    arrive(barriers, STATES_READ, step)
+    warp, token = indices(WARPS, CHUNK, BY_WARP)
+    gl.store(terms + (2 * GROUP + warp) * CHUNK + token, gl.convert_layout(earlier, BY_WARP, assert_trivial=True))
+    if ERASE:
+        store_term(terms, BETA_TERM, d_beta)
+    dq *= by_row(table, tiles.READ, WIDE)
+    store_term(terms, READ_TERM, read + gl.convert_layout(along(dq, queries), BY_TOKEN))
+    return finish(add_product(square(d_pairs, 0), keys, dq))
 
 
 @gluon.jit
@@ -233,7 +228,7 @@ def key_share(chunk, memory, barriers, step, terms, ERASE: gl.constexpr):
     """Returns dk before the norm."""
     queries, keys = afresh(chunk[:2])
     table = chunk[2]
-    d_out, state, error, d_state, d_target, d_pairs = afresh(memory)
+    _, state, error, d_state, d_target, d_pairs = afresh(memory)
     dk = start_product(flipped(error) if ERASE else error, d_state, WIDE)
     carried = gl.zeros([CHUNK // 4, 64], gl.float32, ROWS)
     for index in gl.static_range(4):
@@ -287,15 +282,13 @@ def compute(targets, ends, scale, place, sides, memory, spare, barriers, HALF: g
     ERASE: gl.constexpr = SETTINGS[2]
     FUSED: gl.constexpr = SETTINGS[3]
     terms, dv = targets[2], targets[3]
-    first_state, run, has_first, last_state, owner, has_last = ends
     kept = gl.zeros([CHUNK, SIZE], gl.float32, WIDE)  # the state's gradient, or else a sum over value heads
     if FUSED:
-        pointers = state_pointers(first_state, run, 64 * HALF, SETTINGS[5])
-        kept = gl.load(pointers, has_first != 0, 0).to(gl.float32)
+        kept = load_state(ends, HALF, SETTINGS[5])
     for step in range(place[4]):
         token, left, head, cell = locate_step(place, step, HV, MEMBERS)
         chunk = sides[0].index(step % 2), sides[1].index(step % 2), factor_table(sides[2].index(step % 2))
-        own_terms = terms + cell.to(gl.int64) * (2 * GROUP * CHUNK)
+        own_terms = terms + cell.to(gl.int64) * ((2 * GROUP + WARPS) * CHUNK)
         wait_for(barriers, WITH_KEYS, step)
         if FUSED:
             kept = scan_step(kept, chunk, memory, spare, barriers, step, scale, HALF, ERASE)
@@ -307,7 +300,7 @@ def compute(targets, ends, scale, place, sides, memory, spare, barriers, HALF: g
         wait_for(barriers, WITH_STATES, step)
         if HALF == 0:
             wait_for(barriers, DONE, step - 1)
-            gradient, found = pairs_and_queries(chunk, memory, barriers, step, own_terms, scale, ERASE)
+            gradient = query_share(chunk, memory, barriers, step, own_terms, scale, ERASE)
         else:
             gradient = key_share(chunk, memory, barriers, step, own_terms, ERASE)
         if FUSED:
@@ -318,12 +311,10 @@ def compute(targets, ends, scale, place, sides, memory, spare, barriers, HALF: g
         if MEMBERS == 1 or step % MEMBERS == MEMBERS - 1:
             out = memory[3] if FUSED else spare
             send_gradient(targets[HALF], gradient, chunk, out, token, left, place[0], HALF, SETTINGS[4])
-        if HALF == 0:
-            decay_terms(chunk, found, own_terms, ERASE)
         sync()
         arrive(barriers, DONE, step)
     if FUSED:
-        gl.store(state_pointers(last_state, owner, 64 * HALF, SETTINGS[5]), kept, has_last)
+        store_state(ends, kept, HALF, SETTINGS[5])
     tma.store_wait(0)
 
 
@@ -336,10 +327,10 @@ def fused_backward(
     """Without `d_states` it carries them itself, and then takes no grouped heads."""
     ERASE: gl.constexpr = errors is not None
     FUSED: gl.constexpr = d_states is None
-    _, head, sequence, segment, start, tokens, slot = locate(offsets, sequences, length, segments, H, 1)
+    head, sequence, segment, start, tokens, slot = locate(offsets, sequences, length, segments, H)
     place = head, start, tokens, slot, gl.cdiv(tokens, CHUNK) * (HV // H)
     run, is_last = (sequence * segments + segment) * H + head, (has_last != 0) & (segment == 0)
-    ends = first_state, run, has_first, last_state, sequence * H + head, is_last
+    ends = first_state, run, has_first != 0, last_state, sequence * H + head, is_last
     sides = (
         gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, SIZE], TILE),
         gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, SIZE], TILE),

@@ -17,6 +17,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fla.kernels.chunked import tiles
 from fla.kernels.chunked.scan import locate_segment
+from fla.kernels.ragged import read_offset
 
 CHUNK = gl.constexpr(64)
 SIZE = gl.constexpr(128)  # K and V
@@ -28,6 +29,7 @@ TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # 64 columns of all rows, th
 TOKEN_BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
 TABLE_BOX = gl.constexpr(gl.NVMMASharedLayout(0, 32))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 NARROW = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # of a product with 64 columns
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 
@@ -62,7 +64,7 @@ def token_box(start, tokens, column):
 def square(tile, index):
     """The 64 x 64 part of a tile that one copy fills. They count down each column of squares in turn."""
     COUNT: gl.constexpr = tile.shape[0] * tile.shape[1] // (64 * 64)
-    return tile._reinterpret(gl.bfloat16, [COUNT, 64, 64], TILE).index(index)
+    return tile._reinterpret(tile.dtype, [COUNT, 64, 64], TILE).index(index)
 
 
 @gluon.jit
@@ -72,9 +74,20 @@ def fetch_tokens(source, start, tokens, column, barrier, target):
 
 
 @gluon.jit
+def fetch_head(source, token, left, head, barrier, target):
+    for half in gl.static_range(2):
+        fetch_tokens(source, token, left, head * SIZE + 64 * half, barrier, square(target, half))
+
+
+@gluon.jit
 def send_tokens(target, start, tokens, column, source):
     box = source._reinterpret(gl.bfloat16, [1, 1, 64, 64], TOKEN_BOX)
     tma.async_copy_shared_to_global(target, token_box(start, tokens, column), box)
+
+
+@gluon.jit
+def new_squares(COUNT: gl.constexpr):
+    return gl.allocate_shared_memory(gl.bfloat16, [COUNT, 64, 64], TILE)
 
 
 @gluon.jit
@@ -90,6 +103,13 @@ def wait_for(barriers, EVENT: gl.constexpr, step):
     """An event's barriers serve the steps in turn. The round before the first step has passed."""
     COUNT: gl.constexpr = barriers[EVENT].shape[0]
     mbarrier.wait(barriers[EVENT].index((step + COUNT) % COUNT), (step + COUNT) // COUNT + 1 & 1)
+
+
+@gluon.jit
+def expecting(barriers, EVENT: gl.constexpr, step, BYTES: gl.constexpr):
+    barrier = barriers[EVENT].index(step % barriers[EVENT].shape[0])
+    mbarrier.expect(barrier, BYTES)
+    return barrier
 
 
 @gluon.jit
@@ -145,9 +165,14 @@ def finish(product):
 
 
 @gluon.jit
+def opaque_zero():
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def afresh(buffers):
     """The same buffers, at addresses that the compiler cannot hoist. It would hold each product's in registers."""
-    zero = gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+    zero = opaque_zero()
     return [x._reinterpret(x.dtype, [1, x.shape[0], x.shape[1]], x.layout).index(zero) for x in buffers]
 
 
@@ -158,7 +183,7 @@ def flipped(tile):
 
 @gluon.jit
 def factor_table(memory):
-    return memory._reinterpret(gl.float32, [tiles.FACTORS, 64], VECTOR)
+    return memory._reinterpret(gl.float32, memory.shape, VECTOR)
 
 
 @gluon.jit
@@ -184,6 +209,22 @@ def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
+def triangle(COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
+    """Two numbers whose difference is row - column, one for each thread and one for each register of an accumulator.
+
+    A mask made of them holds one register, where plain indices hold eighteen.
+    """
+    rows, columns = indices(CHUNK, COLUMNS, LAYOUT)
+    return (rows & ~8) - (columns & 6) + opaque_zero(), (columns & ~6) - (rows & 8)
+
+
+@gluon.jit
+def on_diagonal(row, column):
+    """For the two numbers of `triangle`. The first test is made at compile time, and spares half the registers."""
+    return (column & 8 == 0) & (row == column)
+
+
+@gluon.jit
 def state_pointers(base, index, row, V_FIRST: gl.constexpr):
     """64 values, from `row` on, of a state as V x K."""
     values, keys = indices(64, SIZE, WIDE)
@@ -192,10 +233,32 @@ def state_pointers(base, index, row, V_FIRST: gl.constexpr):
 
 
 @gluon.jit
-def locate(offsets, sequences, length, segments, HEADS: gl.constexpr, SLICES: gl.constexpr):
+def load_state(ends, HALF: gl.constexpr, V_FIRST: gl.constexpr):
+    """`ends` holds the first states, this program's index in them and whether there are any; then so for the last."""
+    return gl.load(state_pointers(ends[0], ends[1], 64 * HALF, V_FIRST), ends[2], 0).to(gl.float32)
+
+
+@gluon.jit
+def store_state(ends, state, HALF: gl.constexpr, V_FIRST: gl.constexpr):
+    gl.store(state_pointers(ends[3], ends[4], 64 * HALF + opaque_zero(), V_FIRST), state, ends[5])
+
+
+@gluon.jit
+def clear_unused(o, offsets, sequences, length, WIDTH: gl.constexpr):
+    """Zeroes the output of the tokens outside every packed sequence."""
+    first, end = read_offset(offsets, 0, length), read_offset(offsets, sequences, length)
+    end, columns = gl.maximum(first, end), gl.arange(0, 128, LINE)
+    for unused in range(gl.program_id(0), length - (end - first), gl.num_programs(0)):
+        token = gl.where(unused < first, unused, unused + end - first).to(gl.int64)
+        for column in range(0, WIDTH, 128):
+            gl.store(o + token * WIDTH + column + columns, 0.0, column + columns < WIDTH)
+
+
+@gluon.jit
+def locate(offsets, sequences, length, segments, HEADS: gl.constexpr):
     """As `locate_segment`, with a first token of 32 bits, which the copy engine takes."""
     places = indices(64, 64, NARROW)
-    part, head, sequence, segment, start, tokens, slot = locate_segment(
-        offsets, sequences, length, segments, HEADS, SLICES, CHUNK, places
+    _, head, sequence, segment, start, tokens, slot = locate_segment(
+        offsets, sequences, length, segments, HEADS, 1, CHUNK, places
     )
-    return part, head, sequence, segment, start.to(gl.int32), tokens, slot
+    return head, sequence, segment, start.to(gl.int32), tokens, slot
