@@ -1,5 +1,9 @@
 """A remembered kernel serves only the arguments that Triton would have given the same one."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -48,6 +52,14 @@ def test_each_specialisation_is_compiled(kernel):
         launch.launch(kernel, 1, *args, A=1)
     launch.launch(kernel, 1, x, 3, A=2)
     assert kernel.compilations == len(variants) + 1
+
+
+def test_the_direct_launch_hands_c_what_triton_does():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.stub_driver"]
+    result = subprocess.run(command, env=env, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    assert "gate_gradients" in result.stdout
 
 
 def test_a_constant_by_position_is_refused(kernel):

@@ -1,12 +1,18 @@
 """The one way that kernels are launched."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
+# Takes the number of programs, the run-time arguments, and a list of the same with addresses for tensors.
+Relaunch = Callable[[int, tuple[Any, ...], list[Any]], None]
+
 # Triton's own dispatch costs more host time than a small kernel runs for, so repeated launches go round it.
-_compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
+_compiled: dict[tuple[Any, ...], Relaunch] = {}
 
 
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
@@ -16,26 +22,70 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     """
     if programs == 0:
         return
-    index = args[0].device.index
-    if args[0].is_cuda and index != torch.cuda.current_device():
-        with torch.cuda.device(index):
+    device = args[0].get_device()
+    if device >= 0 and device != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
             return launch(kernel, programs, *args, **constants)
-    key = (id(kernel), index, *constants.items(), *map(_specialisation, args))
-    if known := _compiled.get(key):
-        known[0][programs, 1, 1](*args, *known[1])
+    # All that Triton compiles into a kernel, on NVIDIA. On AMD it also reads storage sizes.
+    traits, values = [id(kernel), device, *constants, *constants.values()], []
+    for value in args:
+        if value is None:
+            traits.append(None)
+        elif type(value) is int:
+            traits.append((value == 1, value % 16 == 0, -(2**31) <= value < 2**31))
+        elif isinstance(value, Tensor):
+            address = value.data_ptr()
+            traits.append((value.dtype,) if address % 16 else value.dtype)
+            if value.get_device() == device:  # Triton checks that it can reach any other
+                value = address
+        else:
+            traits.append(type(value))  # a descriptor's dtype and box must follow from its place among the arguments
+        values.append(value)
+    if known := _compiled.get(key := tuple(traits)):
+        known(programs, args, values)
     elif (compiled := kernel[(programs,)](*args, **constants)) is not None and not torch.version.hip:
         if any(parameter.is_constexpr for parameter in kernel.params[: len(args)]):
             raise TypeError(f"{kernel.__name__} was given a compile-time argument by position")
-        _compiled[key] = compiled, [constants.get(p.name, p.default) for p in kernel.params[len(args) :]]
+        rest = [constants.get(p.name, p.default) for p in kernel.params[len(args) :]]
+        _compiled[key] = _relauncher(compiled, device, rest)
 
 
-def _specialisation(value: Any) -> Any:
-    """All that Triton compiles into a kernel of a run-time argument, on NVIDIA. On AMD it also reads storage sizes."""
-    if isinstance(value, Tensor):
-        return value.dtype, value.data_ptr() % 16 == 0
-    if type(value) is int:
-        return value == 1, value % 16 == 0, -(2**31) <= value < 2**31
-    return type(value)  # a descriptor's dtype and box must follow from its place among the arguments
+def _relauncher(compiled: Any, device: int, rest: list[Any]) -> Relaunch:
+    """Enters Triton as low as is known to be right for its release. `rest` are the compile-time arguments."""
+
+    def public(programs: int, args: tuple[Any, ...], values: list[Any]) -> None:
+        compiled[programs, 1, 1](*args, *rest)
+
+    run = getattr(compiled, "run", None)
+    if type(run).__name__ != "CudaLauncher" or not triton.__version__.startswith(("3.6.", "3.8.")):
+        return public
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    run, head, descriptors = _entry(compiled)
+    hooks, stream = triton.knobs.runtime, triton.runtime.driver.active.get_current_stream
+
+    def direct(programs: int, args: tuple[Any, ...], values: list[Any]) -> None:
+        before, after = hooks.launch_enter_hook, hooks.launch_exit_hook
+        if getattr(before, "calls", before) or getattr(after, "calls", after):  # a profiler is listening
+            return public(programs, args, values)
+        for place, layout in descriptors:
+            values[place : place + 1] = make_tensordesc_arg(values[place], layout)
+        run(programs, 1, 1, stream(device), *head, *values, *rest)
+
+    return direct
+
+
+def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...], list[tuple[int, Any]]]:
+    """What to call, its arguments between the stream and the kernel's, and the descriptors to expand, last first."""
+    run, metadata = compiled.run, (compiled.packed_metadata, None, None, None)
+    if not triton.__version__.startswith("3.6.") or run.global_scratch_size or run.profile_scratch_size:
+        return run, (compiled.function, *metadata), []
+    head = (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *metadata)
+    wrapped = inspect.getclosurevars(run.launch).nonlocals if inspect.isfunction(run.launch) else {}
+    if "tensordesc_indices" not in wrapped:
+        return run.launch, head, []
+    descriptors = zip(sorted(wrapped["tensordesc_indices"]), wrapped["tensordesc_meta"], strict=True)
+    return wrapped["launcher"], head, list(descriptors)[::-1]
 
 
 # Triton's own versions of these two cost microseconds of host time a call.
