@@ -4,6 +4,8 @@ The last arguments of each are the fields of `Inputs` and then those of `Options
 """
 
 from collections.abc import Iterable
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -21,6 +23,11 @@ Results = tuple[Tensor | None, ...]
 
 def on_kernels(q: Tensor) -> bool:
     return uses_kernels(q) and q.shape[-1] <= MAX_KEY_SIZE
+
+
+@cache
+def _passes() -> Any:
+    return import_module("fla.kernels.chunked.passes")  # it needs Triton
 
 
 def _unpack(args: tuple[Any, ...]) -> tuple[Inputs, Options]:
@@ -42,9 +49,7 @@ def _chunk(*args: Any) -> Results:
     x, options = _unpack(args)
     if not on_kernels(x.q):
         return *_in_pytorch(x, options), None, None
-    import fla.kernels.chunked.passes as passes
-
-    return passes.forward(x, options)
+    return _passes().forward(x, options)
 
 
 def _chunk_fake(*args: Any) -> Results:
@@ -53,7 +58,7 @@ def _chunk_fake(*args: Any) -> Results:
         return allocate_like(x.v), _empty_state(x, options), None, None
     from fla.kernels.chunked.plan import Plan
 
-    return allocate_like(x.v), _empty_state(x, options), *Plan(x, options.erase).workspaces()
+    return allocate_like(x.v), _empty_state(x, options), *Plan(x, options.erase).workspaces(x.q)
 
 
 def _recurrent(gk: Tensor | None, gv: Tensor | None, *args: Any) -> Results:
@@ -90,9 +95,7 @@ def _backward(
     """Returns the gradient of each tensor that is present among gk, gv and the inputs, the offsets aside."""
     x, options = _unpack(args)
     if on_kernels(x.q) and gk is None and gv is None and (x.beta is None or x.beta.dim() == 3):
-        import fla.kernels.chunked.passes as passes
-
-        return _present(passes.backward(x, options, do, d_state, pairs, factors))
+        return _present(_passes().backward(x, options, do, d_state, pairs, factors))
 
     def run(*present: Tensor) -> tuple[Tensor, Tensor]:
         gk_, gv_, *rest = _fill((gk, gv, *x), present)

@@ -33,7 +33,10 @@ def check_tensor(
 def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
     if len(actual) != len(wanted):
         return False
-    return all(isinstance(want, str) or size == want for size, want in zip(actual, wanted, strict=True))
+    for axis, want in enumerate(wanted):  # noqa: SIM110 (a generator takes twice as long)
+        if type(want) is not str and actual[axis] != want:
+            return False
+    return True
 
 
 def check_counts(least: int = 1, **counts: object) -> None:

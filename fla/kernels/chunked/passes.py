@@ -11,11 +11,12 @@ from torch import Tensor
 from fla.kernels.chunked.channels import span_tables
 from fla.kernels.chunked.finish import gate_gradients, norm_gradients
 from fla.kernels.chunked.gradients import GROUP, key_gradients, pair_gradients
-from fla.kernels.chunked.plan import Plan
+from fla.kernels.chunked.plan import shared_plan
 from fla.kernels.chunked.prepare import prepare_chunks
 from fla.kernels.chunked.scan import chain_segments, scan_backward, scan_forward
 from fla.kernels.launch import ceil_div, launch
 from fla.kernels.ragged import count_slots
+from fla.kernels.rows import dense
 from fla.utils.options import Inputs, Options
 
 CHAIN_ROWS = 16
@@ -32,7 +33,9 @@ def forward(x: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor,
     else:
         run.prepare(o)
         run.scan(scan_forward, run.x.v, run.starts(run.x.state), last, o, None, None)
-    return _crop(o, x.v.shape), _crop(last, x.state_shape(options.v_first)), run.pairs, run.factors
+    if run.plan.padded:
+        o, last = _crop(o, x.v.shape), _crop(last, x.state_shape(options.v_first))
+    return o, last, run.pairs, run.factors
 
 
 def backward(
@@ -43,15 +46,15 @@ def backward(
     if pairs is None or not options.keep_work:
         run.prepare(None)
     plan, sizes, (q, k, v, g, beta, A_log, dt_bias, state, offsets, p, b) = run.plan, run.plan.tiling.sizes, run.x
-    do, d_last = _fit(do, v.shape), _fit(d_last, run.x.state_shape(options.v_first))
-    dq, dk, dv, dg, d_beta, dp, db = (None if t is None else torch.empty_like(t) for t in (q, k, v, g, beta, p, b))
+    do, d_last = _fit(do, v.shape), None if d_last is None else _fit(d_last, run.x.state_shape(options.v_first))
+    dq, dk, dv, dg, d_beta, dp, db = [None if t is None else torch.empty_like(t) for t in (q, k, v, g, beta, p, b)]
     d_first = None if state is None else run.new_state()
     parts = ceil_div(sizes["K"], plan.tiling.keys["BK"])
     terms = run.factors.new_empty(plan.writes, plan.cells * GROUP.value * (1 + parts) * sizes["CHUNK"])
     sums = None  # of the gradients of A_log and dt_bias, over each chunk
     if options.gate != "given":
         shape = (plan.slots, plan.heads, 2)
-        sums = terms.new_zeros(*shape, sizes["K"]) if x.by_channel else terms.new_empty(*shape, 1)
+        sums = terms.new_zeros(*shape, sizes["K"]) if plan.by_channel else terms.new_empty(*shape, 1)
 
     (states, errors), starts, d_states, d_written = run.rebuild(), run.starts(d_last, do), None, None
     if not (run.hopper and run.hopper.carries_state(plan)):
@@ -64,44 +67,37 @@ def backward(
     launch(
         gate_gradients, plan.cells, terms, g, beta, A_log, dt_bias, offsets, dq, dk, dp, db, dv, dg, d_beta, sums,
         options.lower_bound, plan.sequences, plan.length, **sizes, PARTS=parts, GATE=options.gate,
-        BETA_RANGE=options.beta_range, BY_CHANNEL=x.by_channel, PROBE_FIRST=options.probe_first,
+        BETA_RANGE=options.beta_range, BY_CHANNEL=plan.by_channel, PROBE_FIRST=options.probe_first,
         PAIRS=options.erase or run.hopper is not None, num_warps=1,
     )  # fmt: skip
     gates: tuple[Tensor | None, ...] = (None, None)
     if sums is not None:
-        by_rate, by_bias = sums.sum(0)[..., : x.q.shape[3]].unbind(1)
+        by_rate, by_bias = (sums.sum(0)[..., : x.q.shape[3]] if plan.padded else sums.sum(0)).unbind(1)
         gates = by_rate.sum(1), by_bias.flatten().clone()
-    found = zip(x, (dq, dk, dv, dg, d_beta, *gates, d_first, None, dp, db), strict=True)
-    return [None if t is None or gradient is None else _crop(gradient, t.shape).to(t.dtype) for t, gradient in found]
+    gradients = [dq, dk, dv, dg, d_beta, *gates, d_first, None, dp, db]
+    if plan.padded or sums is not None or state is not None:  # the others already have their inputs' dtypes
+        gradients = [None if t is None or d is None else _like(d, t) for t, d in zip(x, gradients, strict=True)]
+    return gradients
 
 
 class Run:
     """The inputs as the kernels need them, and the launches that the two passes share."""
 
     def __init__(self, x: Inputs, options: Options, pairs: Tensor | None = None, factors: Tensor | None = None) -> None:
-        self.options, self.plan = options, Plan(x, options.erase)
-        keys, values = self.plan.tiling.sizes["K"], self.plan.tiling.sizes["V"]
-        q, k, p, b = (_fit(t, (*x.q.shape[:3], keys)) for t in (x.q, x.k, x.probe, x.direction))
-        v = _fit(x.v, (*x.v.shape[:3], values))
-        self.x = Inputs._make((q, k, v, *(None if t is None else t.contiguous() for t in x[3:9]), p, b))
-        if x.by_channel:
-            bias = x.dt_bias
-            if bias is not None and keys != x.q.shape[3]:
-                bias = F.pad(bias.reshape(v.shape[2], -1), (0, keys - x.q.shape[3])).flatten()
-            g = _fit(x.g, (*v.shape[:3], keys))
-            self.x = self.x._replace(g=g, dt_bias=None if bias is None else bias.contiguous())
-        self.x = self.x._replace(state=_fit(x.state, self.x.state_shape(options.v_first)))
-        self.pairs, self.factors = self.plan.workspaces() if pairs is None or factors is None else (pairs, factors)
-        self.second_pairs = None if b is None else self.pairs[self.plan.pair_size :]
-        self.scaled = self.pairs[self.plan.writes * self.plan.pair_size :] if x.by_channel else None
-        self.spans = span_tables(q, self.plan.tiling.sizes["CHUNK"]) if x.by_channel else (None, None)
-        self.maps = self.factors[self.plan.factor_size :] if self.plan.segments > 1 else None
+        self.options, self.plan = options, (plan := shared_plan(x, options.erase))
+        self.x = x = _fit_inputs(x, plan.tiling.sizes, options.v_first) if plan.padded or not _dense(x) else x
+        self.pairs, self.factors = plan.workspaces(x.q) if pairs is None or factors is None else (pairs, factors)
+        self.second_pairs = None if x.direction is None else self.pairs[plan.pair_size :]
+        self.scaled = self.pairs[plan.writes * plan.pair_size :] if plan.by_channel else None
+        self.spans = span_tables(x.q, plan.tiling.sizes["CHUNK"]) if plan.by_channel else (None, None)
+        self.maps = self.factors[plan.factor_size :] if plan.segments > 1 else None
         # The copy engine cannot describe an empty tensor.
-        self.hopper = _hopper_passes() if self.plan.tiling.hopper and q.numel() and self.plan.sequences else None
+        self.hopper = _hopper_passes() if plan.tiling.hopper and plan.length and plan.sequences else None
 
     def new_state(self, copies: int = 1) -> Tensor:
-        sequences, *rest = self.x.state_shape(self.options.v_first)
-        return self.factors.new_empty(sequences * copies, *rest)
+        plan, keys, values = self.plan, self.plan.tiling.sizes["K"], self.plan.tiling.sizes["V"]
+        matrix = (values, keys) if self.options.v_first else (keys, values)
+        return self.factors.new_empty(plan.sequences * copies, plan.heads, *matrix)
 
     def prepare(self, o: Tensor | None) -> None:
         x, plan, options = self.x, self.plan, self.options
@@ -132,7 +128,8 @@ class Run:
         x, plan, options, sizes = self.x, self.plan, self.options, self.plan.tiling.sizes
         (q, k, v, g, _, A_log, dt_bias, _, offsets, p, b), (dq, dk, dp, db, dg) = x, results
         rows, width = plan.tiling.rows, plan.tiling.scan["BK"]
-        d_pairs, shared = self.pairs.new_empty(plan.pair_size), {**sizes, "ROWS": rows, "PROBE_FIRST": options.probe_first}
+        d_pairs = self.pairs.new_empty(plan.pair_size)
+        shared = {**sizes, "ROWS": rows, "PROBE_FIRST": options.probe_first}
         tiles = plan.slots * sizes["H"] * parts
         blocks = q.new_empty(tiles, dtype=torch.int32) if x.by_channel else None
         writes: list[tuple[Any, ...]] = [(k, dk, states, errors, terms)]
@@ -140,22 +137,23 @@ class Run:
             writes = [(b, db, states, errors, terms), (k, dk, None, None, terms[1])]
         for key, d_key, entering, written, own_terms in writes:
             launch(
-                pair_gradients, plan.cells, q, key, p, v, do, written, d_written, self.factors, offsets, d_pairs, own_terms,
-                options.scale, plan.sequences, plan.length, **shared, **plan.tiling.pairs, PARTS=parts,
+                pair_gradients, plan.cells, q, key, p, v, do, written, d_written, self.factors, offsets, d_pairs,
+                own_terms, options.scale, plan.sequences, plan.length, **shared, **plan.tiling.pairs, PARTS=parts,
                 DECAYS=g is not None,
             )  # fmt: skip
             for steep in (False, True) if x.by_channel else (False,):
                 launch(
-                    key_gradients, tiles, q, key, p, v, g if x.by_channel else None, A_log, dt_bias, do, entering, d_states,
-                    written, d_written, d_pairs, self.factors, offsets, dq, d_key, dp, dg, own_terms, sums, blocks,
-                    *self.spans, options.scale, options.lower_bound, plan.sequences, plan.length, **shared,
+                    key_gradients, tiles, q, key, p, v, g if x.by_channel else None, A_log, dt_bias, do, entering,
+                    d_states, written, d_written, d_pairs, self.factors, offsets, dq, d_key, dp, dg, own_terms, sums,
+                    blocks, *self.spans, options.scale, options.lower_bound, plan.sequences, plan.length, **shared,
                     **plan.tiling.keys, COLUMNS=width, PROJECT=options.normalize and parts == 1, GATE=options.gate,
                     STEEP=steep,
                 )  # fmt: skip
         if options.normalize and parts > 1:
+            slots = count_slots(q.shape[0], plan.length, offsets, NORM_TOKENS)
             launch(
-                norm_gradients, count_slots(len(q), plan.length, offsets, NORM_TOKENS) * sizes["H"], q, k, offsets, dq, dk,
-                plan.sequences, plan.length, H=sizes["H"], K=sizes["K"], TOKENS=NORM_TOKENS, COLUMNS=width,
+                norm_gradients, slots * sizes["H"], q, k, offsets, dq, dk, plan.sequences, plan.length, H=sizes["H"],
+                K=sizes["K"], TOKENS=NORM_TOKENS, COLUMNS=width,
             )  # fmt: skip
 
     def scan(
@@ -164,7 +162,7 @@ class Run:
     ) -> None:  # fmt: skip
         x, plan = self.x, self.plan
         key, second_key = (x.k, None) if x.direction is None else (x.direction, x.k)
-        probe = x.k if x.by_channel and self.options.erase else x.probe  # by channel, only its presence counts
+        probe = x.k if plan.by_channel and self.options.erase else x.probe  # by channel, only its presence counts
         # An absent state is a run-time flag and a stand-in pointer, so that it needs no kernel of its own.
         launch(
             kernel, plan.sequences * plan.segments * plan.heads * (slices or plan.slices), x.q, key, probe, second_key,
@@ -182,7 +180,7 @@ class Run:
         plan, sizes, width = self.plan, self.plan.tiling.sizes, self.plan.tiling.scan["BK"]
         starts, rows, reverse_maps = self.new_state(plan.segments), plan.tiling.scan["BV"], None
         if do is not None:
-            reverse_maps = starts.new_empty(len(starts) * plan.heads * plan.tiling.rows * width)
+            reverse_maps = starts.new_empty(starts.shape[0] * plan.heads * plan.tiling.rows * width)
             self.scan(scan_backward, do, None, None, None, None, None, maps=reverse_maps)
         launch(
             chain_segments, plan.sequences * plan.heads * ceil_div(sizes["V"], CHAIN_ROWS), self.maps, reverse_maps,
@@ -196,6 +194,28 @@ class Run:
 @cache
 def _hopper_passes() -> Any:
     return import_module("fla.kernels.hopper.passes")  # not every release of Triton can
+
+
+def _dense(x: Inputs) -> bool:
+    return not [t for t in x if t is not None and (t.data_ptr() % 16 or not t.is_contiguous())]
+
+
+def _fit_inputs(x: Inputs, sizes: dict[str, Any], v_first: bool) -> Inputs:
+    """All contiguous, and those with channels as `_fit` leaves them."""
+    keys = sizes["K"]
+    q, k, p, b = (_fit(t, (*x.q.shape[:3], keys)) for t in (x.q, x.k, x.probe, x.direction))
+    v, g, bias = _fit(x.v, (*x.v.shape[:3], sizes["V"])), x.g, x.dt_bias
+    if x.by_channel:
+        g = _fit(g, (*v.shape[:3], keys))
+        if bias is not None and keys != x.q.shape[3]:
+            bias = F.pad(bias.reshape(v.shape[2], -1), (0, keys - x.q.shape[3])).flatten()
+    fitted = Inputs._make((q, k, v, *map(dense, (g, x.beta, x.A_log, bias, None, x.offsets)), p, b))
+    return fitted._replace(state=_fit(x.state, fitted.state_shape(v_first)))
+
+
+def _like(gradient: Tensor, x: Tensor) -> Tensor:
+    gradient = _crop(gradient, x.shape)
+    return gradient if gradient.dtype == x.dtype else gradient.to(x.dtype)
 
 
 def _fit(x: Tensor | None, shape: tuple[int, ...]) -> Any:

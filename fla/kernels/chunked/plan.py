@@ -14,6 +14,7 @@ from fla.utils.options import Inputs
 
 ROW_MULTIPLE = 8  # rows move 16 bytes at a time; Triton also miscompiles odd 16-bit rows on Hopper
 SEGMENT_CHUNKS = 32  # a shorter segment saves less than its extra launches cost
+MOST_PLANS = 256
 
 
 class Tiling(NamedTuple):
@@ -89,11 +90,13 @@ class Plan:
 
     def __init__(self, x: Inputs, erase: bool) -> None:
         batch, self.length, heads, keys = x.q.shape
-        card, self._like = hardware.card(x.q.device), x.q
+        card = hardware.card(x.q.device)
         self.writes, shape = 1 if x.direction is None else 2, map(int, (heads, x.v.shape[2], keys, x.v.shape[3]))
         self.tiling = tiling(card, x.q.dtype, erase, x.by_channel, *shape, x.probe is not None, self.writes)
         sizes, rows, width = self.tiling.sizes, self.tiling.scan["BV"], self.tiling.scan["BK"]
         self.heads, self.sequences, self.processors = sizes["HV"], x.sequences, card.processors
+        self.by_channel = x.by_channel
+        self.padded = (sizes["K"], sizes["V"]) != (int(keys), int(x.v.shape[3]))
         self.slots = count_slots(batch, self.length, x.offsets, sizes["CHUNK"])
         self.cells = self.slots * self.heads
         self.slices = self.tiling.rows // rows
@@ -113,7 +116,25 @@ class Plan:
         self.segments = 1 + split * (parts - 1)
         self.map_size = split * parts * self.sequences * self.heads * self.map_slices * rows * width
 
-    def workspaces(self) -> tuple[Tensor, Tensor]:
+    def workspaces(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """What the forward pass keeps: pair matrices, then any decayed q and k; and factors, then any maps."""
-        pairs = self._like.new_empty(self.operand_size, dtype=self.tiling.operand)
-        return pairs, self._like.new_empty(self.factor_size + self.map_size, dtype=torch.float32)
+        pairs = like.new_empty(self.operand_size, dtype=self.tiling.operand)
+        return pairs, like.new_empty(self.factor_size + self.map_size, dtype=torch.float32)
+
+
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def shared_plan(x: Inputs, erase: bool) -> Plan:
+    """For real tensors, as symbolic sizes have no hash. The key holds all that a plan is made from."""
+    q, _, v, _, _, _, _, _, offsets, probe, direction = x
+    key = (
+        q.shape, v.shape, q.dtype, None if offsets is None else offsets.shape, erase, x.by_channel, probe is None,
+        direction is None, hardware.card(q.device), SEGMENT_CHUNKS,
+    )  # fmt: skip
+    plan = _plans.get(key)
+    if plan is None:
+        if len(_plans) >= MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = Plan(x, erase)
+    return plan

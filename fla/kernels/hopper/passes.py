@@ -52,11 +52,12 @@ def gradients(
         segments = max(WAVES * plan.processors // (plan.sequences * heads), 1)
         segments = min(segments, ceil_div(plan.slots, plan.sequences))
     stacks = zip((run.pairs, run.factors, states, errors, d_states, d_written), (64, 64, 128, 64, 128, 64), strict=True)
-    workspaces = (None if t is None or not len(t) else workspace_descriptor(t, columns) for t, columns in stacks)
+    workspaces = [None if t is None or not t.numel() else workspace_descriptor(t, columns) for t, columns in stacks]
+    tokens = map(token_descriptor, (x.q, x.k, x.v, do, dq, dk, dv))
     launch(
-        fused_backward, plan.sequences * segments * heads, terms, *map(token_descriptor, (x.q, x.k, x.v, do, dq, dk, dv)),
-        *workspaces, x.offsets, *_ends(run, first, last, segments), H=heads, HV=plan.heads,
-        NORMALIZE=options.normalize, V_FIRST=options.v_first,
+        fused_backward, plan.sequences * segments * heads, terms, *tokens, *workspaces, x.offsets,
+        *_ends(run, first, last, segments), H=heads, HV=plan.heads, NORMALIZE=options.normalize,
+        V_FIRST=options.v_first,
     )  # fmt: skip
 
 
