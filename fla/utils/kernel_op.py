@@ -9,6 +9,8 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
+_SHORTCUTS = torch.library.Library("fla", "IMPL")
+
 
 def allocate_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Kernels write dense outputs, whatever the strides of their inputs."""
@@ -18,6 +20,19 @@ def allocate_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def is_traced() -> bool:
     modes = torch._C._len_torch_dispatch_stack()
     return bool(modes or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+
+
+def _add_shortcut(op: Any, compute: Callable[..., Any], backend: str) -> None:
+    """Compiled graphs call `op` without gradients. Where only the back end is left, that skips `custom_op`'s layers."""
+    usual, plain = torch.library.get_kernel(op, f"Autograd{backend}"), getattr(torch._C.DispatchKey, backend)
+    below, compute = torch._C._after_autograd_keyset, torch._disable_dynamo(compute)
+
+    def kernel(keys: Any, *inputs: Any) -> Any:
+        if not torch.is_grad_enabled() and (keys & below).highestPriorityTypeId() == plain:
+            return compute(*inputs)
+        return usual.call_boxed(keys, *inputs)
+
+    _SHORTCUTS.impl(op, kernel, f"Autograd{backend}", with_keyset=True)
 
 
 class Op:
@@ -34,14 +49,19 @@ class Op:
                 outputs = compute(*inputs)
                 if type(outputs) is not tuple:
                     return outputs
-                like = next(value for value in inputs if isinstance(value, Tensor))
-                return tuple(like.new_empty(0) if output is None else output for output in outputs)
+                return tuple([inputs[self.required].new_empty(0) if output is None else output for output in outputs])
 
             return call
 
         self.op = torch.library.custom_op(f"fla::{name}", dispatched(run), mutates_args=mutates, schema=schema)
         self.op.register_fake(dispatched(fake))
-        arguments = getattr(torch.ops.fla, name).default._schema.arguments
+        overload = getattr(torch.ops.fla, name).default
+        for backend in ("CPU", "CUDA"):
+            _add_shortcut(overload, dispatched(run), backend)
+        arguments = overload._schema.arguments
+        kinds = [str(argument.type) for argument in arguments]
+        self.tensors = [index for index, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
+        self.required: int = kinds.index("Tensor")
         self.mutated = [index for index, argument in enumerate(arguments) if argument.name in mutates]
 
     def register_autograd(self, backward: Callable[..., Any], save: Callable[..., None]) -> None:
@@ -57,8 +77,9 @@ class Op:
             return output
 
         def needed_gradients(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-            gradients = iter(backward(ctx, *output_gradients))  # it may leave out the last ones
-            return tuple(g if needed else None for needed in ctx.needs_input_grad for g in [next(gradients, None)])
+            needs, gradients = ctx.needs_input_grad, backward(ctx, *output_gradients)  # it may leave out the last ones
+            found = [g if needed else None for needed, g in zip(needs, gradients, strict=False)]
+            return *found, *[None] * (len(needs) - len(found))
 
         self.op.register_autograd(needed_gradients, setup_context=setup_context)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(needed_gradients)}
@@ -68,8 +89,8 @@ class Op:
         if torch.compiler.is_compiling() or is_traced():
             return self.op(*inputs)
         tracked = False
-        for value in inputs:
-            if isinstance(value, Tensor):
+        for index in self.tensors:
+            if (value := inputs[index]) is not None:
                 if type(value) is not Tensor and type(value) is not nn.Parameter:
                     return self.op(*inputs)
                 tracked = tracked or value.requires_grad
