@@ -21,14 +21,16 @@ from fla.utils.precision import widen
 
 DEFAULT_LOG_SCALE = -0.2
 MAX_KEY_SIZE = 256  # a chunk of wider keys does not fit a program's registers
-SPAN = 8  # chunks for each stored state, unless a backward pass will need that of every chunk
 
 
 def precondition(
     k: Tensor, g: Tensor | None, beta: Tensor | None, log_scale: Tensor | float | None, state: Tensor | None,
-    offsets: Tensor | None, x: float, eps: float, normalize: bool, names: tuple[str, str],
+    offsets: Tensor | None, x: float, eps: float, normalize: bool, names: tuple[str, str], lean: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Returns m k, the final A, and k, which is first normalised if asked. Errors call g and beta by their `names`."""
+    """Returns m k, the final A, and k, which is first normalised if asked. Errors call g and beta by their `names`.
+
+    `lean` spends a little time to save memory, where no gradient is needed.
+    """
     check_tensor("k", k, ("B", "T", "H", "K"))
     check_optional(names[0], g, k.shape[:3], k.device)
     check_optional(names[1], beta, k.shape[:3], k.device)
@@ -44,8 +46,8 @@ def precondition(
     beta = k.new_ones(k.shape[:3]) if beta is None else beta
     if on_kernels(k) and k.shape[3] <= MAX_KEY_SIZE:
         tensors = (k, g, beta, log_scale, state)
-        span = 1 if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors) else SPAN
-        scaled, final, normal, _ = _FORWARD(*tensors, offsets, math.log(x), float(eps), normalize, span)
+        keep = not lean or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors))
+        scaled, final, normal, _ = _FORWARD(*tensors, offsets, math.log(x), float(eps), normalize, keep)
         return scaled, final, normal if normalize else k
     sequences = locate(k, offsets)
     wide = widen(sequences.used(k))
@@ -96,13 +98,13 @@ def paired(chunk: Callable[..., Any], recurrent: Callable[..., Any], *names: str
 
 def _allocate(
     k: Tensor, g: Tensor, beta: Tensor, log_scale: Tensor, state: Tensor | None, offsets: Tensor | None, log_x: float,
-    eps: float, normalize: bool, span: int,
+    eps: float, normalize: bool, keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:  # fmt: skip
     from fla.kernels.atk import CHUNK
     from fla.kernels.elementwise import allocate_entering
 
     normal = allocate_like(k) if normalize else None
-    entering = allocate_entering(k, offsets, span * CHUNK, *k.shape[2:])
+    entering = allocate_entering(k if keep else k[:, :0], offsets, CHUNK, *k.shape[2:])
     return allocate_like(k), allocate_state(k, offsets), normal, entering
 
 
@@ -118,14 +120,14 @@ def _allocate_gradients(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.mark_non_differentiable(output[3])
     ctx.save_for_backward(output[3], *inputs[:6])
-    ctx.settings, ctx.span = inputs[6:9], inputs[9]
+    ctx.settings, ctx.kept = inputs[6:9], inputs[9]
 
 
 def _differentiate(ctx: Any, d_scaled: Tensor | None, d_final: Any, d_normal: Any, _: None) -> tuple[Tensor, ...]:
     entering, k, *rest = ctx.saved_tensors
-    if ctx.span > 1:  # a graph that was traced without gradients
+    if not ctx.kept:  # a graph that was traced without gradients
         with torch.no_grad():
-            entering = _FORWARD(k, *rest, *ctx.settings, 1)[3]
+            entering = _FORWARD(k, *rest, *ctx.settings, True)[3]
     d_normal = d_normal if ctx.settings[2] else None
     return _BACKWARD(or_zeros(d_scaled, k), d_final, d_normal, entering, k, *rest, *ctx.settings)
 

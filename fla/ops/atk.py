@@ -23,7 +23,7 @@ def chunk_atk_fwd(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """Returns `(m k, final A)`. It is differentiable, so the other two functions are never needed."""
     operands = (k, log_g, beta, log_atk_scale, initial_A_state, cu_seqlens, x, eps)
-    scaled, state, _ = precondition(*operands, False, ("log_g", "beta"))
+    scaled, state, _ = precondition(*operands, False, ("log_g", "beta"), lean=True)
     return scaled, state if output_final_state else None
 
 

@@ -194,11 +194,14 @@ def test_comba_without_p_or_beta():
 
 
 @pytest.mark.parametrize(
-    "sizes", [{"length": 150, "batch": 2}, {"length": 290, "offsets": [0, 3, 3, 280]}, {"length": 40}], ids=str
+    "sizes",
+    [{"length": 150, "batch": 2}, {"length": 290, "offsets": [0, 3, 3, 280]}, {"length": 40}, {"length": 2}],
+    ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)
-def test_atk_without_gradients(kernel_device, sizes, dtype):
-    """Then a program takes several chunks."""
+def test_atk_without_gradients(kernel_device, sizes, dtype, monkeypatch):
+    """Then the tables of states lie in the output, if they fit."""
+    monkeypatch.setattr("fla.kernels.atk.SMALL_TABLE", 0)
     case = BY_NAME["atk"]
     sample = Sample.of(case, dtype=dtype, K=128 if kernel_device.type == "cuda" else 3, **sizes)
     with torch.no_grad():

@@ -5,14 +5,12 @@ import torch
 from fla.modules.l2norm import l2norm
 from tests.families.case import Sample, results
 from tests.families.test_families import chunked
-from tests.families.test_scans import NORMALIZED_ATK, SCANS, SOFTMAX
+from tests.families.test_scans import SCANS, SOFTMAX
 
 
 def run():
     for case in SCANS:
         if case.name != "atk":  # the normalised one is the same kernel with more to do
             results(chunked(case), Sample.of(case, length=600, offsets=[0, 600], dtype=torch.bfloat16, K=128))
-    with torch.no_grad():  # then a program takes several chunks
-        chunked(NORMALIZED_ATK)(Sample.of(NORMALIZED_ATK, length=600, offsets=[0, 600], dtype=torch.bfloat16, K=128))
     results(chunked(SOFTMAX), Sample.of(SOFTMAX, length=100, H=8, K=128))  # it fetches ahead
     l2norm(torch.zeros(4, 128, requires_grad=True)).sum().backward()
