@@ -62,6 +62,7 @@ def compare():
         kernel[(programs,)](*arguments, **constants)
         for _ in range(2):
             launch.launch(kernel, programs, *arguments, **constants)
+        assert not any(isinstance(value, torch.Tensor) for value in received[2])
         assert as_c_reads(received[0]) == as_c_reads(received[1]) == as_c_reads(received[2]), kernel.__name__
         triton.knobs.runtime.launch_exit_hook.add(hooked.append)
         launch.launch(kernel, programs, *arguments, **constants)

@@ -62,6 +62,18 @@ def test_the_direct_launch_hands_c_what_triton_does():
     assert "gate_gradients" in result.stdout
 
 
+def test_a_tensor_on_another_device_is_left_for_triton_to_check(kernel, monkeypatch):
+    class Elsewhere(torch.Tensor):
+        def get_device(self):
+            return 1
+
+    seen, x, y = [], torch.zeros(4), torch.zeros(4).as_subclass(Elsewhere)
+    monkeypatch.setattr(launch, "_relauncher", lambda *_: lambda programs, args, values: seen.extend(values))
+    for _ in range(2):
+        launch.launch(kernel, 1, x, y)
+    assert seen[0] == x.data_ptr() and seen[1] is y
+
+
 def test_a_constant_by_position_is_refused(kernel):
     with pytest.raises(TypeError, match="by position"):
         launch.launch(kernel, 1, torch.zeros(4), 3, "a")

@@ -59,17 +59,18 @@ def _relauncher(compiled: Any, device: int, rest: list[Any]) -> Relaunch:
     run = getattr(compiled, "run", None)
     if type(run).__name__ != "CudaLauncher" or not triton.__version__.startswith(("3.6.", "3.8.")):
         return public
-    from triton.backends.nvidia.driver import make_tensordesc_arg
-
     run, head, descriptors = _entry(compiled)
-    hooks, stream = triton.knobs.runtime, triton.runtime.driver.active.get_current_stream
+    hooks, driver = triton.knobs.runtime, triton.runtime.driver.active
+    stream, utils = driver.get_current_stream, driver.utils
 
     def direct(programs: int, args: tuple[Any, ...], values: list[Any]) -> None:
         before, after = hooks.launch_enter_hook, hooks.launch_exit_hook
         if getattr(before, "calls", before) or getattr(after, "calls", after):  # a profiler is listening
             return public(programs, args, values)
-        for place, layout in descriptors:
-            values[place : place + 1] = make_tensordesc_arg(values[place], layout)
+        for place, box in descriptors:
+            x = values[place]
+            encoded = utils.fill_tma_descriptor(x.base.data_ptr(), *box, x.shape, x.strides, int(x.padding == "nan"))
+            values[place : place + 1] = encoded, *x.shape, *x.strides
         run(programs, 1, 1, stream(device), *head, *values, *rest)
 
     return direct
@@ -82,10 +83,13 @@ def _entry(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...], list[tu
         return run, (compiled.function, *metadata), []
     head = (compiled.function, run.launch_cooperative_grid, run.launch_pdl, None, None, *metadata)
     wrapped = inspect.getclosurevars(run.launch).nonlocals if inspect.isfunction(run.launch) else {}
-    if "tensordesc_indices" not in wrapped:
+    layouts = wrapped.get("tensordesc_meta")
+    if not layouts or any(layout is None or layout["fp4_padded"] for layout in layouts):
         return run.launch, head, []
-    descriptors = zip(sorted(wrapped["tensordesc_indices"]), wrapped["tensordesc_meta"], strict=True)
-    return wrapped["launcher"], head, list(descriptors)[::-1]
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST as DTYPES
+
+    boxes = [(x["swizzle"], x["elem_size"], DTYPES[x["elem_type"]], x["block_size"]) for x in layouts]
+    return wrapped["launcher"], head, list(zip(sorted(wrapped["tensordesc_indices"]), boxes, strict=True))[::-1]
 
 
 # Triton's own versions of these two cost microseconds of host time a call.
