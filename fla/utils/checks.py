@@ -34,7 +34,7 @@ def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
     if len(actual) != len(wanted):
         return False
     for axis, want in enumerate(wanted):  # noqa: SIM110 (a generator takes twice as long)
-        if type(want) is not str and actual[axis] != want:
+        if not isinstance(want, str) and actual[axis] != want:
             return False
     return True
 

@@ -8,6 +8,10 @@ NORM_EPS = 1e-6  # inside the root of the L2 norm of q and k
 DECAY_FLOOR = -100.0  # its exponential is zero in float32, and unlike -inf it can be subtracted from itself
 
 
+def _count_sequences(q: Tensor, offsets: Tensor | None) -> int:
+    return q.shape[0] if offsets is None else offsets.shape[0] - 1
+
+
 class Inputs(NamedTuple):
     q: Tensor
     k: Tensor
@@ -23,7 +27,7 @@ class Inputs(NamedTuple):
 
     @property
     def sequences(self) -> int:
-        return self.q.shape[0] if self.offsets is None else self.offsets.shape[0] - 1
+        return _count_sequences(self.q, self.offsets)
 
     @property
     def by_channel(self) -> bool:
@@ -31,7 +35,8 @@ class Inputs(NamedTuple):
 
     def state_shape(self, v_first: bool) -> tuple[int, int, int, int]:
         heads, key_size, value_size = self.v.shape[2], self.q.shape[3], self.v.shape[3]
-        return (self.sequences, heads, *((value_size, key_size) if v_first else (key_size, value_size)))
+        sequences = _count_sequences(self.q, self.offsets)  # torch 2.10 cannot compile a named tuple's property
+        return (sequences, heads, *((value_size, key_size) if v_first else (key_size, value_size)))
 
 
 class Options(NamedTuple):
