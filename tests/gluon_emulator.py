@@ -63,6 +63,9 @@ class Shared:
         assert dtype == self.dtype and math.prod(shape) == self.places.numel()
         return Shared(self.memory, self.places.min() + arrangement(dtype, tuple(shape)))
 
+    def _keep_alive(self):
+        pass
+
     def load(self, layout=None):
         return self.memory[self.places]
 
@@ -74,7 +77,7 @@ class Shared:
 @cache
 def arrangement(dtype, shape):
     places = torch.arange(math.prod(shape))
-    if dtype == torch.bfloat16:  # 64 columns of all rows, then the next 64
+    if dtype.itemsize == 2:  # 64 columns of all rows, then the next 64
         places = places.view(*shape[:-2], shape[-1] // 64, shape[-2], 64).transpose(-2, -3)
     return places.reshape(shape)
 
@@ -208,7 +211,7 @@ def nothing(*arguments, **keywords):
 
 
 LANGUAGE = SimpleNamespace(
-    **{name: getattr(torch, name) for name in ("float32", "bfloat16", "int32", "int64", "zeros_like")},
+    **{name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32", "int64", "zeros_like")},
     **{name: tensors(getattr(torch, name)) for name in ("abs", "exp", "exp2", "log", "rsqrt", "sigmoid", "where")},
     **dict.fromkeys(("BlockedLayout", "DotOperandLayout", "SliceLayout", "thread_barrier"), nothing),
     allocate_shared_memory=allocate,
@@ -220,6 +223,7 @@ LANGUAGE = SimpleNamespace(
     inline_asm_elementwise=inline,
     join=lambda a, b: torch.stack([a, b], -1),
     load=load,
+    max=lambda x, axis: x.amax(axis),
     maximum=tensors(torch.maximum),
     minimum=tensors(torch.minimum),
     num_programs=lambda axis: own.program.count,
@@ -236,7 +240,9 @@ NAMES = {
     "tl": LANGUAGE,
     "range": lambda *limits: map(torch.tensor, range(*map(int, limits))),
     "mbarrier": SimpleNamespace(
-        MBarrierLayout=nothing, **{name: program_method(name) for name in ("init", "arrive", "expect", "wait")}
+        MBarrierLayout=nothing,
+        invalidate=nothing,
+        **{name: program_method(name) for name in ("init", "arrive", "expect", "wait")}
     ),
     "tma": SimpleNamespace(
         async_copy_global_to_shared=program_method("fetch"),
@@ -275,7 +281,7 @@ def emulated(value):
 
 # A kernel's `x += y` makes a new x.
 @mock.patch.multiple(torch.Tensor, __iadd__=torch.Tensor.add, __isub__=torch.Tensor.sub, __imul__=torch.Tensor.mul)
-def launch(kernel, programs, *arguments, **constants):
+def launch(kernel, programs, *arguments, maxnreg=None, **constants):
     def given(x):
         if torch.is_tensor(x):
             return Pointer(x.detach().view(-1))

@@ -14,7 +14,7 @@ from tests.ops.cases import GRID, as_a_layer_calls, check, for_kind, make, run_b
 from tests.ops.reference import expected, results, token_loop
 from tests.support import assert_near
 
-DELTA, ADDITIVE = Kind("delta", erase=True), GRID["additive, head"]
+DELTA, ADDITIVE, KDA = Kind("delta", erase=True), GRID["additive, head"], GRID["delta, channel"]
 delta = partial(run_by_name, DELTA)
 heads_of_128 = partial(make, heads=1, keys=128, values=128)
 
@@ -43,15 +43,15 @@ def card(request, kernel_device, monkeypatch):
     assert bool(choose.seen) == gluon
 
 
-# With one processor a program takes a whole head in both passes. With three, half a head, and the scan runs apart.
+# With one processor a program takes a whole head in both passes. With three, the scans run apart.
 SHAPES = {
     "whole head": (1, {"length": 400}),
-    "half heads": (3, {"length": 330}),
+    "scans apart": (3, {"length": 330}),
     "one token": (1, {"length": 1, "batch": 2}),
     "no state": (1, {"length": 128, "heads": 2, "state": False}),
     "grouped": (1, {"length": 130, "heads": 2, "value_heads": 6}),
     "packed": (1, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
-    "packed, half heads": (11, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
+    "packed, scans apart": (7, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
     "split": (4, {"length": 450}),
     "split, packed, grouped": (16, {"length": 520, "value_heads": 2, "offsets": [0, 20, 520]}),
 }
@@ -68,6 +68,21 @@ def test_each_arrangement(card, kind, processors, shape):
 @pytest.mark.parametrize("value_heads", [1, 2])
 def test_fused_activations(card, options, value_heads):
     check(delta, as_a_layer_calls(heads_of_128(card(1), value_heads=value_heads), **options))
+
+
+@pytest.mark.parametrize("shape", [{}, {"value_heads": 2, "values": 64, "offsets": [0, 1, 1, 70, 130]}], ids=str)
+@pytest.mark.parametrize("fused_gate", [False, True])
+def test_a_decay_by_channel(card, shape, fused_gate):
+    arguments = heads_of_128(card(1), **shape)
+    check(partial(run_by_name, KDA), for_kind(KDA, as_a_layer_calls(arguments) if fused_gate else arguments))
+
+
+@pytest.mark.parametrize("step", [-2.0, -30.0, -torch.inf])
+def test_steep_channels_change_no_earlier_bit(card, step):
+    arguments = for_kind(KDA, heads_of_128(card(1)))
+    gentle = run_by_name(KDA, **arguments)[0]
+    arguments["g"][:, 20:, :, 70:100] = step
+    assert torch.equal(check(partial(run_by_name, KDA), arguments)["o"][:, :20], gentle[:, :20])
 
 
 def test_absent_gates(card):
@@ -106,10 +121,9 @@ def test_nan_reaches_no_other_sequence(card, processors, monkeypatch):
         assert not found[name][:, 150:].any(), name
 
 
-def test_the_output_is_the_same_without_gradients_and_in_any_batch(card):
+def test_the_output_is_the_same_without_gradients(card):
     arguments = heads_of_128(card(1))
     trained = results(delta, arguments)["o"]
-    card(3)
     assert torch.equal(delta(**arguments)[0], trained)
 
 

@@ -9,6 +9,7 @@ from fla.kernels.chunked.gradients import (
     PROBE_TERM,
     READ_TERM,
     RUNTIME,
+    WARPS,
     WRITE_TERM,
     term_row,
     through_norm,
@@ -38,15 +39,14 @@ def gate_gradients(
     terms, g, beta, A_log, dt_bias, offsets, dq, dk, dp, db, dv, dg, d_beta, sums, lower_bound, sequences, length,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, PARTS: tl.constexpr,
     GATE: tl.constexpr, BETA_RANGE: tl.constexpr, BY_CHANNEL: tl.constexpr, PROBE_FIRST: tl.constexpr,
-    PAIRS: tl.constexpr,
+    ERASE: tl.constexpr, BY_WARP: tl.constexpr,
 ):  # fmt: skip
-    """Sums the terms into dg, undoes the activations, and zeroes the gradients of tokens outside every sequence.
-
-    PAIRS says whether the pairs have a term of their own.
-    """
+    """Sums the terms into dg, undoes the activations, and zeroes the gradients of tokens outside every sequence."""
     cell = tl.program_id(0).to(tl.int64)
     slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
     token = tl.arange(0, CHUNK)
+    if BY_WARP:
+        terms += cell * (WARPS * CHUNK)
     if offsets is not None:
         found, first, unused = unused_tokens(offsets, slot, sequences, length, CHUNK)
         if found:
@@ -73,12 +73,14 @@ def gate_gradients(
         earlier = later
         for write in tl.static_range(1 if db is None else 2):
             own = cell + write * tl.num_programs(0)
-            for group in tl.static_range(0 if PAIRS else 1, 1 + PARTS):
+            for group in tl.static_range(0 if ERASE or BY_WARP else 1, 1 + PARTS):
                 later += tl.load(term_row(terms, own, GROUP * group + READ_TERM, PARTS, CHUNK), tokens > 0, 0)
                 if PROBE_FIRST:
                     later += shifted(term_row(terms, own, GROUP * group + PROBE_TERM, PARTS, CHUNK), 1, tokens > 0)
                 if group > 0:
                     earlier += shifted(term_row(terms, own, GROUP * group + WRITE_TERM, PARTS, CHUNK), -1, real)
+        for warp in tl.static_range(WARPS if BY_WARP else 0):
+            later += tl.load(term_row(terms, cell, GROUP * (1 + PARTS) + warp, PARTS, CHUNK), tokens > 0, 0)
         total = tl.where(real, tl.cumsum(later, 0, reverse=True) + tl.cumsum(earlier, 0), 0)
         _decay, by_x, by_rate = log_decay(tl.load(g + gates, real, 0), A_log, dt_bias, head, head, lower_bound, GATE)
         tl.store(dg + gates, total * by_x, real)

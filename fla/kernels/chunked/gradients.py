@@ -34,6 +34,7 @@ PROBE_TERM = tl.constexpr(1)  # of all before it, if the probe comes first
 WRITE_TERM = tl.constexpr(2)  # of all later tokens
 BETA_TERM = OWN_TERM = WRITE_TERM  # the pairs have no use for that row
 GROUP = tl.constexpr(3)
+WARPS = tl.constexpr(4)  # The Hopper kernel adds a READ_TERM for each, as a sum across them would make it wait.
 RUNTIME = ["sequences", "length"]
 
 

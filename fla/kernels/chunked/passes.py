@@ -1,6 +1,6 @@
 """Launches the chunked kernels in order, and owns the buffers between them."""
 
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fla.kernels.chunked.channels import span_tables
 from fla.kernels.chunked.finish import gate_gradients, norm_gradients
-from fla.kernels.chunked.gradients import GROUP, key_gradients, pair_gradients
+from fla.kernels.chunked.gradients import GROUP, WARPS, key_gradients, pair_gradients
 from fla.kernels.chunked.plan import shared_plan
 from fla.kernels.chunked.prepare import prepare_chunks
 from fla.kernels.chunked.scan import chain_segments, scan_backward, scan_forward
@@ -28,7 +28,7 @@ def forward(x: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor,
     run = Run(x, options)
     o = torch.empty_like(run.x.v)
     last = run.new_state() if options.keep_state else None
-    if run.hopper and options.erase:
+    if run.hopper and run.hopper.fuses_forward(run.plan):
         run.hopper.forward(run, o, last)
     else:
         run.prepare(o)
@@ -49,18 +49,19 @@ def backward(
     do, d_last = _fit(do, v.shape), None if d_last is None else _fit(d_last, run.x.state_shape(options.v_first))
     dq, dk, dv, dg, d_beta, dp, db = [None if t is None else torch.empty_like(t) for t in (q, k, v, g, beta, p, b)]
     d_first = None if state is None else run.new_state()
-    parts = ceil_div(sizes["K"], plan.tiling.keys["BK"])
-    terms = run.factors.new_empty(plan.writes, plan.cells * GROUP.value * (1 + parts) * sizes["CHUNK"])
+    parts, by_warp = ceil_div(sizes["K"], plan.tiling.keys["BK"]), bool(run.hopper) and plan.tiling.hopper_values
+    term_rows = GROUP.value * (1 + parts) + WARPS.value * by_warp
+    terms = run.factors.new_empty(plan.writes, plan.cells * term_rows * sizes["CHUNK"])
     sums = None  # of the gradients of A_log and dt_bias, over each chunk
     if options.gate != "given":
         shape = (plan.slots, plan.heads, 2)
         sums = terms.new_zeros(*shape, sizes["K"]) if plan.by_channel else terms.new_empty(*shape, 1)
 
     (states, errors), starts, d_states, d_written = run.rebuild(), run.starts(d_last, do), None, None
-    if not (run.hopper and run.hopper.carries_state(plan)):
+    if not (run.hopper and run.hopper.fuses_backward(plan)):
         d_states, d_written = torch.empty_like(states), None if errors is None else torch.empty_like(errors)
         run.scan(scan_backward, do, starts, d_first, dv, d_states, d_written)
-    if run.hopper:
+    if by_warp:
         run.hopper.gradients(run, do, states, errors, d_states, d_written, starts, d_first, dq, dk, dv, terms)
     else:
         run.gradients(do, states, errors, d_states, d_written, (dq, dk, dp, db, dg), terms, sums, parts)
@@ -68,7 +69,7 @@ def backward(
         gate_gradients, plan.cells, terms, g, beta, A_log, dt_bias, offsets, dq, dk, dp, db, dv, dg, d_beta, sums,
         options.lower_bound, plan.sequences, plan.length, **sizes, PARTS=parts, GATE=options.gate,
         BETA_RANGE=options.beta_range, BY_CHANNEL=plan.by_channel, PROBE_FIRST=options.probe_first,
-        PAIRS=options.erase or run.hopper is not None, num_warps=1,
+        ERASE=options.erase, BY_WARP=by_warp, num_warps=1,
     )  # fmt: skip
     gates: tuple[Tensor | None, ...] = (None, None)
     if sums is not None:
@@ -89,10 +90,19 @@ class Run:
         self.pairs, self.factors = plan.workspaces(x.q) if pairs is None or factors is None else (pairs, factors)
         self.second_pairs = None if x.direction is None else self.pairs[plan.pair_size :]
         self.scaled = self.pairs[plan.writes * plan.pair_size :] if plan.by_channel else None
-        self.spans = span_tables(x.q, plan.tiling.sizes["CHUNK"]) if plan.by_channel else (None, None)
         self.maps = self.factors[plan.factor_size :] if plan.segments > 1 else None
         # The copy engine cannot describe an empty tensor.
-        self.hopper = _hopper_passes() if plan.tiling.hopper and plan.length and plan.sequences else None
+        wanted = plan.tiling.hopper_keys or plan.tiling.hopper_values
+        self.hopper = _hopper_passes() if wanted and plan.length and plan.sequences else None
+
+    @cached_property
+    def spans(self) -> tuple[Tensor | None, Tensor | None]:
+        return span_tables(self.x.q, self.plan.tiling.sizes["CHUNK"]) if self.plan.by_channel else (None, None)
+
+    def ends(self, first: Tensor | None, last: Tensor | None) -> tuple[Tensor, Tensor, int, int]:
+        """An absent state is a run-time flag and a stand-in pointer, so that it needs no kernel of its own."""
+        pointers = self.factors if first is None else first, self.factors if last is None else last
+        return *pointers, int(first is not None), int(last is not None)
 
     def new_state(self, copies: int = 1) -> Tensor:
         plan, keys, values = self.plan, self.plan.tiling.sizes["K"], self.plan.tiling.sizes["V"]
@@ -100,6 +110,14 @@ class Run:
         return self.factors.new_empty(plan.sequences * copies, plan.heads, *matrix)
 
     def prepare(self, o: Tensor | None) -> None:
+        if self.hopper and self.plan.tiling.hopper_keys:
+            self.hopper.prepare(self, o)
+        else:
+            self._prepare_plainly(o)
+        if self.maps is not None:
+            self.scan(scan_forward, self.x.v, None, None, None, None, None, maps=self.maps, slices=self.plan.map_slices)
+
+    def _prepare_plainly(self, o: Tensor | None) -> None:
         x, plan, options = self.x, self.plan, self.options
         for second, key in enumerate((x.k,) if x.direction is None else (x.direction, x.k)):
             launch(
@@ -109,8 +127,6 @@ class Run:
                 NORMALIZE=options.normalize, GATE=options.gate, BETA_RANGE=options.beta_range, SECOND=second,
                 PROBE_FIRST=options.probe_first,
             )  # fmt: skip
-        if self.maps is not None:
-            self.scan(scan_forward, x.v, None, None, None, None, None, maps=self.maps, slices=plan.map_slices)
 
     def rebuild(self, last: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The state that enters each chunk, and with an erase each token's error."""
@@ -163,14 +179,11 @@ class Run:
         x, plan = self.x, self.plan
         key, second_key = (x.k, None) if x.direction is None else (x.direction, x.k)
         probe = x.k if plan.by_channel and self.options.erase else x.probe  # by channel, only its presence counts
-        # An absent state is a run-time flag and a stand-in pointer, so that it needs no kernel of its own.
         launch(
             kernel, plan.sequences * plan.segments * plan.heads * (slices or plan.slices), x.q, key, probe, second_key,
-            values, self.pairs, self.second_pairs, self.scaled, self.factors, x.offsets,
-            self.factors if first is None else first, self.factors if last is None else last, *results, maps,
-            self.options.scale, plan.sequences, plan.length, plan.segments, int(first is not None),
-            int(last is not None), **plan.tiling.sizes, **plan.tiling.scan, ROWS=plan.tiling.rows,
-            V_FIRST=self.options.v_first,
+            values, self.pairs, self.second_pairs, self.scaled, self.factors, x.offsets, *self.ends(first, last),
+            *results, maps, self.options.scale, plan.sequences, plan.length, plan.segments, **plan.tiling.sizes,
+            **plan.tiling.scan, ROWS=plan.tiling.rows, V_FIRST=self.options.v_first,
         )  # fmt: skip
 
     def starts(self, first: Tensor | None, do: Tensor | None = None) -> Tensor | None:

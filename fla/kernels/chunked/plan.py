@@ -22,7 +22,8 @@ class Tiling(NamedTuple):
 
     operand: torch.dtype  # of the workspaces, which feed the tensor cores
     may_split: bool
-    hopper: bool  # whether the kernels of `fla.kernels.hopper` take these sizes
+    hopper_keys: bool  # whether `fla.kernels.hopper` can make the pair matrices
+    hopper_values: bool  # whether it can take the gradients
     rows: int  # V, as the workspaces pad it
     sizes: dict[str, Any]
     prepare: dict[str, Any]
@@ -40,6 +41,7 @@ def tiling(
     width, kib = max(64, power_of_two(keys)), card.shared_bytes // 1024
     wide, roomy = width > 128, kib >= 200
     fast = dtype == torch.bfloat16
+    hopper = card.gluon and fast and roomy and keys == 128 and not probe
     # float16 cannot hold a state's range, so each of its products is three in bfloat16.
     precision = "bf16" if fast else "bf16x3" if dtype == torch.float16 else "tf32x3" if card.arch else "ieee"
     if fast:
@@ -75,7 +77,8 @@ def tiling(
     return Tiling(
         operand=torch.bfloat16 if fast else torch.float32,
         may_split=fast and not wide and kib >= 96,
-        hopper=card.gluon and fast and roomy and keys == values == 128 and not (by_channel or probe),
+        hopper_keys=hopper and erase,
+        hopper_values=hopper and values == 128 and not by_channel,
         rows=ceil_div(values, scan["BV"]) * scan["BV"],
         sizes={"H": heads, "HV": value_heads, "K": keys, "V": values, "CHUNK": chunk},
         prepare=prepare,
@@ -108,7 +111,8 @@ class Plan:
             self.operand_size += self.cells * (1 + erase + self.writes) * sizes["CHUNK"] * width
 
         # Finding the segments' maps costs about a scan, so time is split only in three or more.
-        slices, fewest = (1, 4) if self.tiling.hopper and erase else (self.slices, 3)
+        # The Hopper kernels take a whole head, where a scan takes half.
+        slices, fewest = (1, 4) if self.tiling.hopper_values and erase else (self.slices, 3)
         sequences = torch.sym_max(self.sequences, 1)
         idle = card.processors // (sequences * self.heads * slices)
         parts = torch.sym_min(idle, self.slots // (sequences * SEGMENT_CHUNKS))

@@ -80,8 +80,8 @@ def additive_reads(queries, keys, factors, cell, scale, PRECISION: tl.constexpr,
 
 @triton.jit(do_not_specialize=RUNTIME)
 def scan_forward(
-    q, k, p, second_k, v, pairs, second_pairs, scaled, factors, offsets, first_state, last_state, o, states, errors,
-    maps, scale, sequences, length, segments, has_first, has_last,
+    q, k, p, second_k, v, pairs, second_pairs, scaled, factors, offsets, first_state, last_state, has_first,
+    has_last, o, states, errors, maps, scale, sequences, length, segments,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
     BV: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr, ERASE: tl.constexpr, V_FIRST: tl.constexpr,
     STAGES: tl.constexpr,
@@ -158,8 +158,8 @@ def scan_forward(
 
 @triton.jit(do_not_specialize=RUNTIME)
 def scan_backward(
-    q, k, p, second_k, do, pairs, second_pairs, scaled, factors, offsets, first_state, last_state, dv, d_states,
-    d_written, maps, scale, sequences, length, segments, has_first, has_last,
+    q, k, p, second_k, do, pairs, second_pairs, scaled, factors, offsets, first_state, last_state, has_first,
+    has_last, dv, d_states, d_written, maps, scale, sequences, length, segments,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
     BV: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr, ERASE: tl.constexpr, V_FIRST: tl.constexpr,
     STAGES: tl.constexpr,

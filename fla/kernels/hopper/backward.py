@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from fla.kernels.chunked import tiles
-from fla.kernels.chunked.gradients import BETA_TERM, GROUP, READ_TERM, WRITE_TERM
+from fla.kernels.chunked.gradients import BETA_TERM, GROUP, READ_TERM, WARPS, WRITE_TERM
 from fla.kernels.chunked.tiles import decay_between
 from fla.kernels.hopper.tiles import (
     CHUNK,
@@ -58,7 +58,6 @@ SCANNED = gl.constexpr(4)
 STATES_READ = gl.constexpr(5)
 PAIRED = gl.constexpr(6)
 DONE = gl.constexpr(7)
-WARPS = gl.constexpr(4)  # each leaves a row of terms of its own, as a sum across them would have to wait
 BY_WARP = gl.constexpr(
     gl.DistributedLinearLayout(
         [[0, 1], [0, 8], [0, 16], [0, 32]], [[0, 2], [0, 4], [0, 0], [0, 0], [0, 0]], [[1, 0], [2, 0]], [], [4, 64]
@@ -321,7 +320,7 @@ def compute(targets, ends, scale, place, sides, memory, spare, barriers, HALF: g
 @gluon.jit(do_not_specialize=["sequences", "length", "segments", "has_first", "has_last"])
 def fused_backward(
     terms, q, k, v, do, dq, dk, dv, pairs, factors, states, errors, d_states, d_written, offsets, first_state,
-    last_state, scale, sequences, length, segments, has_first, has_last,
+    last_state, has_first, has_last, scale, sequences, length, segments,
     H: gl.constexpr, HV: gl.constexpr, NORMALIZE: gl.constexpr, V_FIRST: gl.constexpr,
 ):  # fmt: skip
     """Without `d_states` it carries them itself, and then takes no grouped heads."""

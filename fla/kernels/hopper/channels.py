@@ -24,6 +24,7 @@ from fla.kernels.hopper.tiles import (
     SIZE,
     TILE,
     by_row,
+    factor_table,
     finish,
     flipped,
     indices,
@@ -79,8 +80,9 @@ def add_pairs(sums, mask, queries, keys, later, earlier, right):
 
 
 @gluon.jit
-def channel_pairs(all_queries, all_keys, all_steps, table, scale, scaled, cell):
+def channel_pairs(all_queries, all_keys, all_steps, factors, scale, scaled, cell):
     """As `prepare_channels`."""
+    table = factor_table(factors)
     rows, columns = indices(CHUNK, CHUNK, NARROW)
     out = gl.allocate_shared_memory(gl.bfloat16, [3, CHUNK, 64], TILE)
     right = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, 64], TILE)

@@ -198,9 +198,9 @@ def solve(pairs, memory, scratch, solved):
         lost -= low * overlaps[strip] * by_column(table, tiles.BETA, STRIP, strip * BLOCK, BLOCK)
     correction = balance(gl.sum(lost, 1)[:, None], beta * key_squares)
     row, column = triangle(BLOCK, STRIP)
-    balanced, on_block = (), narrow(gl.where(on_diagonal(row - block * BLOCK, column), correction, 0.0))
+    balanced = ()
     for strip in gl.static_range(BLOCKS):
-        balanced += (gl.where(block == strip, finished[strip] + on_block, finished[strip]),)
+        balanced += (narrow(gl.where(on_diagonal(row, column + strip * BLOCK), correction, widen(finished[strip]))),)
     solved.store(joined(balanced))
 
 

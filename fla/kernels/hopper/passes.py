@@ -1,12 +1,13 @@
 """Launches the Hopper kernels in place of those of `chunked/passes.py`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from fla.kernels.chunked.plan import Plan
 from fla.kernels.hopper.backward import fused_backward
 from fla.kernels.hopper.forward import fused_forward
+from fla.kernels.hopper.prepare import prepare_pairs
 from fla.kernels.hopper.tiles import token_descriptor, workspace_descriptor
 from fla.kernels.launch import ceil_div, launch
 
@@ -16,29 +17,41 @@ if TYPE_CHECKING:
 WAVES = 4  # of programs that only take gradients, so that uneven sequences even out
 
 
+def fills_card(plan: Plan) -> bool:
+    """Whether there are enough heads for programs that take a whole one each."""
+    return 3 * plan.sequences * plan.segments * plan.heads >= 2 * plan.processors
+
+
+def fuses_forward(plan: Plan) -> bool:
+    return plan.tiling.hopper_values and plan.tiling.hopper_keys and plan.segments == 1 and fills_card(plan)
+
+
+def fuses_backward(plan: Plan) -> bool:
+    """Grouped heads would need a sum across programs."""
+    return plan.tiling.hopper_values and plan.heads == plan.tiling.sizes["H"] and fills_card(plan)
+
+
 def forward(run: "Run", o: Tensor, last: Tensor | None) -> None:
     x, plan, options = run.x, run.plan, run.options
-    runs, sizes = plan.sequences * plan.segments * plan.heads, plan.tiling.sizes
-    described = *map(token_descriptor, (x.q, x.k, x.v, o)), workspace_descriptor(run.pairs, 64)
-
-    def scan(first: Tensor | None, last: Tensor | None, values: int, maps: bool) -> None:
-        scans = 2 if plan.segments > 1 or 2 * runs > plan.processors else 1
-        launch(
-            fused_forward, runs * values // (64 * scans), o, *described, x.g, x.beta, x.A_log, x.dt_bias, x.offsets,
-            run.factors, *_ends(run, first, last), int(options.keep_work and not maps), options.lower_bound,
-            H=sizes["H"], HV=plan.heads, SCANS=scans, NORMALIZE=options.normalize, GATE=options.gate,
-            BETA_RANGE=options.beta_range, V_FIRST=options.v_first, MAPS=maps,
-        )  # fmt: skip
-
-    if run.maps is not None:
-        scan(None, run.maps, 256, True)
-    scan(run.starts(x.state), last, 128, False)
+    launch(
+        fused_forward, plan.sequences * plan.heads, o, *map(token_descriptor, (x.q, x.k, x.v, o)),
+        workspace_descriptor(run.pairs, 64), x.g, x.beta, x.A_log, x.dt_bias, x.offsets, run.factors,
+        *run.ends(x.state, last), options.scale, options.lower_bound, plan.sequences, plan.length,
+        int(options.keep_work), H=plan.tiling.sizes["H"], HV=plan.heads, NORMALIZE=options.normalize, GATE=options.gate,
+        BETA_RANGE=options.beta_range, V_FIRST=options.v_first,
+    )  # fmt: skip
 
 
-def carries_state(plan: Plan) -> bool:
-    """Whether the gradient kernel also scans. A program then has one value head, and they must half fill the card."""
-    runs = plan.sequences * plan.segments * plan.heads
-    return plan.heads == plan.tiling.sizes["H"] and 5 * runs >= 2 * plan.processors
+def prepare(run: "Run", o: Tensor | None) -> None:
+    x, plan, options = run.x, run.plan, run.options
+    scaled = None if run.scaled is None else workspace_descriptor(run.scaled, 128)
+    launch(
+        prepare_pairs, plan.cells, run.factors, o, token_descriptor(x.q), token_descriptor(x.k),
+        workspace_descriptor(run.pairs, 64), scaled, x.g, x.beta, x.A_log, x.dt_bias, x.offsets, options.scale,
+        options.lower_bound, plan.sequences, plan.length, H=plan.tiling.sizes["H"], HV=plan.heads,
+        V=plan.tiling.sizes["V"], NORMALIZE=options.normalize, GATE=options.gate, BETA_RANGE=options.beta_range,
+        maxnreg=None if plan.by_channel else 128,
+    )  # fmt: skip
 
 
 def gradients(
@@ -56,14 +69,6 @@ def gradients(
     tokens = map(token_descriptor, (x.q, x.k, x.v, do, dq, dk, dv))
     launch(
         fused_backward, plan.sequences * segments * heads, terms, *tokens, *workspaces, x.offsets,
-        *_ends(run, first, last, segments), H=heads, HV=plan.heads, NORMALIZE=options.normalize,
-        V_FIRST=options.v_first,
-    )  # fmt: skip
-
-
-def _ends(run: "Run", first: Tensor | None, last: Tensor | None, segments: int | None = None) -> tuple[Any, ...]:
-    plan = run.plan
-    return (
-        run.factors if first is None else first, run.factors if last is None else last, run.options.scale,
-        plan.sequences, plan.length, segments or plan.segments, int(first is not None), int(last is not None),
+        *run.ends(first, last), options.scale, plan.sequences, plan.length, segments, H=heads, HV=plan.heads,
+        NORMALIZE=options.normalize, V_FIRST=options.v_first,
     )  # fmt: skip
