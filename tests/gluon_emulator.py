@@ -31,7 +31,7 @@ class Pointer:
         return offset[mask], mask
 
 
-def load(pointer, mask=None, other=0):
+def load(pointer, mask=None, other=0, cache_modifier=None):
     offset, mask = pointer.masked(mask)
     return pointer.memory.new_full(mask.shape, other).masked_scatter(mask, pointer.memory[offset])
 

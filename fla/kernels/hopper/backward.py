@@ -200,6 +200,8 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
     square(d_pairs, 0).store(narrow(d_reads))
     publish()
     arrive(barriers, PAIRED, step)
+    if ERASE:
+        store_term(terms, BETA_TERM, d_beta)
 
     # A pair counts for the decays from its earlier token's next to its later token's own.
     reads = start_product(queries, flipped(keys), NARROW)
@@ -215,8 +217,6 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
     arrive(barriers, STATES_READ, step)
     warp, token = indices(WARPS, CHUNK, BY_WARP)
     gl.store(terms + (2 * GROUP + warp) * CHUNK + token, gl.convert_layout(earlier, BY_WARP, assert_trivial=True))
-    if ERASE:
-        store_term(terms, BETA_TERM, d_beta)
     dq *= by_row(table, tiles.READ, WIDE)
     store_term(terms, READ_TERM, read + gl.convert_layout(along(dq, queries), BY_TOKEN))
     return finish(add_product(square(d_pairs, 0), keys, dq))

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from fla.kernels.chunked import tiles
 from fla.kernels.hopper.pairs import (
     activate_gates,
-    decayed_pairs,
+    raw_pairs, weigh_pairs,
     load_gates,
     new_blocks,
     new_table,
@@ -103,7 +103,7 @@ def prepare(pairs, scale, save, place, memory, scratch, barriers, HV: gl.constex
         solved, reads = pairs_of(memory, chunk)
         wait_for(barriers, FACTORED, chunk)
         wait_for(barriers, FREE, chunk - SLOTS)
-        solve(decayed_pairs(queries, keys, table, scale, reads, False), table, scratch, solved)
+        solve(weigh_pairs(raw_pairs(queries, keys), table, scale, reads, True), table, scratch, solved)
         tma.store_wait(0)  # frees the other slot
         publish()
         arrive(barriers, SOLVED, chunk)

@@ -43,8 +43,10 @@ def add(a, b):
 
 @gluon.jit
 def load_gates(gates, start, tokens, head, HV: gl.constexpr):
+    """g and beta. They pass by the first cache, which is small and holds the spilled registers."""
     token, first = gl.arange(0, CHUNK, TOKENS), start.to(gl.int64) * HV + head
-    return [0.0 if x is None else gl.load(x + first + token * HV, token < tokens, 0) for x in gates[:2]]
+    at, real = first + token * HV, token < tokens
+    return [0.0 if x is None else gl.load(x + at, real, 0, cache_modifier=".cg") for x in gates[:2]]
 
 
 @gluon.jit
@@ -205,7 +207,7 @@ def solve(pairs, memory, scratch, solved):
 
 
 @gluon.jit
-def weigh_pairs(raw, decays, memory, scale, reads):
+def weigh_pairs(raw, memory, scale, reads, BY_HEAD: gl.constexpr):
     """From k k^T and q k^T, stores P in `reads`. Returns the strips of -L, and the squared length of each key."""
     table, raw_overlaps, raw_reads = factor_table(memory), strips(raw[0]), strips(raw[1])
     query_weight, key_norm = scale * by_row(table, tiles.QUERY_NORM, STRIP), by_row(table, tiles.KEY_NORM, STRIP)
@@ -213,12 +215,12 @@ def weigh_pairs(raw, decays, memory, scale, reads):
     overlaps, weighed, squares = (), (), gl.zeros([CHUNK, BLOCK], gl.float32, STRIP)
     for strip in gl.static_range(BLOCKS):
         between = by_column(table, tiles.KEY_NORM, STRIP, strip * BLOCK, BLOCK)
-        overlap, read = raw_overlaps[strip], raw_reads[strip]
-        if decays is None:
-            overlap = gl.where(row >= column + strip * BLOCK, overlap, 0.0)
-            read = gl.where(row >= column + strip * BLOCK, read, 0.0)
+        overlap, read, causal = raw_overlaps[strip], raw_reads[strip], row >= column + strip * BLOCK
+        if BY_HEAD:
+            earlier = by_column(table, tiles.LOG_DECAY, STRIP, strip * BLOCK, BLOCK)
+            between = between * decay_between(by_row(table, tiles.LOG_DECAY, STRIP), earlier, causal)
         else:
-            between = between * decays[strip]
+            overlap, read = gl.where(causal, overlap, 0.0), gl.where(causal, read, 0.0)
         weighed += (narrow(read * between * query_weight),)
         overlap, own = overlap * between * (-1.0 * key_norm), on_diagonal(row, column + strip * BLOCK)
         overlaps, squares = overlaps + (gl.where(own, 0.0, overlap),), gl.where(own, overlap, squares)  # noqa: RUF005
@@ -227,15 +229,7 @@ def weigh_pairs(raw, decays, memory, scale, reads):
 
 
 @gluon.jit
-def decayed_pairs(queries, keys, memory, scale, reads, IN_PLACE: gl.constexpr):
-    """`weigh_pairs` for a decay per head. IN_PLACE says that the results will overwrite q and k."""
-    raw = start_product(keys, flipped(keys), NARROW), start_product(queries, flipped(keys), NARROW)
-    table, decays = factor_table(memory), ()
-    row, column = triangle(BLOCK, STRIP)
-    for strip in gl.static_range(BLOCKS):
-        earlier = by_column(table, tiles.LOG_DECAY, STRIP, strip * BLOCK, BLOCK)
-        decays += (decay_between(by_row(table, tiles.LOG_DECAY, STRIP), earlier, row >= column + strip * BLOCK),)
-    raw = warpgroup_mma_wait(0, deps=raw)
-    if IN_PLACE:
-        sync()
-    return weigh_pairs(raw, decays, memory, scale, reads)
+def raw_pairs(queries, keys):
+    """k k^T and q k^T."""
+    products = start_product(keys, flipped(keys), NARROW), start_product(queries, flipped(keys), NARROW)
+    return warpgroup_mma_wait(0, deps=products)

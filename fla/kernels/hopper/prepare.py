@@ -8,7 +8,7 @@ from fla.kernels.chunked import tiles
 from fla.kernels.hopper.channels import channel_pairs, read_steps
 from fla.kernels.hopper.pairs import (
     activate_gates,
-    decayed_pairs,
+    raw_pairs,
     load_gates,
     new_blocks,
     new_table,
@@ -27,6 +27,7 @@ from fla.kernels.hopper.tiles import (
     new_barriers,
     publish,
     square,
+    sync,
 )
 from fla.kernels.ragged import locate_chunk
 
@@ -58,12 +59,13 @@ def prepare_pairs(
     mbarrier.wait(loaded, 0)
     write_factors(queries, keys, decays, scale, table, saved, tiles.FACTORS if scaled is None else tiles.READ, NORMALIZE)
     publish()
-    # q and k are read by the time that the results and the solver take their places.
-    solved, reads = square(queries, 0), square(queries, 1)
     if scaled is None:
-        overlaps = decayed_pairs(queries, keys, table, scale, reads, True)
+        products = raw_pairs(queries, keys)
     else:
-        overlaps = weigh_pairs(channel_pairs(queries, keys, steps, table, scale, scaled, cell), None, table, scale, reads)
+        products = channel_pairs(queries, keys, steps, table, scale, scaled, cell)
+    sync()  # the results and the solver take the places of q and k
+    solved, reads = square(queries, 0), square(queries, 1)
+    overlaps = weigh_pairs(products, table, scale, reads, scaled is None)
     solve(overlaps, table, (square(keys, 0), square(keys, 1), new_blocks()), solved)
     publish()
     tma.async_copy_shared_to_global(pairs, [2 * cell * CHUNK, 0], solved)
