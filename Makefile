@@ -5,7 +5,7 @@ TORCH ?= $(if $(shell command -v nvidia-smi),torch,$(ON_CPU))
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-gpu test-releases test-releases-quick lint
+.PHONY: demo test test-slow test-gluon test-gpu test-releases test-releases-quick lint
 
 $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
@@ -22,6 +22,11 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+# The Gluon kernels compile only on the release that they were checked on.
+test-gluon: $(READY)
+	test -d .venv/triton-3.6 || $(BIN)/pip install --quiet --no-deps --target .venv/triton-3.6 "triton==3.6.0"
+	PYTHONPATH=$(CURDIR)/.venv/triton-3.6 $(BIN)/python -m pytest -q -m gluon tests/test_ahead_of_time.py tests/test_launch.py
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -q -n 8 -m "gpu and not huge"

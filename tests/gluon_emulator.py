@@ -242,7 +242,7 @@ NAMES = {
     "mbarrier": SimpleNamespace(
         MBarrierLayout=nothing,
         invalidate=nothing,
-        **{name: program_method(name) for name in ("init", "arrive", "expect", "wait")}
+        **{name: program_method(name) for name in ("init", "arrive", "expect", "wait")},
     ),
     "tma": SimpleNamespace(
         async_copy_global_to_shared=program_method("fetch"),

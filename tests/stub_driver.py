@@ -74,7 +74,7 @@ def compare():
     if hardware.runs_gluon(90):
         passes._hopper_passes().launch = thrice
     size = 128 if hardware.runs_gluon(90) else 16
-    inputs = [torch.zeros(8, 70, 8, *shape, dtype=torch.bfloat16) for shape in [[size]] * 3 + [[]] * 2]
+    inputs = [torch.zeros(8, 70, 16, *shape, dtype=torch.bfloat16) for shape in [[size]] * 3 + [[]] * 2]
     o, _ = chunk_gated_delta_rule(*(t.requires_grad_() for t in inputs))
     o.backward(o)
 

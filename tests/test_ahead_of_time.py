@@ -2,6 +2,7 @@
 
 import pytest
 
+from fla.utils import hardware
 from tests.ahead_of_time import CARDS, compile_workload
 
 EACH_KERNEL = [
@@ -26,3 +27,13 @@ def test_compiles_and_fits(workload, target):
     kernels = compile_workload(target, *workload)
     assert kernels
     assert [kernel for kernel in kernels if kernel["shared"] > CARDS[target].shared_bytes] == []
+
+
+@pytest.mark.gluon
+def test_the_hopper_kernels_compile_and_fit():
+    pytest.importorskip("triton")
+    if not hardware.runs_gluon(90):
+        pytest.skip("`make test-gluon` runs this on a release of Triton that takes them")
+    kernels = compile_workload("sm_90", "tests.ops.workload:run_hopper")
+    assert {"fused_forward", "fused_backward", "prepare_pairs"} <= {kernel["name"] for kernel in kernels}
+    assert [kernel for kernel in kernels if kernel["shared"] > CARDS["sm_90"].shared_bytes] == []

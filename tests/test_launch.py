@@ -34,7 +34,7 @@ class Recorder:
 
 @pytest.fixture
 def kernel(monkeypatch):
-    monkeypatch.setattr(launch, "_compiled", {})
+    monkeypatch.setattr(launch._launched, "kernels", {})
     return Recorder()
 
 
@@ -54,6 +54,7 @@ def test_each_specialisation_is_compiled(kernel):
     assert kernel.compilations == len(variants) + 1
 
 
+@pytest.mark.gluon
 def test_the_direct_launch_hands_c_what_triton_does():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.stub_driver"]

@@ -1,6 +1,7 @@
 """The one way that kernels are launched."""
 
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,15 @@ from torch import Tensor
 # Takes the number of programs, the run-time arguments, and a list of the same with addresses for tensors.
 Relaunch = Callable[[int, tuple[Any, ...], list[Any]], None]
 
-# Triton's own dispatch costs more host time than a small kernel runs for, so repeated launches go round it.
-_compiled: dict[tuple[Any, ...], Relaunch] = {}
+
+class _Launched(threading.local):
+    """Triton's own dispatch costs more host time than a small kernel runs for, so repeated launches go round it."""
+
+    def __init__(self) -> None:
+        self.kernels: dict[tuple[Any, ...], Relaunch] = {}
+
+
+_launched = _Launched()
 
 
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
@@ -41,13 +49,15 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         else:
             traits.append(type(value))  # a descriptor's dtype and box must follow from its place among the arguments
         values.append(value)
-    if known := _compiled.get(key := tuple(traits)):
-        known(programs, args, values)
-    elif (compiled := kernel[(programs,)](*args, **constants)) is not None and not torch.version.hip:
+    if known := _launched.kernels.get(key := tuple(traits)):
+        return known(programs, args, values)
+    if device >= 0:
+        torch.cuda.set_device(device)  # a new thread has no context yet, and encoding a descriptor needs one
+    if (compiled := kernel[(programs,)](*args, **constants)) is not None and not torch.version.hip:
         if any(parameter.is_constexpr for parameter in kernel.params[: len(args)]):
             raise TypeError(f"{kernel.__name__} was given a compile-time argument by position")
         rest = [constants.get(p.name, p.default) for p in kernel.params[len(args) :]]
-        _compiled[key] = _relauncher(compiled, device, rest)
+        _launched.kernels[key] = _relauncher(compiled, device, rest)
 
 
 def _relauncher(compiled: Any, device: int, rest: list[Any]) -> Relaunch:

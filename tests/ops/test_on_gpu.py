@@ -1,5 +1,7 @@
 """What only a GPU can show: size limits, graph capture, repeatability and the number of compilations."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from tests.support import assert_near
 
 pytestmark = pytest.mark.gpu
 PER_TOKEN = ("q", "k", "v", "g", "beta")
+SHAPES = [{}, {"keys": 128, "values": 128}, {"heads": 48, "keys": 128, "values": 128}]  # the last fills a card
 
 
 def large(batch, length, heads):
@@ -27,16 +30,16 @@ def run(inputs, do=None, **options):
 @pytest.mark.huge
 def test_a_batch_past_2_31_elements():
     inputs = large(2049, 512, 16)
-    last = [found[-1:].clone() for found in run(inputs, inputs[2])]
-    alone = run([x[-1:] for x in inputs], inputs[2][-1:])
+    last = [found[-8:].clone() for found in run(inputs, inputs[2])]
+    alone = run([x[-8:] for x in inputs], inputs[2][-8:])  # enough rows to take the same kernels
     assert all(torch.equal(a, b) for a, b in zip(last, alone, strict=True))
 
 
 @pytest.mark.huge
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "int32 offsets"])
 def test_a_sequence_past_2_31_elements(packed):
-    length, cut = 524352, 524352 - 4096
-    inputs = large(1, length, 32)
+    length, cut = 262208, 262208 - 4096
+    inputs = large(1, length, 64)  # too many heads to be split in time, which would round differently
     offsets = torch.tensor([0, length], dtype=torch.int32, device="cuda") if packed else None
     o, state, *gradients = run(inputs, inputs[2], cu_seqlens=offsets)
     ends = [o[:, cut:].clone(), state, *(x[:, cut:].clone() for x in gradients)]
@@ -48,7 +51,7 @@ def test_a_sequence_past_2_31_elements(packed):
 
 
 @pytest.mark.huge
-@pytest.mark.parametrize("name", ["probe, channel", "low rank, head"])
+@pytest.mark.parametrize("name", ["delta, channel", "probe, channel", "low rank, head"])
 def test_the_other_updates_past_2_31_elements(name):
     """One tensor is q, k and the probe, and v is narrow, so that the gradients fit too."""
     kind = GRID[name]
@@ -58,7 +61,8 @@ def test_the_other_updates_past_2_31_elements(name):
 
     def last_rows(*inputs):
         x, v, g = inputs = [t.detach().requires_grad_() for t in inputs]
-        o = run_by_name(kind, x, x, v, g=g, probe=x, direction=x if kind.name == "low rank" else None)[0]
+        probe, direction = None if kind.name == "delta" else x, x if kind.name == "low rank" else None
+        o = run_by_name(kind, x, x, v, g=g, probe=probe, direction=direction)[0]
         return [t[-1:].clone() for t in (o, *torch.autograd.grad(o, inputs, v))]
 
     inputs = x, 20 * x[..., :8], g
@@ -85,9 +89,10 @@ def test_a_long_sequence_is_split_by_rule():
     check(chunk_gated_delta_rule, make("cuda", 6200, heads=1, keys=128, values=128))
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("function", FORMS.values(), ids=FORMS)
-def test_replay_on_new_offsets(function):
-    arguments = make("cuda", 128, offsets=[0, 50, 128])
+def test_replay_on_new_offsets(function, shape):
+    arguments = make("cuda", 128, offsets=[0, 50, 128], **shape)
     leaves = [arguments[name].requires_grad_() for name in PER_TOKEN]
 
     def both_passes():
@@ -105,19 +110,28 @@ def test_replay_on_new_offsets(function):
 
 @pytest.mark.parametrize("function", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize("bad", [[0, 10**9, 70], [-(10**6), 5, 10**6], [70, 30, 0], [2**40, -(2**40), 3]], ids=str)
-def test_bad_offsets_stay_in_bounds(function, bad):
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_bad_offsets_stay_in_bounds(function, bad, shape):
     """An access that far out would end the CUDA context; compute-sanitizer also finds the near ones."""
-    arguments = make("cuda", 70, offsets=[0, 30, 70])
+    arguments = make("cuda", 70, offsets=[0, 30, 70], **shape)
     results(function, arguments | {"cu_seqlens": torch.tensor(bad, device="cuda")})
     check(function, arguments)
 
 
-@pytest.mark.parametrize("shape", [(8, 1024, 16), (1, 16384, 16)], ids=["whole", "split"])
+@pytest.mark.parametrize("shape", [(8, 1024, 16), (4, 1024, 16), (1, 16384, 16)], ids=["whole", "apart", "split"])
 def test_same_bits_on_a_full_card(shape):
     inputs = large(*shape)
     first = run(inputs, inputs[2])
     for _ in range(10):
         assert all(torch.equal(a, b) for a, b in zip(run(inputs, inputs[2]), first, strict=True))
+
+
+def test_a_new_thread():
+    inputs = large(8, 128, 16)
+    run(inputs)  # so that the thread finds its memory in the allocator, and calls nothing that would give it a context
+    first = run(inputs)
+    with ThreadPoolExecutor(1) as pool:
+        assert all(map(torch.equal, pool.submit(run, inputs).result(), first))
 
 
 def test_cpu_tensors_take_the_cpu_path():

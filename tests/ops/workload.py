@@ -36,3 +36,12 @@ def run_rest():
         for dtype in (torch.float16, torch.float32):
             for size in (128, 256):
                 launch(kind, keys=size, values=size, dtype=dtype)
+
+
+def run_hopper():
+    """With a release of Triton that runs the Gluon kernels: each of their arrangements."""
+    sizes = {"keys": 128, "values": 128, "offsets": [0, 70]}
+    for kind in (DELTA, GRID["additive, head"]):
+        launch(kind, heads=96, **sizes)
+        launch(kind, value_heads=2, **sizes)
+    launch(GRID["delta, channel"], **sizes)

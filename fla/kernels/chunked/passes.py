@@ -61,7 +61,7 @@ def backward(
     if not (run.hopper and run.hopper.fuses_backward(plan)):
         d_states, d_written = torch.empty_like(states), None if errors is None else torch.empty_like(errors)
         run.scan(scan_backward, do, starts, d_first, dv, d_states, d_written)
-    if by_warp:
+    if run.hopper and by_warp:
         run.hopper.gradients(run, do, states, errors, d_states, d_written, starts, d_first, dq, dk, dv, terms)
     else:
         run.gradients(do, states, errors, d_states, d_written, (dq, dk, dp, db, dg), terms, sums, parts)

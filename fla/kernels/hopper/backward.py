@@ -11,41 +11,41 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 from fla.kernels.chunked import tiles
 from fla.kernels.chunked.gradients import BETA_TERM, GROUP, READ_TERM, WARPS, WRITE_TERM
 from fla.kernels.chunked.tiles import decay_between
+from fla.kernels.hopper.copies import (
+    SQUARE_BYTES,
+    TABLE_BOX,
+    TABLE_BYTES,
+    arrive,
+    expecting,
+    fetch_head,
+    new_barriers,
+    publish,
+    send_tokens,
+    sync,
+    wait_for,
+)
+from fla.kernels.hopper.ends import load_state, locate, store_state
 from fla.kernels.hopper.tiles import (
     CHUNK,
     NARROW,
     SIZE,
-    SQUARE_BYTES,
-    TABLE_BOX,
-    TABLE_BYTES,
     TILE,
     WIDE,
     add_product,
     afresh,
-    arrive,
     by_column,
     by_row,
     carry,
-    expecting,
     factor_table,
-    fetch_head,
     finish,
     flipped,
     indices,
-    load_state,
-    locate,
     narrow,
-    new_barriers,
     on_diagonal,
     operand,
-    publish,
-    send_tokens,
     square,
     start_product,
-    store_state,
-    sync,
     triangle,
-    wait_for,
     widen,
 )
 
@@ -84,7 +84,8 @@ def fetch_matrix(source, cell, barrier, target):
 
 
 @gluon.jit
-def load(sources, place, sides, memory, pairs_memory, barriers, HV: gl.constexpr, MEMBERS: gl.constexpr):
+def load(sources, place, buffers, HV: gl.constexpr, MEMBERS: gl.constexpr):
+    sides, memory, pairs_memory, barriers = buffers
     q, k, v, do, pairs, factors, states, errors, d_states, d_written = sources
     d_out, state, error, d_state, d_target, _ = memory
     for step in range(place[4]):
@@ -275,15 +276,15 @@ def send_gradient(target, gradient, chunk, out, token, left, head, HALF: gl.cons
 
 
 @gluon.jit
-def compute(targets, ends, scale, place, sides, memory, spare, barriers, HALF: gl.constexpr, SETTINGS):
-    HV: gl.constexpr = SETTINGS[0]
-    MEMBERS: gl.constexpr = SETTINGS[1]
-    ERASE: gl.constexpr = SETTINGS[2]
-    FUSED: gl.constexpr = SETTINGS[3]
+def compute(
+    targets, ends, scale, place, buffers, HALF: gl.constexpr, HV: gl.constexpr, MEMBERS: gl.constexpr,
+    ERASE: gl.constexpr, FUSED: gl.constexpr, NORMALIZE: gl.constexpr, V_FIRST: gl.constexpr,
+):  # fmt: skip
+    sides, memory, spare, barriers = buffers
     terms, dv = targets[2], targets[3]
     kept = gl.zeros([CHUNK, SIZE], gl.float32, WIDE)  # the state's gradient, or else a sum over value heads
     if FUSED:
-        kept = load_state(ends, HALF, SETTINGS[5])
+        kept = load_state(ends, HALF, V_FIRST)
     for step in range(place[4]):
         token, left, head, cell = locate_step(place, step, HV, MEMBERS)
         chunk = sides[0].index(step % 2), sides[1].index(step % 2), factor_table(sides[2].index(step % 2))
@@ -309,11 +310,11 @@ def compute(targets, ends, scale, place, sides, memory, spare, barriers, HALF: g
             kept = gradient
         if MEMBERS == 1 or step % MEMBERS == MEMBERS - 1:
             out = memory[3] if FUSED else spare
-            send_gradient(targets[HALF], gradient, chunk, out, token, left, place[0], HALF, SETTINGS[4])
+            send_gradient(targets[HALF], gradient, chunk, out, token, left, place[0], HALF, NORMALIZE)
         sync()
         arrive(barriers, DONE, step)
     if FUSED:
-        store_state(ends, kept, HALF, SETTINGS[5])
+        store_state(ends, kept, HALF, V_FIRST)
     tma.store_wait(0)
 
 
@@ -327,7 +328,7 @@ def fused_backward(
     ERASE: gl.constexpr = errors is not None
     FUSED: gl.constexpr = d_states is None
     head, sequence, segment, start, tokens, slot = locate(offsets, sequences, length, segments, H)
-    place = head, start, tokens, slot, gl.cdiv(tokens, CHUNK) * (HV // H)
+    place = head, start, tokens, slot, gl.cdiv(tokens, CHUNK) * (HV // H)  # and the number of steps
     run, is_last = (sequence * segments + segment) * H + head, (has_last != 0) & (segment == 0)
     ends = first_state, run, has_first != 0, last_state, sequence * H + head, is_last
     sides = (
@@ -344,14 +345,16 @@ def fused_backward(
         gl.allocate_shared_memory(gl.bfloat16, [2 * CHUNK, CHUNK], TILE),  # dP and dL
     )
     spare = gl.allocate_shared_memory(gl.bfloat16, [2 * CHUNK, CHUNK], TILE)  # if FUSED, W and P; else dq and dk
+    # For each event, its number of stages and of arrivals.
     barriers = [new_barriers(n[0], n[1]) for n in ((2, 1), (1, 1), (1, 1), (1, 1), (1, 2), (1, 2), (1, 1), (2, 2))]
     publish()
     sources, targets = (q, k, v, do, pairs, factors, states, errors, d_states, d_written), (dq, dk, terms, dv)
+    buffers = sides, memory, spare, barriers
     gl.warp_specialize(
         [
-            (compute, (targets, ends, scale, place, sides, memory, spare, barriers, 0, (HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST))),
-            (compute, (targets, ends, scale, place, sides, memory, spare, barriers, 1, (HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST))),
-            (load, (sources, place, sides, memory, spare, barriers, HV, HV // H)),
+            (compute, (targets, ends, scale, place, buffers, 0, HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST)),
+            (compute, (targets, ends, scale, place, buffers, 1, HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST)),
+            (load, (sources, place, buffers, HV, HV // H)),
         ],
         [4, 1],
         [240, 24],

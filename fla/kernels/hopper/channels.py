@@ -18,6 +18,7 @@ from fla.kernels.chunked.channels import (
     span_of,
 )
 from fla.kernels.gates import LOG2_E, log_decay
+from fla.kernels.hopper.copies import publish, sync
 from fla.kernels.hopper.tiles import (
     CHUNK,
     NARROW,
@@ -30,10 +31,8 @@ from fla.kernels.hopper.tiles import (
     indices,
     narrow,
     operand,
-    publish,
     square,
     start_product,
-    sync,
     widen,
 )
 

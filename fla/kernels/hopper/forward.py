@@ -9,45 +9,37 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from fla.kernels.chunked import tiles
-from fla.kernels.hopper.pairs import (
-    activate_gates,
-    raw_pairs, weigh_pairs,
-    load_gates,
-    new_blocks,
-    new_table,
-    solve,
-    write_factors,
+from fla.kernels.hopper.copies import (
+    SQUARE_BYTES,
+    arrive,
+    expecting,
+    fetch_head,
+    new_barriers,
+    publish,
+    send_tokens,
+    sync,
+    wait_for,
 )
+from fla.kernels.hopper.ends import clear_unused, load_state, locate, store_state
+from fla.kernels.hopper.factors import activate_gates, load_gates, new_table, write_factors
+from fla.kernels.hopper.pairs import new_blocks, raw_pairs, solve, weigh_pairs
 from fla.kernels.hopper.tiles import (
     CHUNK,
     NARROW,
     SIZE,
-    SQUARE_BYTES,
     TILE,
     WIDE,
     add_product,
-    arrive,
     by_column,
     carry,
-    clear_unused,
-    expecting,
     factor_table,
-    fetch_head,
     finish,
     flipped,
-    load_state,
-    locate,
     narrow,
-    new_barriers,
     new_squares,
     operand,
-    publish,
-    send_tokens,
     square,
     start_product,
-    store_state,
-    sync,
-    wait_for,
     widen,
 )
 
@@ -73,9 +65,10 @@ def pairs_of(memory, chunk):
 
 
 @gluon.jit
-def feed(sources, gates, scale, save, place, memory, barriers, SETTINGS):
-    H: gl.constexpr = SETTINGS[0]
-    HV: gl.constexpr = SETTINGS[1]
+def feed(
+    sources, gates, scale, save, place, memory, barriers, H: gl.constexpr, HV: gl.constexpr, NORMALIZE: gl.constexpr,
+    GATE: gl.constexpr, BETA_RANGE: gl.constexpr,
+):  # fmt: skip
     q, k, v, factors = sources
     head, start, tokens, slot = place
     for chunk in range(gl.cdiv(tokens, CHUNK)):
@@ -87,10 +80,10 @@ def feed(sources, gates, scale, save, place, memory, barriers, SETTINGS):
         fetch_head(k, token, left, head // (HV // H), loaded, keys)
         fetch_head(q, token, left, head // (HV // H), loaded, queries)
         fetch_head(v, token, left, head, expecting(barriers, VALUES, chunk, 2 * SQUARE_BYTES), values)
-        decays = activate_gates(gates, raw, left, head, SETTINGS[3], SETTINGS[4])
+        decays = activate_gates(gates, raw, left, head, GATE, BETA_RANGE)
         wait_for(barriers, LOADED, chunk)
         saved = factors + ((slot + chunk).to(gl.int64) * HV + head) * (tiles.FACTORS * tiles.PITCH)
-        write_factors(queries, keys, decays, scale, table, saved, save * tiles.FACTORS, SETTINGS[2])
+        write_factors(queries, keys, decays, scale, table, saved, save * tiles.FACTORS, NORMALIZE)
         sync()
         arrive(barriers, FACTORED, chunk)
 
@@ -174,7 +167,7 @@ def fused_forward(
             (scan, (o, ends, place, memory, outs, barriers, 0, V_FIRST)),
             (scan, (o, ends, place, memory, outs, barriers, 1, V_FIRST)),
             (prepare, (pairs, scale, save, place, memory, scratch, barriers, HV)),
-            (feed, (sources, gates, scale, save, place, memory, barriers, (H, HV, NORMALIZE, GATE, BETA_RANGE))),
+            (feed, (sources, gates, scale, save, place, memory, barriers, H, HV, NORMALIZE, GATE, BETA_RANGE)),
         ],
         [4, 4, 4],
         [176, 128, 32],

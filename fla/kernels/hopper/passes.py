@@ -6,9 +6,9 @@ from torch import Tensor
 
 from fla.kernels.chunked.plan import Plan
 from fla.kernels.hopper.backward import fused_backward
+from fla.kernels.hopper.copies import token_descriptor, workspace_descriptor
 from fla.kernels.hopper.forward import fused_forward
 from fla.kernels.hopper.prepare import prepare_pairs
-from fla.kernels.hopper.tiles import token_descriptor, workspace_descriptor
 from fla.kernels.launch import ceil_div, launch
 
 if TYPE_CHECKING:

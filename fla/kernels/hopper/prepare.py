@@ -6,29 +6,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from fla.kernels.chunked import tiles
 from fla.kernels.hopper.channels import channel_pairs, read_steps
-from fla.kernels.hopper.pairs import (
-    activate_gates,
-    raw_pairs,
-    load_gates,
-    new_blocks,
-    new_table,
-    solve,
-    weigh_pairs,
-    write_factors,
-)
-from fla.kernels.hopper.tiles import (
-    CHUNK,
-    LINE,
-    SIZE,
-    SQUARE_BYTES,
-    TILE,
-    clear_unused,
-    fetch_head,
-    new_barriers,
-    publish,
-    square,
-    sync,
-)
+from fla.kernels.hopper.copies import SQUARE_BYTES, fetch_head, new_barriers, publish, sync
+from fla.kernels.hopper.ends import LINE, clear_unused
+from fla.kernels.hopper.factors import activate_gates, load_gates, new_table, write_factors
+from fla.kernels.hopper.pairs import new_blocks, raw_pairs, solve, weigh_pairs
+from fla.kernels.hopper.tiles import CHUNK, SIZE, TILE, square
 from fla.kernels.ragged import locate_chunk
 
 
@@ -57,7 +39,8 @@ def prepare_pairs(
         steps = read_steps((g, beta, A_log, dt_bias, lower_bound), start, tokens, head, saved, HV, GATE)
     decays = activate_gates(gates, raw, tokens, head, GATE, BETA_RANGE)
     mbarrier.wait(loaded, 0)
-    write_factors(queries, keys, decays, scale, table, saved, tiles.FACTORS if scaled is None else tiles.READ, NORMALIZE)
+    SAVED_ROWS: gl.constexpr = tiles.FACTORS if scaled is None else tiles.READ
+    write_factors(queries, keys, decays, scale, table, saved, SAVED_ROWS, NORMALIZE)
     publish()
     if scaled is None:
         products = raw_pairs(queries, keys)

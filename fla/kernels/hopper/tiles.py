@@ -1,63 +1,21 @@
-"""Layouts, copies and barriers that the Hopper kernels share.
+"""Layouts, views of shared memory, and products, for a group of four warps."""
 
-Gluon orders nothing that is asynchronous. A buffer is handed on only after `sync`, since one thread signals for all.
-"""
-
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fla.kernels.chunked import tiles
-from fla.kernels.chunked.scan import locate_segment
-from fla.kernels.ragged import read_offset
 
 CHUNK = gl.constexpr(64)
 SIZE = gl.constexpr(128)  # K and V
-SQUARE_BYTES = gl.constexpr(64 * 64 * 2)
-TABLE_BYTES = gl.constexpr(tiles.FACTORS * 64 * 4)
-FAR = gl.constexpr(2**30)
-
 TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # 64 columns of all rows, then the next 64
-TOKEN_BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
-TABLE_BOX = gl.constexpr(gl.NVMMASharedLayout(0, 32))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 NARROW = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # of a product with 64 columns
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
-
-
-class Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """The two functions below meet Triton's checks, which cost more host time than a launch."""
-
-
-def token_descriptor(x: Tensor) -> Descriptor:
-    """Squares of a [B, T, heads, 128] tensor. The card reads zeros past a chunk's last token, and writes nothing.
-
-    For that, `token_box` puts the last token at the end of the third axis. The first two undo the shift, modulo 2^64.
-    """
-    row, far = x.shape[2] * x.shape[3], FAR.value
-    return Descriptor(x, [far + 1, 2**31 - 1, far, row], [2**34 - row, row, row, 1], [1, 1, 64, 64], TOKEN_BOX.value)
-
-
-def workspace_descriptor(x: Tensor, columns: int) -> Descriptor:
-    """Squares of a stack of bfloat16 matrices, or a chunk's table of float32 factors."""
-    block, layout = ([64, 64], TILE) if x.element_size() == 2 else ([tiles.FACTORS.value, 64], TABLE_BOX)
-    return Descriptor(x, [x.numel() // columns, columns], [columns, 1], block, layout.value)
-
-
-@gluon.jit
-def token_box(start, tokens, column):
-    tokens = gl.minimum(tokens, CHUNK)
-    return FAR, start + tokens, FAR - tokens, column
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
 @gluon.jit
@@ -68,66 +26,8 @@ def square(tile, index):
 
 
 @gluon.jit
-def fetch_tokens(source, start, tokens, column, barrier, target):
-    box = target._reinterpret(gl.bfloat16, [1, 1, 64, 64], TOKEN_BOX)
-    tma.async_copy_global_to_shared(source, token_box(start, tokens, column), barrier, box)
-
-
-@gluon.jit
-def fetch_head(source, token, left, head, barrier, target):
-    for half in gl.static_range(2):
-        fetch_tokens(source, token, left, head * SIZE + 64 * half, barrier, square(target, half))
-
-
-@gluon.jit
-def send_tokens(target, start, tokens, column, source):
-    box = source._reinterpret(gl.bfloat16, [1, 1, 64, 64], TOKEN_BOX)
-    tma.async_copy_shared_to_global(target, token_box(start, tokens, column), box)
-
-
-@gluon.jit
 def new_squares(COUNT: gl.constexpr):
     return gl.allocate_shared_memory(gl.bfloat16, [COUNT, 64, 64], TILE)
-
-
-@gluon.jit
-def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), ARRIVALS)
-    return barriers
-
-
-@gluon.jit
-def wait_for(barriers, EVENT: gl.constexpr, step):
-    """An event's barriers serve the steps in turn. The round before the first step has passed."""
-    COUNT: gl.constexpr = barriers[EVENT].shape[0]
-    mbarrier.wait(barriers[EVENT].index((step + COUNT) % COUNT), (step + COUNT) // COUNT + 1 & 1)
-
-
-@gluon.jit
-def expecting(barriers, EVENT: gl.constexpr, step, BYTES: gl.constexpr):
-    barrier = barriers[EVENT].index(step % barriers[EVENT].shape[0])
-    mbarrier.expect(barrier, BYTES)
-    return barrier
-
-
-@gluon.jit
-def arrive(barriers, EVENT: gl.constexpr, step):
-    mbarrier.arrive(barriers[EVENT].index(step % barriers[EVENT].shape[0]))
-
-
-@gluon.jit
-def sync():
-    """Waits for the partition's warps."""
-    gl.thread_barrier()
-
-
-@gluon.jit
-def publish():
-    """Shows what the partition stored to the tensor cores and the copy engine."""
-    fence_async_shared()
-    sync()
 
 
 @gluon.jit
@@ -145,7 +45,8 @@ def widen(x):
 @gluon.jit
 def operand(x, LAYOUT: gl.constexpr):
     """Rounds `x` to be the left side of a product that has LAYOUT."""
-    return gl.convert_layout(x if x.dtype == gl.bfloat16 else narrow(x), gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
+    rounded = x if x.dtype == gl.bfloat16 else narrow(x)
+    return gl.convert_layout(rounded, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
 
 
 @gluon.jit
@@ -222,43 +123,3 @@ def triangle(COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
 def on_diagonal(row, column):
     """For the two numbers of `triangle`. The first test is made at compile time, and spares half the registers."""
     return (column & 8 == 0) & (row == column)
-
-
-@gluon.jit
-def state_pointers(base, index, row, V_FIRST: gl.constexpr):
-    """64 values, from `row` on, of a state as V x K."""
-    values, keys = indices(64, SIZE, WIDE)
-    within = (row + values) * SIZE + keys if V_FIRST else row + values + keys * SIZE
-    return base + index.to(gl.int64) * (SIZE * SIZE) + within
-
-
-@gluon.jit
-def load_state(ends, HALF: gl.constexpr, V_FIRST: gl.constexpr):
-    """`ends` holds the first states, this program's index in them and whether there are any; then so for the last."""
-    return gl.load(state_pointers(ends[0], ends[1], 64 * HALF, V_FIRST), ends[2], 0).to(gl.float32)
-
-
-@gluon.jit
-def store_state(ends, state, HALF: gl.constexpr, V_FIRST: gl.constexpr):
-    gl.store(state_pointers(ends[3], ends[4], 64 * HALF + opaque_zero(), V_FIRST), state, ends[5])
-
-
-@gluon.jit
-def clear_unused(o, offsets, sequences, length, WIDTH: gl.constexpr):
-    """Zeroes the output of the tokens outside every packed sequence."""
-    first, end = read_offset(offsets, 0, length), read_offset(offsets, sequences, length)
-    end, columns = gl.maximum(first, end), gl.arange(0, 128, LINE)
-    for unused in range(gl.program_id(0), length - (end - first), gl.num_programs(0)):
-        token = gl.where(unused < first, unused, unused + end - first).to(gl.int64)
-        for column in range(0, WIDTH, 128):
-            gl.store(o + token * WIDTH + column + columns, 0.0, column + columns < WIDTH)
-
-
-@gluon.jit
-def locate(offsets, sequences, length, segments, HEADS: gl.constexpr):
-    """As `locate_segment`, with a first token of 32 bits, which the copy engine takes."""
-    places = indices(64, 64, NARROW)
-    _, head, sequence, segment, start, tokens, slot = locate_segment(
-        offsets, sequences, length, segments, HEADS, 1, CHUNK, places
-    )
-    return head, sequence, segment, start.to(gl.int32), tokens, slot
