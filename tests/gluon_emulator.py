@@ -8,7 +8,6 @@ and a wrong phase a deadlock, which raises. Races between the warps of one parti
 import itertools
 import math
 import threading
-from functools import cache
 from types import FunctionType, SimpleNamespace
 from unittest import mock
 
@@ -44,24 +43,23 @@ def store(pointer, value, mask=None):
 class Shared:
     """A view of shared memory, as the place of each element."""
 
-    layout = None
-
-    def __init__(self, memory, places):
-        self.memory, self.places, self.shape, self.dtype = memory, places, places.shape, memory.dtype
+    def __init__(self, memory, places, layout):
+        self.memory, self.places, self.layout = memory, places, layout
+        self.shape, self.dtype = places.shape, memory.dtype
 
     def index(self, index):
         assert index >= 0
-        return Shared(self.memory, self.places[int(index)])
+        return Shared(self.memory, self.places[int(index)], self.layout)
 
     def slice(self, start, length, dim=0):
-        return Shared(self.memory, self.places.narrow(dim, start, length))
+        return Shared(self.memory, self.places.narrow(dim, start, length), self.layout)
 
     def permute(self, order):
-        return Shared(self.memory, self.places.permute(*order))
+        return Shared(self.memory, self.places.permute(*order), None)
 
     def _reinterpret(self, dtype, shape, layout):
         assert dtype == self.dtype and math.prod(shape) == self.places.numel()
-        return Shared(self.memory, self.places.min() + arrangement(dtype, tuple(shape)))
+        return Shared(self.memory, self.places.min() + arrangement(dtype, shape, layout), layout)
 
     def _keep_alive(self):
         pass
@@ -74,17 +72,17 @@ class Shared:
         self.memory[self.places] = value
 
 
-@cache
-def arrangement(dtype, shape):
+def arrangement(dtype, shape, layout):
     places = torch.arange(math.prod(shape))
-    if dtype.itemsize == 2:  # 64 columns of all rows, then the next 64
-        places = places.view(*shape[:-2], shape[-1] // 64, shape[-2], 64).transpose(-2, -3)
+    if dtype.itemsize == 2:  # as many columns as are swizzled together, of all rows, and then the next
+        width = layout.swizzle_byte_width // 2
+        places = places.view(*shape[:-2], shape[-1] // width, shape[-2], width).transpose(-2, -3)
     return places.reshape(shape)
 
 
 def allocate(dtype, shape, layout):
     memory = torch.full([math.prod(shape)], torch.nan if dtype.is_floating_point else 0, dtype=dtype)
-    return Shared(memory, arrangement(dtype, tuple(shape)))
+    return Shared(memory, arrangement(dtype, shape, layout), layout)
 
 
 class Program:

@@ -74,13 +74,12 @@ def feed(
     for chunk in range(gl.cdiv(tokens, CHUNK)):
         token, left = start + chunk * CHUNK, tokens - chunk * CHUNK
         queries, keys, values, table = stage_of(memory, chunk)
-        raw = load_gates(gates, token, left, head, HV)
         wait_for(barriers, FREE, chunk - STAGES)
         loaded = expecting(barriers, LOADED, chunk, 4 * SQUARE_BYTES)
         fetch_head(k, token, left, head // (HV // H), loaded, keys)
         fetch_head(q, token, left, head // (HV // H), loaded, queries)
         fetch_head(v, token, left, head, expecting(barriers, VALUES, chunk, 2 * SQUARE_BYTES), values)
-        decays = activate_gates(gates, raw, left, head, GATE, BETA_RANGE)
+        decays = activate_gates(gates, load_gates(gates, token, left, head, HV), left, head, GATE, BETA_RANGE)
         wait_for(barriers, LOADED, chunk)
         saved = factors + ((slot + chunk).to(gl.int64) * HV + head) * (tiles.FACTORS * tiles.PITCH)
         write_factors(queries, keys, decays, scale, table, saved, save * tiles.FACTORS, NORMALIZE)

@@ -14,7 +14,6 @@ from fla.kernels.hopper.tiles import (
     CHUNK,
     NARROW,
     PLAIN,
-    afresh,
     by_column,
     by_row,
     factor_table,
@@ -22,6 +21,7 @@ from fla.kernels.hopper.tiles import (
     indices,
     narrow,
     on_diagonal,
+    opaque_zero,
     start_product,
     triangle,
     widen,
@@ -30,6 +30,7 @@ from fla.kernels.hopper.tiles import (
 BLOCK = gl.constexpr(16)
 BLOCKS = gl.constexpr(4)
 STRIP = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))  # 16 columns; no warp waits for another
+BY_STRIP = gl.constexpr(gl.NVMMASharedLayout(32, 16))  # one strip after another, so all blocks have one pattern
 WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 1, 16], [1, 32, 1], [4, 1, 1], [2, 1, 0]))
 
 
@@ -49,8 +50,9 @@ def joined(x):
 
 
 @gluon.jit
-def strip_of(tile, INDEX: gl.constexpr):
-    return tile.slice(INDEX * BLOCK, BLOCK, 1)
+def part_of(tile, ROWS: gl.constexpr, INDEX: gl.constexpr):
+    """ROWS rows of a strip. They count down each strip in turn."""
+    return tile._reinterpret(gl.bfloat16, [BLOCKS * CHUNK // ROWS, ROWS, BLOCK], BY_STRIP).index(INDEX)
 
 
 @gluon.jit
@@ -90,20 +92,13 @@ def in_two(x):
 
 
 @gluon.jit
-def store_in_two(high_target, low_target, x):
-    high, low = in_two(x)
-    high_target.store(high)
-    low_target.store(narrow(low))
-
-
-@gluon.jit
 def exact_product(high, low, scratch, ROW: gl.constexpr, COLUMN: gl.constexpr, total):
     """Adds (high + low) times a block of `scratch`, to 16 bits. Nearly parallel keys amplify any less."""
     LEFT: gl.constexpr = gl.DotOperandLayout(0, STRIP, 2)
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, STRIP, 2)
     high, low = gl.convert_layout(high, LEFT), gl.convert_layout(narrow(low), LEFT)
-    right_high = strip_of(scratch[0], COLUMN).slice(ROW * BLOCK, BLOCK).load(RIGHT)
-    right_low = strip_of(scratch[1], COLUMN).slice(ROW * BLOCK, BLOCK).load(RIGHT)
+    right_high = part_of(scratch[0], BLOCK, COLUMN * BLOCKS + ROW).load(RIGHT)
+    right_low = part_of(scratch[1], BLOCK, COLUMN * BLOCKS + ROW).load(RIGHT)
     return mma_v2(low, right_high, mma_v2(high, right_low, mma_v2(high, right_high, total)))
 
 
@@ -112,7 +107,7 @@ def invert_blocks(memory):
     """(I - N)^-1 for four strictly lower triangular blocks N, by substitution in float32. A thread has a row."""
     PLANE: gl.constexpr = gl.SliceLayout(0, WHOLE_ROWS)
     rows, columns = indices(BLOCK, BLOCK, PLANE)
-    rows, columns = rows[None, :, :], columns[None, :, :]
+    rows, columns = rows[None, :, :] + opaque_zero(), columns[None, :, :]
     inverse = gl.where(rows == columns, 1.0, gl.zeros([BLOCKS, BLOCK, BLOCK], gl.float32, WHOLE_ROWS))
     blocks = memory._reinterpret(gl.float32, [BLOCKS, BLOCK * BLOCK], PLAIN)
     for done in gl.static_range(1, BLOCK):
@@ -142,16 +137,20 @@ def solve(pairs, memory, scratch, solved):
     the inverses of the diagonal blocks. The third takes those blocks.
     """
     overlaps, key_squares = pairs
-    table, scratch = factor_table(memory), afresh(scratch)
+    table, blocks = factor_table(memory), scratch[2]
+    scratch = [tile._reinterpret(gl.bfloat16, [CHUNK, CHUNK], BY_STRIP) for tile in scratch[:2]]
     beta, block = by_row(table, tiles.BETA, STRIP), indices(CHUNK, BLOCK, STRIP)[0] // BLOCK
     own = overlaps[BLOCKS - 1]
     for strip in gl.static_range(BLOCKS - 1):
         own = gl.where(block == strip, overlaps[strip], own)
-    scratch[2].store(own * beta)
-    erase = overlaps[0] * beta, overlaps[1] * beta, overlaps[2] * beta
-    store_in_two(scratch[0], scratch[1], joined(erase + erase[:1]))
+    blocks.store(own * beta)
+    erase = [in_two(overlaps[strip] * beta) for strip in (0, 1, 2, 0)]
+    scratch[0].store(joined([parts[0] for parts in erase]))
+    scratch[1].store(joined([narrow(parts[1]) for parts in erase]))
     sync()
-    store_in_two(strip_of(scratch[0], BLOCKS - 1), strip_of(scratch[1], BLOCKS - 1), invert_blocks(scratch[2]))
+    high, low = in_two(invert_blocks(blocks))
+    part_of(scratch[0], CHUNK, BLOCKS - 1).store(high)
+    part_of(scratch[1], CHUNK, BLOCKS - 1).store(narrow(low))
     sync()
 
     zeros = gl.zeros([CHUNK, BLOCK], gl.float32, STRIP)

@@ -67,12 +67,13 @@ def finish(product):
 
 @gluon.jit
 def opaque_zero():
+    """What depends on it is not hoisted out of a loop, where it would hold registers."""
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
 def afresh(buffers):
-    """The same buffers, at addresses that the compiler cannot hoist. It would hold each product's in registers."""
+    """The same buffers, at addresses that are worked out anew."""
     zero = opaque_zero()
     return [x._reinterpret(x.dtype, [1, x.shape[0], x.shape[1]], x.layout).index(zero) for x in buffers]
 
