@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+import fla
 from benchmarks.families import cases, measure
 from benchmarks.meters import Work, describe, floor_ms, peak_mib, wall_ms
 from benchmarks.softmax import softmax
@@ -102,11 +103,32 @@ def accuracy() -> Cases:
         return {name: 1e3 * relative_error(found[name], value) for name, value in wanted.items()}
 
     yield from ((shape, partial(row, shape)) for shape in ("train", "grouped", "packed", "wide"))
+    if hasattr(fla, "patch"):  # only this package computes in float64
+        yield from ((f"{shape}, whole", partial(whole_errors, SHAPES[shape])) for shape in LARGE)
     yield "no decay", partial(row, "train", 0.0)
     yield "strong decay", partial(row, "train", -10.0)
     yield "similar keys", partial(row, "train", spread=0.3)
     yield "repeated keys", partial(row, "train", -0.001, 0.85, 0.0)
     yield "similar keys, beta 1.9", partial(row, "train", -0.001, 1.9, 0.1)
+
+
+def whole_errors(shape: tuple[int, ...], device: str = "cuda") -> Row:
+    """As `accuracy`, at full length, against the chunked PyTorch path in float64. That takes four heads at a time."""
+    given = inputs(shape, device)
+    tensors = [given.pop(name) for name in PER_TOKEN]
+    tensors.append(torch.randn_like(tensors[2]))
+
+    def run(*parts: torch.Tensor) -> list[torch.Tensor]:
+        leaves = [x.detach().requires_grad_() for x in parts[:-1]]
+        o, state = ops.chunk_gated_delta_rule(*leaves, **given, output_final_state=True)
+        return [o.detach(), state.detach().transpose(1, 2), *torch.autograd.grad(o, leaves, parts[-1])]
+
+    shares = zip(*(x.chunk(shape[2] // 4, 2) for x in tensors), strict=True)
+    wanted = (
+        torch.cat(parts, 2) for parts in zip(*(run(*(x.double() for x in share)) for share in shares), strict=True)
+    )
+    found = zip(("o", "state", *(f"d{name}" for name in PER_TOKEN)), run(*tensors), wanted, strict=True)
+    return {name: 1e3 * float((x - exact).norm() / exact.norm()) for name, x, exact in found}
 
 
 def first_call() -> Cases:
