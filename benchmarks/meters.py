@@ -11,7 +11,12 @@ from typing import Any
 import torch
 
 Work = Callable[[], Any]
-BACK_ENDS = {"triton": "Triton", "tilelang": "TileLang", "flash_qla": "FlashQLA"}
+BACK_ENDS: dict[str, Any] = {  # by the start of a module's name; our repeated launches run none of Triton's Python
+    "Triton": ("triton", "fla.kernels.launch"),
+    "Gluon": "fla.kernels.hopper.copies",
+    "TileLang": "tilelang",
+    "FlashQLA": "flash_qla",
+}
 CYCLES_A_MS = 2_000_000  # no card's clock is much faster
 WARMING = False  # in a process that only fills the caches: each call is made once, and the figures mean nothing
 
@@ -95,11 +100,12 @@ def peak_mib(work: Work, device: str = "cuda") -> float:
 
 def back_end(work: Work) -> str:
     """Watches whose Python code runs, since the peer hands some calls to other libraries."""
-    packages = set()
+    modules: set[str] = set()
     with torch.autograd.set_multithreading_enabled(False):
-        sys.setprofile(lambda frame, event, arg: packages.add(frame.f_globals.get("__name__", "").split(".")[0]))
+        sys.setprofile(lambda frame, event, arg: modules.add(frame.f_globals.get("__name__", "")))
         try:
             work()
         finally:
             sys.setprofile(None)
-    return " + ".join(name for package, name in BACK_ENDS.items() if package in packages) or "PyTorch"
+    ran = [name for name, start in BACK_ENDS.items() if any(module.startswith(start) for module in modules)]
+    return " + ".join(ran) or "PyTorch"
