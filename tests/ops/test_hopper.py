@@ -43,15 +43,17 @@ def card(request, kernel_device, monkeypatch):
     assert bool(choose.seen) == gluon
 
 
-# With one processor a program takes a whole head in both passes. With three, the scans run apart.
+# With one processor a program takes a whole head in both passes. With two it does so only in the backward
+# pass, and with three the scans run apart.
 SHAPES = {
     "whole head": (1, {"length": 400}),
+    "forward apart": (2, {"length": 130}),
     "scans apart": (3, {"length": 330}),
     "one token": (1, {"length": 1, "batch": 2}),
     "no state": (1, {"length": 128, "heads": 2, "state": False}),
     "grouped": (1, {"length": 130, "heads": 2, "value_heads": 6}),
     "packed": (1, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
-    "packed, scans apart": (7, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
+    "packed, scans apart": (11, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
     "split": (4, {"length": 450}),
     "split, packed, grouped": (16, {"length": 520, "value_heads": 2, "offsets": [0, 20, 520]}),
 }

@@ -118,7 +118,7 @@ def test_bad_offsets_stay_in_bounds(function, bad, shape):
     check(function, arguments)
 
 
-@pytest.mark.parametrize("shape", [(8, 1024, 16), (4, 1024, 16), (1, 16384, 16)], ids=["whole", "apart", "split"])
+@pytest.mark.parametrize("shape", [(8, 1024, 16), (2, 1024, 16), (1, 16384, 16)], ids=["whole", "apart", "split"])
 def test_same_bits_on_a_full_card(shape):
     inputs = large(*shape)
     first = run(inputs, inputs[2])

@@ -17,18 +17,18 @@ if TYPE_CHECKING:
 WAVES = 4  # of programs that only take gradients, so that uneven sequences even out
 
 
-def fills_card(plan: Plan) -> bool:
-    """Whether there are enough heads for programs that take a whole one each."""
-    return 3 * plan.sequences * plan.segments * plan.heads >= 2 * plan.processors
+def card_share(plan: Plan) -> float:
+    """How much of the card is busy if a program takes a whole head. The unfused kernels divide the work further."""
+    return plan.sequences * plan.segments * plan.heads / plan.processors
 
 
 def fuses_forward(plan: Plan) -> bool:
-    return plan.tiling.hopper_values and plan.tiling.hopper_keys and plan.segments == 1 and fills_card(plan)
+    return plan.tiling.hopper_values and plan.tiling.hopper_keys and plan.segments == 1 and card_share(plan) >= 2 / 3
 
 
 def fuses_backward(plan: Plan) -> bool:
     """Grouped heads would need a sum across programs."""
-    return plan.tiling.hopper_values and plan.heads == plan.tiling.sizes["H"] and fills_card(plan)
+    return plan.tiling.hopper_values and plan.heads == plan.tiling.sizes["H"] and card_share(plan) >= 0.4
 
 
 def forward(run: "Run", o: Tensor, last: Tensor | None) -> None:
