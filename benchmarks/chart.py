@@ -2,6 +2,7 @@
 
 import json
 import sys
+from math import nan
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -11,13 +12,14 @@ BARS = {"on the card": "forward", "both on the card": "forward and backward"}
 
 def draw(figures: Path, picture: Path) -> None:
     ours, peer = (json.loads(figures.read_text())["families"][who] for who in ("ours", "peer"))
-    names = [name for name in ours if all(column in side.get(name, {}) for side in (ours, peer) for column in BARS)]
+    names = [name for name in ours if name in peer]
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     for shift, (column, label) in zip((-0.2, 0.2), BARS.items(), strict=True):
-        ratios = [peer[name][column] / ours[name][column] for name in names]
+        ratios = [peer[name].get(column, nan) / ours[name].get(column, nan) for name in names]
         bars = axes.bar([place + shift for place in range(len(names))], ratios, 0.4, label=label)
-        axes.bar_label(bars, fmt="%.1f", fontsize=6)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7, rotation=90, padding=2)
+    axes.margins(0.01, 0.12)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(names)), names, rotation=40, ha="right")
     axes.set_ylabel("times as fast as\nflash-linear-attention")

@@ -1,6 +1,7 @@
 """Facts about the device that a tensor lives on. Nothing here touches a GPU at import."""
 
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -38,6 +39,4 @@ def card(device: torch.device) -> Card:
 
 def runs_gluon(arch: int) -> bool:
     """Gluon's interface and its code for asynchronous products change between releases."""
-    import triton
-
-    return arch == 90 and triton.__version__.startswith(GLUON_RELEASES)
+    return arch == 90 and bool(KERNEL_DEVICES) and import_module("triton").__version__.startswith(GLUON_RELEASES)
