@@ -117,10 +117,11 @@ def whole_errors(shape: tuple[int, ...], device: str = "cuda") -> Row:
     given = inputs(shape, device)
     tensors = [given.pop(name) for name in PER_TOKEN]
     tensors.append(torch.randn_like(tensors[2]))
+    function: Any = partial(ops.chunk_gated_delta_rule, **given, output_final_state=True)
 
     def run(*parts: torch.Tensor) -> list[torch.Tensor]:
         leaves = [x.detach().requires_grad_() for x in parts[:-1]]
-        o, state = ops.chunk_gated_delta_rule(*leaves, **given, output_final_state=True)
+        o, state = function(*leaves)
         return [o.detach(), state.detach().transpose(1, 2), *torch.autograd.grad(o, leaves, parts[-1])]
 
     shares = zip(*(x.chunk(shape[2] // 4, 2) for x in tensors), strict=True)

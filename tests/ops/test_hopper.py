@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fla.kernels.chunked import plan
 from fla.ops._arguments import Kind
@@ -127,6 +128,12 @@ def test_the_output_is_the_same_without_gradients(card):
     arguments = heads_of_128(card(1))
     trained = results(delta, arguments)["o"]
     assert torch.equal(delta(**arguments)[0], trained)
+
+
+def test_a_graph_traced_without_gradients_has_them(card):
+    arguments = heads_of_128(card(1), 70)
+    traced = make_fx(lambda given: delta(**given, output_final_state=True))(arguments)
+    check(lambda output_final_state, **given: traced(given), arguments)
 
 
 def test_the_recurrent_form_makes_its_own_workspaces(card):
