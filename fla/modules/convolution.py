@@ -11,7 +11,7 @@ from fla.ops.cp.comm import for_first_sequence, preceding
 from fla.ops.cp.context import FLACPContext, own_offsets
 from fla.utils.checks import MASKS, check_offsets, check_tensor, warn_unknown
 from fla.utils.hardware import uses_kernels
-from fla.utils.kernel_op import KernelOp, allocate_like
+from fla.utils.kernel_op import KernelOp, allocate_like, needs_gradient
 from fla.utils.precision import widen
 
 __all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
@@ -71,7 +71,7 @@ def causal_conv1d_update(
     check_tensor("cache", cache, (sequences, *weight.shape), x.device)
     silu = _is_silu(activation)
     operands = (x, cache, weight, bias, residual)
-    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
+    tracked = needs_gradient(*operands)
     if uses_kernels(x) and not tracked:
         return _STEP(*operands, silu), cache
 

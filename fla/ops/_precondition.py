@@ -16,7 +16,7 @@ from fla.ops.cp.comm import entering_elementwise
 from fla.ops.cp.context import own_offsets
 from fla.ops.recurrence import Recurrence
 from fla.utils.checks import check_offsets, check_tensor
-from fla.utils.kernel_op import KernelOp, allocate_like
+from fla.utils.kernel_op import KernelOp, allocate_like, needs_gradient
 from fla.utils.precision import widen
 
 DEFAULT_LOG_SCALE = -0.2
@@ -46,7 +46,7 @@ def precondition(
     beta = k.new_ones(k.shape[:3]) if beta is None else beta
     if on_kernels(k) and k.shape[3] <= MAX_KEY_SIZE:
         tensors = (k, g, beta, log_scale, state)
-        keep = not lean or (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors))
+        keep = not lean or needs_gradient(*tensors)
         scaled, final, normal, _ = _FORWARD(*tensors, offsets, math.log(x), float(eps), normalize, keep)
         return scaled, final, normal if normalize else k
     sequences = locate(k, offsets)

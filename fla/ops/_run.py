@@ -14,6 +14,7 @@ from fla.ops.cp.comm import entering_states
 from fla.ops.cp.context import FLACPContext, own_offsets
 from fla.ops.recurrence import Recurrence
 from fla.utils.checks import check_counts, check_tensor
+from fla.utils.kernel_op import needs_gradient
 from fla.utils.options import Inputs, Options
 
 
@@ -50,7 +51,7 @@ def run(
 def _advance(kind: Kind, x: Inputs, options: Options, gk: Tensor | None, gv: Tensor | None) -> tuple[Tensor, Tensor]:
     if kind.stepwise:
         return _registered.recurrent(gk, gv, *x, *options)
-    if not _needs_gradient(*x):
+    if not needs_gradient(*x):
         options = options._replace(keep_work=False)
     return _registered.chunk(*x, *options)[:2]
 
@@ -108,12 +109,8 @@ def step(
     return _registered.step(output_state, *x[:7], None if state is output_state else state, *x[8:], *options)
 
 
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
 def _refuse_gradients(what: str, *tensors: Tensor | None) -> None:
-    if _needs_gradient(*tensors):
+    if needs_gradient(*tensors):
         raise ValueError(f"{what} has no gradient: call it under torch.no_grad() or torch.inference_mode()")
 
 

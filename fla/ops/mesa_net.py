@@ -23,7 +23,7 @@ from fla.ops.recurrence import Recurrence
 from fla.utils.bfloat16 import MAX_SIZE, has_own_kernels
 from fla.utils.checks import check_counts, check_tensor
 from fla.utils.hardware import uses_kernels
-from fla.utils.kernel_op import KernelOp, Op, allocate_like
+from fla.utils.kernel_op import KernelOp, Op, allocate_like, needs_gradient
 from fla.utils.options import Inputs
 from fla.utils.precision import widen
 
@@ -55,7 +55,7 @@ def chunk_mesa_net(
     system = [None if t is None else t.detach() for t in (k, g, beta, lamb, h_kk_init, cu_seqlens)]
     solution, h_kk = _SOLVE(q.detach(), *system, max_CG_iteration, False)
     written = (beta[..., None] * k).to(k.dtype)
-    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, g, beta, lamb, h_kk_init)):
+    if needs_gradient(q, k, g, beta, lamb, h_kk_init):
         image, rough = _read(solution, written, k, g, h_kk_init, cu_seqlens, output_final_state, -1.0)
         solution = _Implicit.apply(q, image, lamb, solution, max_CG_iteration, *system)
         h_kk = h_kk + (rough - rough.detach()) if output_final_state else None

@@ -17,6 +17,10 @@ def allocate_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
 def is_traced() -> bool:
     modes = torch._C._len_torch_dispatch_stack()
     return bool(modes or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
