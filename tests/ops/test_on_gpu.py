@@ -37,9 +37,9 @@ def test_a_batch_past_2_31_elements():
 
 @pytest.mark.huge
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "int32 offsets"])
-def test_a_sequence_past_2_31_elements(packed):
-    length, cut = 262208, 262208 - 4096
-    inputs = large(1, length, 64)  # too many heads to be split in time, which would round differently
+@pytest.mark.parametrize(("length", "heads"), [(524352, 32), (262208, 64)])  # Hopper splits the first in time
+def test_a_sequence_past_2_31_elements(packed, length, heads):
+    cut, inputs = length - 4096, large(1, length, heads)
     offsets = torch.tensor([0, length], dtype=torch.int32, device="cuda") if packed else None
     o, state, *gradients = run(inputs, inputs[2], cu_seqlens=offsets)
     ends = [o[:, cut:].clone(), state, *(x[:, cut:].clone() for x in gradients)]
