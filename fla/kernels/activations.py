@@ -1,13 +1,12 @@
 """Gated activations: f(x) * y."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla.kernels.launch import ceil_div, launch, power_of_two
-from fla.kernels.rows import as_rows, load_float, logistic, silu_slope
-
-TILE = 2048  # two 16-byte loads of each input for each thread of four warps
+from fla.kernels.rows import as_rows, launch_tiles, load_float, locate_tile, logistic, silu_slope
 
 
 @triton.jit
@@ -35,10 +34,8 @@ def glu_kernel(
     KIND: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Writes the product if there is a `z`, and the gradients if there is a `dz`."""
-    blocks = tl.cdiv(width, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    mask, place = (row < rows) & (column < width), row * width + column
+    row, column, mask = locate_tile(rows, width, ROWS, BLOCK)
+    place = row * width + column
     gate, slope = activate(load_float(x + row * x_stride + column, mask), KIND)
     value = load_float(y + row * y_stride + column, mask)
     if dz is not None:
@@ -50,16 +47,14 @@ def glu_kernel(
 
 
 def glu(x: Tensor, y: Tensor, kind: str, z: Tensor) -> None:
-    glu_backward(x, y, None, kind, True, None, None, z)
+    glu_backward(x, y, None, None, kind, True, None, None, z)
 
 
 def glu_backward(
-    x: Tensor, y: Tensor, dz: Tensor | None, kind: str, again: bool, dx: Tensor | None, dy: Tensor | None,
+    x: Tensor, y: Tensor, dz: Any, weight: Tensor | None, kind: str, again: bool, dx: Tensor | None, dy: Tensor | None,
     z: Tensor | None,
 ) -> None:  # fmt: skip
-    width = x.shape[-1]
-    rows = x.numel() // width
-    block = min(power_of_two(width), 256)  # MLP widths are multiples of this
-    programs = ceil_div(rows, TILE // block) * ceil_div(width, block)
-    operands = (*as_rows(x), *as_rows(y), *as_rows(dz), z, dx, dy, rows, width)
-    launch(glu_kernel, programs, *operands, KIND=kind, ROWS=TILE // block, BLOCK=block)
+    """With a `weight`, `dz` is the gradient after that linear map."""
+    if weight is not None:
+        dz = dz @ weight
+    launch_tiles(glu_kernel, x.shape, *as_rows(x), *as_rows(y), *as_rows(dz), z, dx, dy, KIND=kind)

@@ -9,14 +9,13 @@ once and each activation computed once. Windows and taps are tuples of W vectors
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fla.kernels.launch import ceil_div, launch, power_of_two
 from fla.kernels.ragged import count_slots, locate_chunk, unused_tokens
-from fla.kernels.rows import as_rows, dense, load_float, logistic, silu_slope
+from fla.kernels.rows import as_rows, copy_rows, dense, load_float, logistic, silu_slope, sum_rows
 
 # A chunk is longer than any window. GROUP tokens are loaded before the first is used, to keep the memory busy.
 FORWARD: dict[str, Any] = {"CHUNK": 32, "GROUP": 8, "BLOCK": 512, "num_warps": 2}
@@ -80,11 +79,11 @@ def weigh(total, window, taps, W: tl.constexpr, REVERSED: tl.constexpr = False):
 
 
 @triton.jit
-def zero_unused(out, offsets, slot, sequences, length, channels, channel, live, CHUNK: tl.constexpr):
+def zero_unused(out, offsets, slot, sequences, length, stride, channel, live, CHUNK: tl.constexpr):
     if offsets is not None:
         found, start, unused = unused_tokens(offsets, slot, sequences, length, CHUNK)
         if found:
-            rows = (start + tl.arange(0, CHUNK))[:, None] * channels
+            rows = (start + tl.arange(0, CHUNK))[:, None] * stride
             tl.store(out + rows + channel[None, :], 0, unused[:, None] & live[None, :])
 
 
@@ -123,15 +122,15 @@ def convolution_forward_kernel(
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def convolution_backward_kernel(
-    x, x_stride, dy, dy_stride, weight, bias, state, offsets, dfinal, dx, dstate, sums, sequences, length, channels,
-    SILU: tl.constexpr, W: tl.constexpr, CHUNK: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    x, x_stride, dy, dy_stride, weight, bias, state, offsets, dfinal, dx, dx_stride, dstate, sums, sequences, length,
+    channels, SILU: tl.constexpr, W: tl.constexpr, CHUNK: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """An input's gradient is whole W - 1 tokens after it, so the walk goes that far past the chunk.
 
     `dfinal` and `dstate` are [N, W, C]. Each slot leaves its share of the gradients of the taps and bias in `sums`.
     """
     slot, channel, live = split_program(channels, BLOCK)
-    zero_unused(dx, offsets, slot, sequences, length, channels, channel, live, CHUNK)
+    zero_unused(dx, offsets, slot, sequences, length, dx_stride, channel, live, CHUNK)
     sequence, start, before, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
     x += start * x_stride
     columns = sequence.to(tl.int64) * W * channels + channel
@@ -171,7 +170,7 @@ def convolution_backward_kernel(
             if dfinal is not None:
                 column = token - tokens + W
                 out += load_float(dfinal + columns + column * channels, live & (column >= 0) & (column < W))
-            tl.store(dx + (start + token) * channels + channel, out, live & (token >= 0) & (token < count))
+            tl.store(dx + (start + token) * dx_stride + channel, out, live & (token >= 0) & (token < count))
             if dstate is not None:
                 tl.store(dstate + columns + (W + token) * channels, out, live & (before + token < 0))
 
@@ -228,10 +227,26 @@ def backward(
     launch(
         convolution_backward_kernel, slots * ceil_div(channels, BACKWARD["BLOCK"]),
         *as_rows(x), *as_rows(dy), dense(weight), dense(bias), dense(state), dense(offsets), dense(dfinal),
-        dx, dstate, sums, batch if offsets is None else offsets.shape[0] - 1, length, channels,
+        dx, dx.stride(1), dstate, sums, batch if offsets is None else offsets.shape[0] - 1, length, channels,
         SILU=silu, W=weight.shape[1], **BACKWARD,
     )  # fmt: skip
-    torch.sum(sums, 0, out=dparameters)
+    sum_rows(sums, dparameters)
+
+
+def join_gradients(
+    like: Tensor, gradients: list[Tensor], inputs: list[Tensor], taps: list[Tensor], offsets: Tensor | None,
+    silu: list[bool], joined: Tensor, dtaps: Tensor,
+) -> None:  # fmt: skip
+    """Lays the gradients side by side, then zeros. The first go back through the convolutions of `inputs`."""
+    widths = [gradient.shape[2] for gradient in gradients]
+    *places, padding = joined.split([*widths, joined.shape[2] - sum(widths)], 2)
+    for x, weight, dy, activated, dx, dweight in zip(
+        inputs, taps, gradients, silu, places, dtaps.split([weight.numel() for weight in taps]), strict=False
+    ):
+        backward(x, weight, None, None, offsets, dy, None, activated, dx, dweight, None)
+    for gradient, place in list(zip(gradients, places, strict=True))[len(inputs) :]:
+        copy_rows(gradient, place)
+    padding.zero_()
 
 
 def step(

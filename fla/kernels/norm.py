@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.kernels.launch import ceil_div, launch, power_of_two
-from fla.kernels.rows import as_rows, dense, load_float, logistic, silu_slope
+from fla.kernels.rows import as_rows, dense, load_float, logistic, silu_slope, sum_rows
 from fla.utils import hardware
 
 TILE = 2048  # narrower rows share a program
@@ -73,7 +73,7 @@ def norm_forward_kernel(
 @triton.jit(do_not_specialize=["rows"])
 def norm_backward_kernel(
     total, total_stride, gate, gate_stride, dy, dy_stride, dtotal, dtotal_stride, weight, bias,
-    dx, dresidual, dgate, weight_sums, bias_sums, rows, groups, width, eps,
+    dx, dresidual, dgate, y, weight_sums, bias_sums, rows, groups, width, eps,
     GATING: tl.constexpr, CENTRE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each program takes a fixed share of the rows and leaves one row of partial sums, so the bits never vary."""
@@ -99,9 +99,13 @@ def norm_backward_kernel(
             if GATING == "first":
                 gated = s * opening
         normal, scale = standardise(gated, row < rows, mask, width, eps, CENTRE)
+        out = normal * w + b
         if gate is not None and GATING != "first":
-            tl.store(dgate + place, gradient * slope * (normal * w + b), mask)
+            tl.store(dgate + place, gradient * slope * out, mask)
             gradient *= opening
+            out *= opening
+        if y is not None:
+            tl.store(y + place, out, mask)
         dweight += gradient * normal
         dbias += gradient
         gradient *= w
@@ -140,22 +144,23 @@ def forward(
 
 def backward(
     total: Tensor, gate: Tensor | None, dy: Tensor, dtotal: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    eps: float, gating: str, centre: bool, groups: int, residual_dtype: torch.dtype | None,
+    eps: float, gating: str, centre: bool, groups: int, residual_dtype: torch.dtype | None, again: bool,
     dx: Tensor, dresidual: Tensor | None, dgate: Tensor | None, dweight: Tensor | None, dbias: Tensor | None,
+    y: Tensor | None,
 ) -> None:  # fmt: skip
     channels = total.shape[-1]
     rows, width = total.numel() // channels, channels // groups
     tile_rows, block, warps = choose_tile(width)
     resident = hardware.card(total.device).processors * BACKWARD_WARPS // warps
     shares = min(ceil_div(rows, tile_rows), max(resident // groups, 1))
-    weight_sums = None if dweight is None else dweight.new_empty(shares, channels)
-    bias_sums = None if dbias is None else dbias.new_empty(shares, channels)
+    weight_sums = None if dweight is None else dweight.new_empty(shares, channels, dtype=torch.float32)
+    bias_sums = None if dbias is None else dbias.new_empty(shares, channels, dtype=torch.float32)
     launch(
         norm_backward_kernel, shares * groups,
         *as_rows(total), *as_rows(gate), *as_rows(dy), *as_rows(dtotal), dense(weight), dense(bias),
-        dx, dresidual, dgate, weight_sums, bias_sums, rows, groups, width, float(eps),
+        dx, dresidual, dgate, y, weight_sums, bias_sums, rows, groups, width, float(eps),
         GATING=gating, CENTRE=centre, ROWS=tile_rows, BLOCK=block, num_warps=warps,
     )  # fmt: skip
     for sums, gradient in ((weight_sums, dweight), (bias_sums, dbias)):
         if sums is not None:
-            torch.sum(sums, 0, out=gradient)
+            sum_rows(sums, gradient)

@@ -134,13 +134,13 @@ class LinearMixer(Mixer):
 
     def project_with(self, x: Tensor, state: LayerState, *others: nn.Module) -> list[Tensor]:
         """The inputs, and then `others` applied to `x`. All share the products of the backward pass."""
-        results, projected = [], linears(x, [*(getattr(self, f"{name}_proj") for name in self.inputs), *others])
-        for (name, (shape, silu)), y in zip(self.inputs.items(), projected, strict=False):
-            if self.use_short_conv:
-                y = state.conv(getattr(self, f"{name}_conv1d"), y)
-            elif silu == "always":
-                y = F.silu(y)
-            results.append(y.unflatten(-1, shape))
+        layers = [*(getattr(self, f"{name}_proj") for name in self.inputs), *others]
+        convolutions = [getattr(self, f"{name}_conv1d") for name in self.inputs] if self.use_short_conv else []
+        projected = linears(x, layers, convolutions, state)
+        results = [
+            (F.silu(y) if silu == "always" and not convolutions else y).unflatten(-1, shape)
+            for (shape, silu), y in zip(self.inputs.values(), projected, strict=False)
+        ]
         return [*results, *projected[len(results) :]]
 
     def add_output(

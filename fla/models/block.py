@@ -14,7 +14,7 @@ from fla.models.config import DecoderConfig
 from fla.modules.initial import starts_as
 from fla.modules.mlp import GatedMLP
 from fla.modules.norm import RMSNorm
-from fla.modules.projections import is_plain
+from fla.modules.projections import is_plain, norm_and_input
 from fla.ops.attnres import fused_attnres
 from fla.state.batch import Batch
 from fla.state.layer_state import LayerState
@@ -111,7 +111,8 @@ class Block(GradientCheckpointingLayer):
             return x + call.run(mixer, mixer_norm(x), True)
         mlp_norm, mlp = rest
         if self.group_size is None:
-            y = call.run(mixer, mixer_norm(x), True)
+            y, x = norm_and_input(mixer_norm, x)
+            y = call.run(mixer, y, True)
             fused = mlp.after_norm(mlp_norm, y, x) if self.config.fuse_norm and is_plain(mlp, GatedMLP) else None
             if fused is not None:
                 return fused

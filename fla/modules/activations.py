@@ -134,7 +134,7 @@ def _allocate_product(x: Tensor, y: Tensor, kind: str) -> Tensor:
 
 
 def _allocate_gradients(
-    x: Tensor, y: Tensor, dz: Tensor, kind: str, again: bool
+    x: Tensor, y: Tensor, dz: Tensor, weight: Tensor | None, kind: str, again: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     return allocate_like(x), allocate_like(y), allocate_like(x) if again else None
 
@@ -145,7 +145,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, dz: Tensor | None) -> tuple[Tensor, ...]:
-    return () if dz is None else _GLU_BACKWARD(*ctx.saved_tensors, dz, ctx.kind, False)[:2]
+    return () if dz is None else _GLU_BACKWARD(*ctx.saved_tensors, dz, None, ctx.kind, False)[:2]
 
 
 def _differentiate_linear(ctx: Any, dout: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -153,7 +153,7 @@ def _differentiate_linear(ctx: Any, dout: Tensor | None) -> tuple[Tensor | None,
         return ()
     (x, y, weight, _), (trains_weight, trains_bias) = ctx.saved_tensors, ctx.needs_input_grad[2:4]
     dout = dout.reshape(-1, dout.shape[-1])
-    dx, dy, z = _GLU_BACKWARD(x, y, (dout @ weight).view(x.shape), ctx.kind, trains_weight)
+    dx, dy, z = _GLU_BACKWARD(x, y, dout, weight, ctx.kind, trains_weight)
     dweight = dout.T @ z.view(-1, x.shape[-1]).to(dout.dtype) if trains_weight else None
     return dx, dy, dweight, dout.sum(0) if trains_bias else None
 

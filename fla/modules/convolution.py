@@ -16,7 +16,7 @@ from fla.utils.precision import widen
 
 __all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
 
-_WIDEST_KERNEL_WINDOW = 8  # the kernels hold the window in registers
+WIDEST_KERNEL_WINDOW = 8  # the kernels hold the window in registers
 
 
 def causal_conv1d(
@@ -107,8 +107,8 @@ def _convolve(
     silu: bool,
     keep_state: bool,
 ) -> tuple[Tensor, Any]:
-    if uses_kernels(x) and weight.shape[1] <= _WIDEST_KERNEL_WINDOW and x.numel() > 0:
-        y, final = _FORWARD(x, weight, bias, residual, state, offsets, silu, keep_state)
+    if uses_kernels(x) and weight.shape[1] <= WIDEST_KERNEL_WINDOW and x.numel() > 0:
+        y, final = FORWARD(x, weight, bias, residual, state, offsets, silu, keep_state)
         return y, final if keep_state else None
 
     # Each sequence is laid out behind its state, so that one pass over the row serves them all.
@@ -193,10 +193,10 @@ def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[
     return dx, dweight.T, dbias, dy, None if state is None else dstate.mT
 
 
-_FORWARD = KernelOp("convolution.forward", _allocate_outputs)
+FORWARD = KernelOp("convolution.forward", _allocate_outputs)
 _BACKWARD = KernelOp("convolution.backward", _allocate_gradients)
 _STEP = KernelOp("convolution.step", _allocate_step, mutates=("cache",))
-_FORWARD.register_autograd(_differentiate, _save)
+FORWARD.register_autograd(_differentiate, _save)
 
 
 class ShortConvolution(nn.Conv1d):

@@ -73,14 +73,16 @@ def _allocate_outputs(
 
 def _allocate_gradients(
     total: Tensor, gate: Tensor | None, dy: Tensor, dtotal: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    eps: float, gating: str, centre: bool, groups: int, residual_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    eps: float, gating: str, centre: bool, groups: int, residual_dtype: torch.dtype | None, again: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    """With `again`, the last is the norm's output."""
     return (
         allocate_like(dy),
         None if residual_dtype is None else allocate_like(dy, residual_dtype),
         None if gate is None else allocate_like(gate),
-        None if weight is None else allocate_like(weight, torch.float32),
-        None if bias is None else allocate_like(bias, torch.float32),
+        None if weight is None else allocate_like(weight),
+        None if bias is None else allocate_like(bias),
+        allocate_like(dy) if again else None,
     )
 
 
@@ -97,7 +99,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> tuple[
     if dy is None:
         return dtotal, dtotal
     total, gate, weight, bias = ctx.saved_tensors
-    dx, dresidual, *rest = BACKWARD(total, gate, dy, dtotal, weight, bias, *ctx.options, ctx.residual_dtype)
+    dx, dresidual, *rest, _ = BACKWARD(total, gate, dy, dtotal, weight, bias, *ctx.options, ctx.residual_dtype, False)
     return dx, dx if ctx.residual_dtype is None else dresidual, *rest
 
 

@@ -56,6 +56,11 @@ class LayerState:
         self.convolutions: list[Tensor] = []
         self.moves: list[Move] | None = [] if record and self.keep and not batch.documents else None
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether `conv` has no past to read and none to keep. Subclasses have theirs elsewhere."""
+        return type(self) is LayerState and not self.keep and self._old("conv_state") is None
+
     def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
         """Runs a `ShortConvolution`. The n-th call owns entry n of `conv_state`; one that is `alone`, all of it."""
         self._record(LayerState.conv, (x,), {"alone": alone}, convolution)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fla.ops.gated_delta_rule import GATED_DELTA_RULE, chunk_gated_delta_rule
+from fla.utils import hardware
 from tests.ops.cases import FORMS, GRID, TOLERANCE, check, make, run_by_name
 from tests.ops.reference import expected, results
 from tests.support import assert_near
@@ -28,16 +29,19 @@ def run(inputs, do=None, **options):
 
 
 @pytest.mark.huge
-def test_a_batch_past_2_31_elements():
+@pytest.mark.parametrize("share", [0, 1], ids=["apart", "fused"])
+def test_a_batch_past_2_31_elements(monkeypatch, share):
     inputs = large(2049, 512, 16)
-    last = [found[-8:].clone() for found in run(inputs, inputs[2])]
-    alone = run([x[-8:] for x in inputs], inputs[2][-8:])  # enough rows to take the same kernels
+    if hardware.card(inputs[0].device).gluon:  # there the batch would choose other kernels than the row
+        monkeypatch.setattr("fla.kernels.hopper.passes.card_share", lambda plan: share)
+    last = [found[-1:].clone() for found in run(inputs, inputs[2])]
+    alone = run([x[-1:] for x in inputs], inputs[2][-1:])
     assert all(torch.equal(a, b) for a, b in zip(last, alone, strict=True))
 
 
 @pytest.mark.huge
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "int32 offsets"])
-@pytest.mark.parametrize(("length", "heads"), [(524352, 32), (262208, 64)])  # Hopper splits the first in time
+@pytest.mark.parametrize(("length", "heads"), [(524352, 32), (262208, 64)])
 def test_a_sequence_past_2_31_elements(packed, length, heads):
     cut, inputs = length - 4096, large(1, length, heads)
     offsets = torch.tensor([0, length], dtype=torch.int32, device="cuda") if packed else None

@@ -16,7 +16,7 @@ from fla.kernels.chunked.prepare import prepare_chunks
 from fla.kernels.chunked.scan import chain_segments, scan_backward, scan_forward
 from fla.kernels.launch import ceil_div, launch
 from fla.kernels.ragged import count_slots
-from fla.kernels.rows import dense
+from fla.kernels.rows import dense, sum_rows
 from fla.utils.options import Inputs, Options
 
 CHAIN_ROWS = 16
@@ -55,7 +55,7 @@ def backward(
     sums = None  # of the gradients of A_log and dt_bias, over each chunk
     if options.gate != "given":
         shape = (plan.slots, plan.heads, 2)
-        sums = terms.new_zeros(*shape, sizes["K"]) if plan.by_channel else terms.new_empty(*shape, 1)
+        sums = terms.new_zeros(*shape, sizes["K"]) if x.by_channel else terms.new_empty(*shape, 1)
 
     (states, errors), starts, d_states, d_written = run.rebuild(), run.starts(d_last, do), None, None
     if not (run.hopper and run.hopper.fuses_backward(plan)):
@@ -68,12 +68,13 @@ def backward(
     launch(
         gate_gradients, plan.cells, terms, g, beta, A_log, dt_bias, offsets, dq, dk, dp, db, dv, dg, d_beta, sums,
         options.lower_bound, plan.sequences, plan.length, **sizes, PARTS=parts, GATE=options.gate,
-        BETA_RANGE=options.beta_range, BY_CHANNEL=plan.by_channel, PROBE_FIRST=options.probe_first,
+        BETA_RANGE=options.beta_range, BY_CHANNEL=x.by_channel, PROBE_FIRST=options.probe_first,
         ERASE=options.erase, BY_WARP=by_warp, num_warps=1,
     )  # fmt: skip
     gates: tuple[Tensor | None, ...] = (None, None)
     if sums is not None:
-        by_rate, by_bias = (sums.sum(0)[..., : x.q.shape[3]] if plan.padded else sums.sum(0)).unbind(1)
+        sum_rows(sums, total := sums.new_empty(sums.shape[1:]))
+        by_rate, by_bias = (total[..., : x.q.shape[3]] if plan.padded else total).unbind(1)
         gates = by_rate.sum(1), by_bias.flatten().clone()
     gradients = [dq, dk, dv, dg, d_beta, *gates, d_first, None, dp, db]
     if plan.padded or sums is not None or state is not None:  # the others already have their inputs' dtypes
@@ -89,7 +90,7 @@ class Run:
         self.x = x = _fit_inputs(x, plan.tiling.sizes, options.v_first) if plan.padded or not _dense(x) else x
         self.pairs, self.factors = plan.workspaces(x.q) if pairs is None or factors is None else (pairs, factors)
         self.second_pairs = None if x.direction is None else self.pairs[plan.pair_size :]
-        self.scaled = self.pairs[plan.writes * plan.pair_size :] if plan.by_channel else None
+        self.scaled = self.pairs[plan.writes * plan.pair_size :] if x.by_channel else None
         self.maps = self.factors[plan.factor_size :] if plan.segments > 1 else None
         # The copy engine cannot describe an empty tensor.
         wanted = plan.tiling.hopper_keys or plan.tiling.hopper_values
@@ -97,7 +98,7 @@ class Run:
 
     @cached_property
     def spans(self) -> tuple[Tensor | None, Tensor | None]:
-        return span_tables(self.x.q, self.plan.tiling.sizes["CHUNK"]) if self.plan.by_channel else (None, None)
+        return span_tables(self.x.q, self.plan.tiling.sizes["CHUNK"]) if self.x.by_channel else (None, None)
 
     def ends(self, first: Tensor | None, last: Tensor | None) -> tuple[Tensor, Tensor, int, int]:
         """An absent state is a run-time flag and a stand-in pointer, so that it needs no kernel of its own."""
@@ -105,9 +106,8 @@ class Run:
         return *pointers, int(first is not None), int(last is not None)
 
     def new_state(self, copies: int = 1) -> Tensor:
-        plan, keys, values = self.plan, self.plan.tiling.sizes["K"], self.plan.tiling.sizes["V"]
-        matrix = (values, keys) if self.options.v_first else (keys, values)
-        return self.factors.new_empty(plan.sequences * copies, plan.heads, *matrix)
+        sequences, *rest = self.x.state_shape(self.options.v_first)
+        return self.factors.new_empty(sequences * copies, *rest)
 
     def prepare(self, o: Tensor | None) -> None:
         if self.hopper and self.plan.tiling.hopper_keys:
@@ -178,7 +178,7 @@ class Run:
     ) -> None:  # fmt: skip
         x, plan = self.x, self.plan
         key, second_key = (x.k, None) if x.direction is None else (x.direction, x.k)
-        probe = x.k if plan.by_channel and self.options.erase else x.probe  # by channel, only its presence counts
+        probe = x.k if x.by_channel and self.options.erase else x.probe  # by channel, only its presence counts
         launch(
             kernel, plan.sequences * plan.segments * plan.heads * (slices or plan.slices), x.q, key, probe, second_key,
             values, self.pairs, self.second_pairs, self.scaled, self.factors, x.offsets, *self.ends(first, last),

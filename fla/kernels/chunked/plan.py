@@ -98,7 +98,6 @@ class Plan:
         self.tiling = tiling(card, x.q.dtype, erase, x.by_channel, *shape, x.probe is not None, self.writes)
         sizes, rows, width = self.tiling.sizes, self.tiling.scan["BV"], self.tiling.scan["BK"]
         self.heads, self.sequences, self.processors = sizes["HV"], x.sequences, card.processors
-        self.by_channel = x.by_channel
         self.padded = (sizes["K"], sizes["V"]) != (int(keys), int(x.v.shape[3]))
         self.slots = count_slots(batch, self.length, x.offsets, sizes["CHUNK"])
         self.cells = self.slots * self.heads
@@ -111,12 +110,12 @@ class Plan:
             self.operand_size += self.cells * (1 + erase + self.writes) * sizes["CHUNK"] * width
 
         # Finding the segments' maps costs about a scan, so time is split only in three or more.
-        # The Hopper kernels take a whole head, where a scan takes half.
-        slices, fewest = (1, 4) if self.tiling.hopper_values and erase else (self.slices, 3)
         sequences = torch.sym_max(self.sequences, 1)
-        idle = card.processors // (sequences * self.heads * slices)
-        parts = torch.sym_min(idle, self.slots // (sequences * SEGMENT_CHUNKS))
-        split = torch.sym_min(parts // fewest, 1) * int(self.tiling.may_split)
+        room, most = card.processors // (sequences * self.heads), self.slots // (sequences * SEGMENT_CHUNKS)
+        parts = torch.sym_min(room // self.slices, most)
+        split = torch.sym_min(parts // 3, 1) * int(self.tiling.may_split)
+        if self.tiling.hopper_values and erase:  # their programs take a whole head, where a scan's take half
+            parts = torch.sym_min(room, most)
         self.segments = 1 + split * (parts - 1)
         self.map_size = split * parts * self.sequences * self.heads * self.map_slices * rows * width
 

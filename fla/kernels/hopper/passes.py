@@ -50,7 +50,7 @@ def prepare(run: "Run", o: Tensor | None) -> None:
         workspace_descriptor(run.pairs, 64), scaled, x.g, x.beta, x.A_log, x.dt_bias, x.offsets, options.scale,
         options.lower_bound, plan.sequences, plan.length, H=plan.tiling.sizes["H"], HV=plan.heads,
         V=plan.tiling.sizes["V"], NORMALIZE=options.normalize, GATE=options.gate, BETA_RANGE=options.beta_range,
-        maxnreg=None if plan.by_channel else 128,
+        maxnreg=None if x.by_channel else 128,
     )  # fmt: skip
 
 
