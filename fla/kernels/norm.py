@@ -162,5 +162,5 @@ def backward(
         GATING=gating, CENTRE=centre, ROWS=tile_rows, BLOCK=block, num_warps=warps,
     )  # fmt: skip
     for sums, gradient in ((weight_sums, dweight), (bias_sums, dbias)):
-        if sums is not None:
+        if sums is not None and gradient is not None:
             sum_rows(sums, gradient)

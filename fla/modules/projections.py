@@ -170,7 +170,7 @@ def _differentiate(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, 
     total, gate, weight, *matrices = ctx.saved_tensors
     dtotal, trained = gradients[2] if ctx.summed else None, ctx.needs_input_grad[4:6]
     rows = [None if w is None or d is None else d.flatten(0, 1) for w, d in zip(matrices, gradients, strict=False)]
-    factors = [factor for pair in zip(rows, matrices, strict=True) if pair[0] is not None for factor in pair]
+    factors: list[Any] = [factor for pair in zip(rows, matrices, strict=True) if pair[0] is not None for factor in pair]
     if not factors:
         return dtotal, dtotal
     dy = factors[0] @ factors[1] if len(factors) == 2 else _TWO_PRODUCTS(*factors)

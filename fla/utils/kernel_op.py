@@ -65,6 +65,7 @@ class Op:
         arguments = overload._schema.arguments
         kinds = [str(argument.type) for argument in arguments]
         self.tensors = [index for index, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
+        self.lists = [index for index, kind in enumerate(kinds) if kind == "List[Tensor]"]
         self.required: int = kinds.index("Tensor")
         self.mutated = [index for index, argument in enumerate(arguments) if argument.name in mutates]
 
@@ -93,8 +94,11 @@ class Op:
         if torch.compiler.is_compiling() or is_traced():
             return self.op(*inputs)
         tracked = False
-        for index in self.tensors:
-            if (value := inputs[index]) is not None:
+        values = [inputs[index] for index in self.tensors]
+        for index in self.lists:
+            values += inputs[index]
+        for value in values:
+            if value is not None:
                 if type(value) is not Tensor and type(value) is not nn.Parameter:
                     return self.op(*inputs)
                 tracked = tracked or value.requires_grad

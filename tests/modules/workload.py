@@ -3,12 +3,15 @@
 import torch
 
 from fla.modules.activations import glu_linear, swiglu
-from fla.modules.convolution import causal_conv1d, causal_conv1d_update
+from fla.modules.convolution import ShortConvolution, causal_conv1d, causal_conv1d_update
 from fla.modules.fused_cross_entropy import cross_entropy_loss
 from fla.modules.fused_linear_cross_entropy import fused_linear_cross_entropy_loss
 from fla.modules.layernorm_gated import layernorm_fn
-from fla.modules.norm import rms_norm, rms_norm_gated
+from fla.modules.norm import FusedRMSNormGated, rms_norm, rms_norm_gated
+from fla.modules.projections import gated_norm_linear, linears
 from fla.modules.rotary import rotate_pairs
+from fla.state.batch import Batch
+from fla.state.layer_state import LayerState
 
 
 def leaf(*shape, dtype=torch.bfloat16):
@@ -31,6 +34,9 @@ def run():
     differentiate(*rms_norm(x, leaf(2048), residual=x, prenorm=True))
     heads = leaf(70, 16, 128)
     differentiate(rms_norm_gated(heads, heads, leaf(128)))
+    layers = [torch.nn.Linear(2048, width, False, dtype=x.dtype) for width in (128, 8)]
+    differentiate(gated_norm_linear(FusedRMSNormGated(128), heads[None], heads[None], layers[0]))
+    differentiate(*linears(x, layers, [ShortConvolution(128, 4)], LayerState(Batch(1, 70, offsets))))
     differentiate(swiglu(x, x))
     differentiate(layernorm_fn(x, leaf(2048), leaf(2048), x, group_size=256, norm_before_gate=False))
     for activation in ("gelu", "gelu_tanh"):
