@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fla.kernels.chunked import plan
 from fla.ops._arguments import Kind
 from fla.utils import hardware
+from fla.utils.options import Inputs
 from tests import gluon_emulator
 from tests.ops.cases import GRID, as_a_layer_calls, check, for_kind, make, run_by_name
 from tests.ops.reference import expected, results, token_loop
@@ -55,15 +56,19 @@ SHAPES = {
     "grouped": (1, {"length": 130, "heads": 2, "value_heads": 6}),
     "packed": (1, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
     "packed, scans apart": (11, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
-    "split": (4, {"length": 450}),
-    "split, packed, grouped": (16, {"length": 520, "value_heads": 2, "offsets": [0, 20, 520]}),
+    "split": (6, {"length": 450}),
+    "split, packed, grouped": (24, {"length": 520, "value_heads": 2, "offsets": [0, 20, 520]}),
 }
 
 
 @pytest.mark.parametrize("kind", [DELTA, ADDITIVE], ids=["delta", "additive"])
-@pytest.mark.parametrize(("processors", "shape"), SHAPES.values(), ids=SHAPES)
-def test_each_arrangement(card, kind, processors, shape):
+@pytest.mark.parametrize("name", SHAPES)
+def test_each_arrangement(card, kind, name, monkeypatch):
+    (processors, shape), split = SHAPES[name], name.startswith("split")
+    monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1 if split else 32)
     arguments = for_kind(kind, heads_of_128(card(processors), **shape))
+    inputs = Inputs(*(arguments[x] for x in "qkv"), *[None] * 5, arguments.get("cu_seqlens"))
+    assert (plan.Plan(inputs, kind.erase).segments > 1) == split
     check(partial(run_by_name, kind), arguments, reference=partial(token_loop, erase=kind.erase))
 
 
