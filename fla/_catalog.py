@@ -226,7 +226,7 @@ ALIASES = {
 
 # Autograd classes that other code imports from an alias: the op whose class it is.
 AUTOGRAD_CLASSES = {
-    "fla.modules.conv.triton.ops.CausalConv1dFunction": ("fla.modules.convolution", "_FORWARD"),
+    "fla.modules.conv.triton.ops.CausalConv1dFunction": ("fla.modules.convolution", "FORWARD"),
     "fla.ops.gated_delta_rule.chunk.ChunkGatedDeltaRuleFunction": ("fla.ops._registered", "chunk"),
     "fla.ops.gated_delta_rule.fused_recurrent.FusedRecurrentFunction": ("fla.ops._registered", "recurrent"),
 }
