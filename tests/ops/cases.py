@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from fla.ops._arguments import Kind
 from fla.ops._run import run
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from fla.utils.options import Inputs
 from tests.ops.reference import expected, results, token_loop
 from tests.support import assert_near
 
@@ -78,6 +79,14 @@ def for_kind(kind, arguments):
         fused = ("beta", "A_log", "dt_bias", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel")
         arguments = {name: x for name, x in arguments.items() if name not in fused}
     return arguments
+
+
+def count_segments(arguments, erase=True):
+    """Into how many parts the kernels split time."""
+    from fla.kernels.chunked.plan import Plan  # needs Triton, which the other helpers do not
+
+    q, k, v = (arguments[name] for name in "qkv")
+    return Plan(Inputs(q, k, v, *[None] * 5, arguments.get("cu_seqlens")), erase).segments
 
 
 def check(function, arguments, tolerance=None, reference=token_loop):

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from fla.kernels.chunked import plan
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fla.utils import hardware
-from fla.utils.options import Inputs
 from tests.ahead_of_time import CARDS
-from tests.ops.cases import FORMS, TOLERANCE, as_a_layer_calls, check, make
+from tests.ops.cases import FORMS, TOLERANCE, as_a_layer_calls, check, count_segments, make
 from tests.ops.reference import expected, results
 from tests.support import assert_near
 
@@ -112,8 +111,7 @@ def test_time_split(kernel_device, monkeypatch, size, offsets):
     monkeypatch.setattr(hardware, "card", lambda device: CARDS["sm_90"]._replace(processors=18))
     arguments = make(kernel_device, 520, heads=1, keys=size, values=size, offsets=offsets)
     arguments["g"] *= 0.1  # so that every segment still remembers the first
-    q, k, v = (arguments[name] for name in "qkv")
-    assert plan.Plan(Inputs(q, k, v, *[None] * 5, arguments.get("cu_seqlens")), True).segments >= 3
+    assert count_segments(arguments) >= 3
     check(chunk_gated_delta_rule, arguments)
 
 

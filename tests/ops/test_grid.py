@@ -8,7 +8,7 @@ import torch
 from fla.kernels.chunked import plan
 from fla.utils import hardware
 from tests.ahead_of_time import CARDS
-from tests.ops.cases import GRID, as_a_layer_calls, check, for_kind, make, run_by_name
+from tests.ops.cases import GRID, as_a_layer_calls, check, count_segments, for_kind, make, run_by_name
 from tests.ops.reference import results, token_loop
 
 each_kind = pytest.mark.parametrize("kind", GRID.values(), ids=GRID)
@@ -104,6 +104,7 @@ def test_time_split(kernel_device, monkeypatch, kind):
     monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
     monkeypatch.setattr(hardware, "card", lambda device: CARDS["sm_90"]._replace(processors=6))
     arguments = for_kind(kind, make(kernel_device, 300, heads=1, keys=128, values=128))
+    assert count_segments(arguments, kind.erase) > 1
     check_kind(kind, arguments | {"g": 0.1 * arguments["g"]})
 
 

@@ -10,9 +10,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fla.kernels.chunked import plan
 from fla.ops._arguments import Kind
 from fla.utils import hardware
-from fla.utils.options import Inputs
 from tests import gluon_emulator
-from tests.ops.cases import GRID, as_a_layer_calls, check, for_kind, make, run_by_name
+from tests.ops.cases import GRID, as_a_layer_calls, check, count_segments, for_kind, make, run_by_name
 from tests.ops.reference import expected, results, token_loop
 from tests.support import assert_near
 
@@ -67,8 +66,7 @@ def test_each_arrangement(card, kind, name, monkeypatch):
     (processors, shape), split = SHAPES[name], name.startswith("split")
     monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1 if split else 32)
     arguments = for_kind(kind, heads_of_128(card(processors), **shape))
-    inputs = Inputs(*(arguments[x] for x in "qkv"), *[None] * 5, arguments.get("cu_seqlens"))
-    assert (plan.Plan(inputs, kind.erase).segments > 1) == split
+    assert (count_segments(arguments, kind.erase) > 1) == split
     check(partial(run_by_name, kind), arguments, reference=partial(token_loop, erase=kind.erase))
 
 
