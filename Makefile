@@ -26,7 +26,7 @@ test-slow: $(READY)
 # The Gluon kernels compile only on the release that they were checked on.
 test-gluon: $(READY)
 	test -d .venv/triton-3.6 || $(BIN)/pip install --quiet --no-deps --target .venv/triton-3.6 "triton==3.6.0"
-	PYTHONPATH=$(CURDIR)/.venv/triton-3.6 $(BIN)/python -m pytest -q -m gluon tests/test_ahead_of_time.py tests/test_launch.py
+	PYTHONPATH=$(CURDIR)/.venv/triton-3.6 $(BIN)/python -m pytest -q -m gluon tests/kernels/test_ahead_of_time.py tests/kernels/test_launch.py
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -q -n 8 -m "gpu and not huge"

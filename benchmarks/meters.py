@@ -12,8 +12,8 @@ import torch
 
 Work = Callable[[], Any]
 BACK_ENDS: dict[str, Any] = {  # by the start of a module's name; our repeated launches run none of Triton's Python
-    "Triton": ("triton", "fla.kernels.launch"),
-    "Gluon": "fla.kernels.hopper.copies",
+    "Triton": ("triton", "fla.kernels.common.launch"),
+    "Gluon": "fla.kernels.recurrence.hopper.tma",
     "TileLang": "tilelang",
     "FlashQLA": "flash_qla",
 }

@@ -88,8 +88,8 @@ def families() -> Cases:
 
 def accuracy() -> Cases:
     """Relative L2 errors in thousandths, against the token loop in float64, on 512 tokens."""
-    from tests.ops.reference import expected, results
-    from tests.support import relative_error
+    from tests.ops.core.reference import expected, results
+    from tests.support.compare import relative_error
 
     def row(shape: str, decay: float | None = None, beta: float | None = None, spread: float | None = None) -> Row:
         given = inputs((1, 512, *SHAPES[shape][2:6], min(SHAPES[shape][6], 3)))

@@ -3,13 +3,13 @@
 from torch import Tensor
 
 from fla.layers.delta_net import DeltaNet
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.decoder import Decoder
 from fla.models.delta_net import DeltaNetConfig
 from fla.modules.l2norm import l2norm
 from fla.ops.linear_attn import LINEAR_ATTN
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 
 class Additive(DeltaNet):

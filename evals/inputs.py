@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 import fla
 from evals.command import add
 from examples.user_input import load_checkpoint, read_text
-from fla.models.causal_lm import CausalLM
+from fla.models.base.causal_lm import CausalLM
 
 
 def add_model_options(parser: argparse.ArgumentParser, unconverted: bool = True) -> None:

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from evals.command import add, new_parser, parse
 from evals.inputs import add_model_options, add_text_options, documents, encode, first_tokens, load_model
 from evals.results import plot, write_json
-from fla.models.cache import CACHE_KEY
+from fla.models.base.cache import CACHE_KEY
 
 _BIN_ENDS = 2 ** torch.arange(4, 40)  # of the number of tokens that a prediction has seen
 

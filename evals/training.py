@@ -19,7 +19,7 @@ from evals.command import add, rate
 from evals.inputs import on_disk
 from examples.user_input import read_config
 from fla._catalog import MODEL_TYPES
-from fla.models.config import DecoderConfig
+from fla.models.base.config import DecoderConfig
 
 Batch = tuple[Tensor, Tensor]  # tokens, and each position's target or IGNORED
 IGNORED = -100

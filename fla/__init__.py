@@ -5,14 +5,17 @@ Importing this makes the models known to transformers' Auto classes, and loads n
 
 from typing import TYPE_CHECKING
 
-from fla import _imports
+from fla._compat import aliases as _aliases
+from fla._compat.lazy import make_lazy as _make_lazy
+from fla._compat.mixed_install import refuse_mixed_install as _refuse_mixed_install
 
 __version__ = "0.6.0"
 
 if TYPE_CHECKING:
     from fla import distributed, layers, models, modules, ops, serving, utils  # noqa: F401
-    from fla.models.convert import from_transformers  # noqa: F401
-    from fla.models.patch import patch, unpatch  # noqa: F401
+    from fla.interop.convert.loader import from_transformers  # noqa: F401
+    from fla.interop.patch.api import patch, unpatch  # noqa: F401
 
-_imports.install()
-_imports.make_lazy(__name__, {"models.convert": ("from_transformers",), "models.patch": ("patch", "unpatch")})
+_refuse_mixed_install()
+_aliases.install()
+_make_lazy(__name__, {"interop.convert.loader": ("from_transformers",), "interop.patch.api": ("patch", "unpatch")})

@@ -126,7 +126,7 @@ LAYERS = {
     "mamba2": ("Mamba2",),
     "mamba3": ("Mamba3",),
     "mesa_net": ("MesaNet",),
-    "mixer": ("Mixer",),
+    "base.mixer": ("Mixer",),
     "mla": ("MultiheadLatentAttention",),
     "moba": ("MoBA",),
     "mom": ("MomAttention",),
@@ -193,8 +193,32 @@ MODEL_TYPES = {
 }
 MODELS = {file: (f"{stem}Config", f"{stem}Model", f"{stem}ForCausalLM") for file, stem in MODEL_TYPES.values()}
 
-# A path that flash-linear-attention has: the file of ours that answers for it.
+# A released path of ours, which code and pickles may name: the file that has its contents now.
+MOVED = {
+    "fla.layers._rwkv": "fla.layers.base.rwkv",
+    "fla.layers.mixer": "fla.layers.base.mixer",
+    "fla.models._cat": "fla.models.base.cat_compressor",
+    "fla.models._mamba": "fla.models.base.mamba",
+    "fla.models._rwkv": "fla.models.base.rwkv",
+    "fla.models.block": "fla.models.base.block",
+    "fla.models.cache": "fla.models.base.cache",
+    "fla.models.causal_lm": "fla.models.base.causal_lm",
+    "fla.models.config": "fla.models.base.config",
+    "fla.models.convert": "fla.interop.convert.loader",
+    "fla.models.decoder": "fla.models.base.decoder",
+    "fla.models.generation": "fla.models.base.generation",
+    "fla.models.loading": "fla.models.base.loading",
+    "fla.models.loss": "fla.models.base.loss",
+    "fla.models.patch": "fla.interop.patch.api",
+    "fla.models.registry": "fla.models.base.registry",
+    "fla.modules.initial": "fla.modules.init",
+    "fla.ops.recurrence": "fla.ops.core.recurrence",
+    "fla.state.layer_state": "fla.state.eager",
+}
+
+# Those, and each path that flash-linear-attention has: the file of ours that answers for it.
 ALIASES = {
+    **MOVED,
     **{
         f"fla.ops.{file}.{part}": f"fla.ops.{file}"
         for file in OPS
@@ -227,6 +251,6 @@ ALIASES = {
 # Autograd classes that other code imports from an alias: the op whose class it is.
 AUTOGRAD_CLASSES = {
     "fla.modules.conv.triton.ops.CausalConv1dFunction": ("fla.modules.convolution", "FORWARD"),
-    "fla.ops.gated_delta_rule.chunk.ChunkGatedDeltaRuleFunction": ("fla.ops._registered", "chunk"),
-    "fla.ops.gated_delta_rule.fused_recurrent.FusedRecurrentFunction": ("fla.ops._registered", "recurrent"),
+    "fla.ops.gated_delta_rule.chunk.ChunkGatedDeltaRuleFunction": ("fla.ops.core.library", "chunk"),
+    "fla.ops.gated_delta_rule.fused_recurrent.FusedRecurrentFunction": ("fla.ops.core.library", "recurrent"),
 }

@@ -3,8 +3,10 @@ import os
 import pytest
 import torch
 
+from fla.ops import path_attn
+from fla.ops.softmax import blockwise
 from fla.utils import hardware
-from tests.interpreter import prepare_interpreter
+from tests.support.interpreter import prepare_interpreter
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -42,3 +44,11 @@ def kernel_device(monkeypatch):
 def device(request):
     """Runs a test once on each back end."""
     return request.getfixturevalue("kernel_device") if request.param == "triton" else torch.device("cpu")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Lets a few dozen tokens cross several blocks of queries."""
+    monkeypatch.setattr(blockwise, "FEWEST_QUERIES", 16)
+    monkeypatch.setattr(blockwise, "MOST_QUERIES", 16)
+    monkeypatch.setattr(path_attn, "CHUNK", 6)

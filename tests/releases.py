@@ -30,10 +30,12 @@ TIERS = {"all": list(RELEASES), "quick": ["4.53.0", "4.57.6", "5.17.0", "5.27.1"
 # Compiling and sharding are slow, and the PEFT of the environment need not support an old release.
 SELECTION = ["-k", "not (test_compile or test_sharding or adapter)"]
 ZOO = [
-    f"tests/zoo/test_contract.py::test_{name}"
+    f"tests/models/test_contract.py::test_{name}"
     for name in ("save_load_and_pickle", "meta_device", "beams_and_prompt_lookup")
 ]
-TESTS = ["tests/models", *ZOO, "tests/downstream/test_transformers_models.py", *SELECTION]
+MODELS = [f"tests/models/test_{name}.py" for name in ("generate", "loading", "old_forms", "outputs", "padding")]
+CACHES = ["tests/state", "tests/runtime", "tests/docs/test_samples.py", "tests/interop/test_convert.py"]
+TESTS = [*MODELS, *CACHES, *ZOO, "tests/interop/test_transformers_models.py", *SELECTION]
 RUNNER = """
 import os, sys
 if not os.path.isdir(os.path.join(os.environ["PYTHONPATH"], "kernels")):

@@ -13,10 +13,10 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from fla.distributed import context, experts, pipeline, tensor
 from fla.distributed.local import total
 from fla.distributed.training import Parallel
-from fla.layers.mixer import Mixer
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM
-from fla.models.decoder import Decoder
+from fla.layers.base.mixer import Mixer
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM
+from fla.models.base.decoder import Decoder
 from fla.modules.moe import Experts
 
 AXES = ("pp", "dp_replicate", "dp", "cp", "ep", "tp")

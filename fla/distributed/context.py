@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fla.distributed.tensor import BY_HEAD, is_among
-from fla.layers.mixer import Mixer
+from fla.layers.base.mixer import Mixer
+from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.comm import entering_elementwise, for_first_sequence, preceding
 from fla.ops.cp.context import FLACPContext
 from fla.ops.hgrn import HGRN
 from fla.ops.mamba import MAMBA
-from fla.ops.recurrence import Recurrence
-from fla.state.attention import attend_history, attend_packed
+from fla.ops.softmax.attention import attend_history, attend_packed
 from fla.state.batch import Batch
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 # Mixers that look back only through convolutions, affine recurrences and plain softmax attention.

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from fla.distributed.local import check_divides
-from fla.models.decoder import Decoder
+from fla.models.base.decoder import Decoder
 
 
 def check(model: Any, ranks: int) -> None:
     decoder, config = model.get_decoder(), model.config
-    own_loss = type(model).auxiliary_loss.__module__ != "fla.models.causal_lm"
+    own_loss = type(model).auxiliary_loss.__module__ != "fla.models.base.causal_lm"
     obstacles = {
         "passes more than the hidden states between blocks": type(decoder).run_layers is not Decoder.run_layers
         or any("v_first" in getattr(layer, "extra_outputs", ()) for layer in decoder.modules()),

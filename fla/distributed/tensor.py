@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from fla.distributed.local import check_divides, fan_in, fan_out, seen_as, shard
-from fla.layers.mixer import Mixer
+from fla.layers.base.mixer import Mixer
 from fla.modules.convolution import ShortConvolution
 from fla.modules.fused_linear_cross_entropy import FusedLinearCrossEntropyLoss
 from fla.modules.mlp import GatedMLP

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fla.distributed import checkpoint, context, pipeline
 from fla.distributed.local import total
-from fla.models.loss import IGNORED, next_tokens, real_tokens
+from fla.models.base.loss import IGNORED, next_tokens, real_tokens
 from fla.modules.moe import Router, expert_loads, update_correction_bias
 from fla.utils.checks import INTEGERS, check_tensor
 

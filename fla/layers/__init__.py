@@ -2,11 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from fla import _catalog, _imports
+from fla import _catalog
+from fla._compat.lazy import make_lazy
 
 if TYPE_CHECKING:
     from fla.layers.abc import *  # noqa: F403
     from fla.layers.attn import *  # noqa: F403
+    from fla.layers.base.mixer import *  # noqa: F403
     from fla.layers.based import *  # noqa: F403
     from fla.layers.bitattn import *  # noqa: F403
     from fla.layers.comba import *  # noqa: F403
@@ -29,7 +31,6 @@ if TYPE_CHECKING:
     from fla.layers.mamba2 import *  # noqa: F403
     from fla.layers.mamba3 import *  # noqa: F403
     from fla.layers.mesa_net import *  # noqa: F403
-    from fla.layers.mixer import *  # noqa: F403
     from fla.layers.mla import *  # noqa: F403
     from fla.layers.moba import *  # noqa: F403
     from fla.layers.mom import *  # noqa: F403
@@ -50,4 +51,4 @@ if TYPE_CHECKING:
     from fla.layers.wall_attn import *  # noqa: F403
     from fla.layers.yoco import *  # noqa: F403
 
-_imports.make_lazy(__name__, _catalog.LAYERS)
+make_lazy(__name__, _catalog.LAYERS)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fla.layers.gsa import SlotMixer
 from fla.modules.rotary import RotaryEmbedding
 from fla.ops.abc import ABC
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["ABCAttention"]
 

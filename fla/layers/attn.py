@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from fla.layers.mixer import Mixer, whole_size
+from fla.layers.base.mixer import Mixer, whole_size
 from fla.modules.norm import GroupNorm, RMSNorm
 from fla.modules.rotary import RotaryEmbedding
 from fla.modules.scaled_rotary import ScaledRotaryEmbedding
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["Attention"]
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer
-from fla.layers.mixer import whole_size
+from fla.layers.base.linear import LinearMixer
+from fla.layers.base.mixer import whole_size
 from fla.modules.feature_map import TaylorFeatureMap
 from fla.ops.based import parallel_based
 from fla.ops.linear_attn import chunk_linear_attn
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["BasedLinearAttention"]

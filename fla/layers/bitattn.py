@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fla.layers.attn import SoftmaxMixer
 from fla.modules.fused_bitlinear import FusedBitLinear
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["BitAttention"]
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.layers._parts import RAW_INPUTS, LinearMixer
+from fla.layers.base.linear import RAW_INPUTS, LinearMixer
 from fla.ops.comba import COMBA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["Comba"]
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer, log_decay
-from fla.layers.mixer import whole_size
-from fla.modules import initial
+from fla.layers.base.linear import LinearMixer, log_decay
+from fla.layers.base.mixer import whole_size
+from fla.modules import init
 from fla.modules.norm import RMSNorm
 from fla.ops.cyfa import CYFA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["CyclicFlowAttention"]
@@ -49,4 +49,4 @@ class CyclicFlowAttention(LinearMixer):
 
 
 def _identities(readout: Tensor) -> None:
-    initial.fill(readout, torch.eye(readout.shape[-1], device=readout.device))
+    init.fill(readout, torch.eye(readout.shape[-1], device=readout.device))

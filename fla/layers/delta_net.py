@@ -5,10 +5,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer
+from fla.layers.base.linear import LinearMixer
 from fla.modules.feature_map import named_feature_map
 from fla.ops.delta_rule import DELTA_RULE
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["DeltaNet"]

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from fla.layers.attn import SoftmaxMixer
 from fla.ops.deltaformer import corrected_values
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["DeltaFormerAttention"]
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fla.layers.attn import SoftmaxMixer
 from fla.ops.attn import gated_rows
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["ForgettingAttention"]

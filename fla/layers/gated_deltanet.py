@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.layers._parts import RAW_INPUTS, LinearMixer
+from fla.layers.base.linear import RAW_INPUTS, LinearMixer
 from fla.ops.gated_delta_rule import GATED_DELTA_RULE
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["GatedDeltaNet"]
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer, log_decay
+from fla.layers.base.linear import LinearMixer, log_decay
 from fla.ops.gated_delta_product import GATED_DELTA_PRODUCT
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["GatedDeltaProduct"]

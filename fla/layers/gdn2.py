@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer, repeat_heads
+from fla.layers.base.linear import LinearMixer, repeat_heads
 from fla.ops.gdn2 import GDN2
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["GatedDeltaNet2"]
 

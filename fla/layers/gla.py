@@ -5,9 +5,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer, repeat_heads
+from fla.layers.base.linear import LinearMixer, repeat_heads
 from fla.ops.gla import GLA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["GatedLinearAttention"]
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer, repeat_heads, warn_ignored
+from fla.layers.base.linear import LinearMixer, repeat_heads, warn_ignored
 from fla.modules.feature_map import named_feature_map
 from fla.ops.gsa import GSA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["GatedSlotAttention"]
 

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer
-from fla.layers.mixer import whole_size
+from fla.layers.base.linear import LinearMixer
+from fla.layers.base.mixer import whole_size
 from fla.ops.hgrn import HGRN
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.checks import check_tensor
 from fla.utils.precision import widen
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fla.layers.hgrn import FlooredMixer
 from fla.ops.gla import GLA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["HGRN2Attention"]
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.layers._parts import RAW_INPUTS, LinearMixer
-from fla.modules import initial
+from fla.layers.base.linear import RAW_INPUTS, LinearMixer
+from fla.modules import init
 from fla.ops.kda import KDA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["KimiDeltaAttention"]
 
@@ -24,7 +24,7 @@ class ChannelDecayMixer(LinearMixer):
         self.f_proj = self.low_rank(self.head_v_dim, self.num_v_heads * self.head_k_dim)
         self.add_decay(self.num_v_heads, self.head_k_dim, lowest_rate=1)
         if self.safe_gate:
-            initial.starts_as(self, A_log=Tensor.zero_)
+            init.starts_as(self, A_log=Tensor.zero_)
 
     def raw_decay(self, x: Tensor) -> dict[str, Any]:
         """The keywords from which an op computes the decay."""

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer
+from fla.layers.base.linear import LinearMixer
 from fla.ops.lightnet import LIGHTNET
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["LightNetAttention"]
 

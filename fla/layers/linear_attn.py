@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer, repeat_heads
+from fla.layers.base.linear import LinearMixer, repeat_heads
 from fla.modules.feature_map import named_feature_map
 from fla.ops.linear_attn import LINEAR_ATTN
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["LinearAttention"]

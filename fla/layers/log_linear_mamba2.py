@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fla.layers.mamba import count_decays
 from fla.layers.mamba2 import Mamba2
-from fla.modules import initial
+from fla.modules import init
 from fla.ops.log_linear_attn import LOG_LINEAR_ATTN
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["LogLinearMamba2"]
@@ -43,7 +43,7 @@ class LogLinearMamba2(Mamba2):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         count_decays(self.A_log)
-        initial.fill(self.L, 1)
+        init.fill(self.L, 1)
 
     def scan(self, state: LayerState, q: Tensor, k: Tensor, v: Tensor, g: Tensor, levels: Tensor) -> Tensor:
         level_scales = F.softplus(self.L * widen(levels).unflatten(-1, (self.num_heads, self.levels)))

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.layers._parts import LinearMixer
-from fla.layers.mixer import whole_size
-from fla.modules import initial
+from fla.layers.base.linear import LinearMixer
+from fla.layers.base.mixer import whole_size
+from fla.modules import init
 from fla.modules.activations import swiglu
 from fla.modules.convolution import ShortConvolution
 from fla.ops.mamba import MAMBA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["Mamba"]
@@ -57,18 +57,18 @@ class Mamba(ConvolvingMixer):
         self.D = nn.Parameter(torch.empty(intermediate_size))
         self.out_proj = nn.Linear(intermediate_size, hidden_size, bias=use_bias)
 
-        taps, size = partial(initial.uniform, bound=conv_kernel**-0.5), dt_scale / math.sqrt(rank)
-        initial.starts_as(self.conv1d, weight=taps, bias=taps)
-        initial.starts_as(
+        taps, size = partial(init.uniform, bound=conv_kernel**-0.5), dt_scale / math.sqrt(rank)
+        init.starts_as(self.conv1d, weight=taps, bias=taps)
+        init.starts_as(
             self.dt_proj,
-            weight=partial(initial.uniform, bound=size) if dt_init == "random" else partial(initial.fill, values=size),
-            bias=partial(initial.step_bias, low=dt_min, high=dt_max, floor=dt_init_floor),
+            weight=partial(init.uniform, bound=size) if dt_init == "random" else partial(init.fill, values=size),
+            bias=partial(init.step_bias, low=dt_min, high=dt_max, floor=dt_init_floor),
         )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         count_decays(self.A_log)
-        initial.fill(self.D, 1)
+        init.fill(self.D, 1)
 
     def mix(self, x: Tensor, state: LayerState) -> Tensor:
         u, z = self.in_proj(x).chunk(2, -1)
@@ -87,7 +87,7 @@ def check_steps(dt_min: float, dt_max: float) -> None:
 
 def count_decays(a_log: Tensor) -> None:
     """The decay rates 1, 2, 3, ... along the last axis."""
-    initial.fill(a_log, torch.arange(1, a_log.shape[-1] + 1, dtype=torch.float32, device="cpu").log())
+    init.fill(a_log, torch.arange(1, a_log.shape[-1] + 1, dtype=torch.float32, device="cpu").log())
 
 
 def rank_or_auto(name: str, rank: int | str, auto: int) -> int:

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fla.layers.base.mixer import whole_size
 from fla.layers.mamba import ConvolvingMixer
-from fla.layers.mixer import whole_size
-from fla.modules import initial
+from fla.modules import init
 from fla.modules.activations import swiglu
 from fla.modules.layernorm_gated import RMSNormGated
 from fla.ops.simple_gla import SIMPLE_GLA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["Mamba2"]
@@ -60,13 +60,13 @@ class Mamba2(ConvolvingMixer):
             self.norm = RMSNormGated(inner, norm_eps, inner // n_groups, norm_before_gate)
         self.out_proj = nn.Linear(inner, hidden_size, bias=use_bias)
         if conv_init is not None:
-            initial.starts_as(self.conv1d, weight=partial(initial.uniform, bound=conv_init))
+            init.starts_as(self.conv1d, weight=partial(init.uniform, bound=conv_init))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        initial.decay_rate(self.A_log, *self.A_init_range)
-        initial.step_bias(self.dt_bias, self.dt_min, self.dt_max, self.dt_init_floor)
-        initial.fill(self.D, 1)
+        init.decay_rate(self.A_log, *self.A_init_range)
+        init.step_bias(self.dt_bias, self.dt_min, self.dt_max, self.dt_init_floor)
+        init.fill(self.D, 1)
 
     def mix(self, x: Tensor, state: LayerState) -> Tensor:
         z, w, delta, levels = self.in_proj(x).split(self.widths, -1)

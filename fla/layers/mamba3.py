@@ -7,15 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
+from fla.layers.base.mixer import Mixer, whole_size
 from fla.layers.mamba import check_steps
 from fla.layers.mamba2 import count_heads
-from fla.layers.mixer import Mixer, whole_size
-from fla.modules import initial
+from fla.modules import init
 from fla.modules.activations import swiglu
 from fla.modules.layernorm_gated import RMSNormGated
 from fla.modules.norm import RMSNorm
-from fla.ops._mamba3 import MAMBA3
-from fla.state.layer_state import LayerState
+from fla.ops.mamba3 import MAMBA3
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["Mamba3"]
@@ -60,10 +60,10 @@ class Mamba3(Mixer):
         self.to(device=device, dtype=dtype)  # type: ignore[arg-type]
 
     def reset_parameters(self) -> None:
-        initial.step_bias(self.dt_bias, *self.dt_range)
+        init.step_bias(self.dt_bias, *self.dt_range)
         for name, parameter in self.named_parameters(recurse=False):
             if name != "dt_bias":
-                initial.fill(parameter, 1 / self.mimo_rank if name in ("mimo_x", "mimo_o") else 1)
+                init.fill(parameter, 1 / self.mimo_rank if name in ("mimo_x", "mimo_o") else 1)
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int | None = None, device: Device = None, dtype: torch.dtype | None = None

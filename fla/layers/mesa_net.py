@@ -6,9 +6,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.layers._parts import LinearMixer, warn_ignored
+from fla.layers.base.linear import LinearMixer, warn_ignored
 from fla.ops.mesa_net import MESA_NET
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["MesaNet"]

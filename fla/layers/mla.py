@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fla.layers.attn import SoftmaxMixer
-from fla.layers.mixer import whole_size
+from fla.layers.base.mixer import whole_size
 from fla.modules.norm import RMSNorm
 from fla.modules.rotary import RotaryEmbedding
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["MultiheadLatentAttention"]
 

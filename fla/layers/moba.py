@@ -5,10 +5,10 @@ from functools import partial
 from torch import Tensor, nn
 
 from fla.layers.attn import SoftmaxMixer
-from fla.layers.mixer import whole_size
+from fla.layers.base.mixer import whole_size
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.ops.moba import moba_rows
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["MoBA"]
 

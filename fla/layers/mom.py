@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.layers._parts import RAW_INPUTS, LinearMixer
-from fla.modules import initial
+from fla.layers.base.linear import RAW_INPUTS, LinearMixer
+from fla.modules import init
+from fla.ops.core.recurrence import Recurrence
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from fla.ops.recurrence import Recurrence
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["MomAttention"]
@@ -51,9 +51,9 @@ class MomAttention(LinearMixer):
         self.add_delta_output(use_output_gate)
         for module in self.modules():
             if isinstance(module, nn.Linear):
-                initial.starts_as(module, weight=initial.xavier)
+                init.starts_as(module, weight=init.xavier)
             elif isinstance(module, nn.Conv1d):
-                initial.starts_as(module, weight=initial.fan_in)
+                init.starts_as(module, weight=init.fan_in)
 
     def forward(
         self, hidden_states: Tensor, attention_mask: Tensor | None = None, past_key_values: Any = None,

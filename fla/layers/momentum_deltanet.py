@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.layers._parts import log_decay, repeat_heads
+from fla.layers.base.linear import log_decay, repeat_heads
 from fla.layers.delta_net import DeltaMixer
-from fla.modules import initial
+from fla.modules import init
 from fla.ops.momentum_delta_rule import MOMENTUM_DELTA_RULE
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["MomentumDeltaNet"]
@@ -34,13 +34,13 @@ class MomentumDeltaNet(DeltaMixer):
         self.size_by_head()
         self.add_qkv()
         self.b_proj, self.a_proj, self.m_proj, self.e_proj = (self.linear(self.num_v_heads) for _ in range(4))
-        self.add_parameter("A_log", initial.decay_rate, self.num_heads)
-        self.add_parameter("dt_bias", initial.step_bias, self.num_v_heads)
+        self.add_parameter("A_log", init.decay_rate, self.num_heads)
+        self.add_parameter("dt_bias", init.step_bias, self.num_v_heads)
         self.mu_bias = nn.Parameter(torch.empty(self.num_v_heads))
-        self.add_parameter("Mu_log", initial.decay_rate, self.num_heads)
-        self.add_parameter("log_factor", partial(initial.decay_rate, high=4), self.num_heads)
+        self.add_parameter("Mu_log", init.decay_rate, self.num_heads)
+        self.add_parameter("log_factor", partial(init.decay_rate, high=4), self.num_heads)
         if use_output_correction:
-            self.add_parameter("D_log", partial(initial.decay_rate, high=1), self.num_heads)
+            self.add_parameter("D_log", partial(init.decay_rate, high=1), self.num_heads)
         self.add_convolutions()
         self.add_delta_output(use_gate)
         self.reset_parameters()

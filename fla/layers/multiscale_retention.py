@@ -10,7 +10,7 @@ from torch import Tensor
 from fla.layers.gla import DecayingAttention
 from fla.modules.rotary import RotaryEmbedding
 from fla.ops.retention import RETENTION
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["MultiScaleRetention"]
 

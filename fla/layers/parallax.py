@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from fla.layers.attn import SoftmaxMixer
 from fla.modules.norm import RMSNorm
 from fla.ops.parallax import parallax_rows
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["Parallax"]
 

@@ -8,7 +8,7 @@ from fla.modules.convolution import ShortConvolution
 from fla.modules.l2norm import l2norm
 from fla.modules.norm import RMSNorm
 from fla.ops.path_attn import path_rows
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["PaTHAttention"]

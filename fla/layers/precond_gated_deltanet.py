@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fla.layers._parts import RAW_INPUTS, LinearMixer, log_decay
+from fla.layers.base.linear import RAW_INPUTS, LinearMixer, log_decay
 from fla.ops.precond_gated_delta_rule import PRECOND_GATED_DELTA_RULE
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["PrecondGatedDeltaNet"]

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.layers._parts import repeat_heads
+from fla.layers.base.linear import repeat_heads
 from fla.layers.kda import ChannelDecayMixer
 from fla.layers.precond_gated_deltanet import Preconditioned
-from fla.modules import initial
+from fla.modules import init
 from fla.ops.precond_kda import PRECOND_KDA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["PrecondKDA"]
 
@@ -25,7 +25,7 @@ class PrecondKDA(Preconditioned, ChannelDecayMixer):
         squash_eps: float = 1e-6, log_atk_scale_init: float = -0.2, **kwargs: Any,
     ) -> None:  # fmt: skip
         super().__init__(locals())
-        initial.starts_as(self, dt_bias=Tensor.zero_)
+        init.starts_as(self, dt_bias=Tensor.zero_)
         self.a_proj, self.b_proj = self.linear(self.num_v_heads), self.linear(self.num_heads)
         self.add_preconditioner(self.num_v_heads, lowest_rate=1)
         self.add_low_rank_output()

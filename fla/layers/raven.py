@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.layers._parts import log_decay
+from fla.layers.base.linear import log_decay
+from fla.layers.base.mixer import whole_size
 from fla.layers.gsa import SlotMixer
-from fla.layers.mixer import whole_size
 from fla.modules.norm import RMSNorm
 from fla.modules.rotary import RotaryEmbedding
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["Raven"]

@@ -7,7 +7,7 @@ from torch import Tensor
 from fla.layers.based import PolynomialAttention
 from fla.modules.feature_map import RebasedFeatureMap
 from fla.ops.rebased import parallel_rebased
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["ReBasedLinearAttention"]
 

@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.layers._parts import LinearMixer
 from fla.layers.attn import Attention
+from fla.layers.base.linear import LinearMixer
+from fla.layers.base.mixer import whole_size
 from fla.layers.mamba import rank_or_auto
-from fla.layers.mixer import whole_size
-from fla.modules import initial
+from fla.modules import init
 from fla.modules.activations import swiglu
 from fla.modules.convolution import ShortConvolution
 from fla.modules.norm import RMSNorm
 from fla.ops.gla import GLA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.state.store import StateStore
 from fla.utils.precision import widen
 
@@ -49,14 +49,14 @@ class RodimusAttention(LinearMixer):
         if use_short_conv:
             self.short_conv = ShortConvolution(inner, conv_size, bias=conv_bias)
         self.k_proj, self.q_proj = nn.Linear(inner, keys, bias=False), nn.Linear(inner, keys, bias=False)
-        self.g_gate_proj = initial.starts_as(nn.Linear(inner, keys), bias=initial.step_bias)
-        self.tau_gate_proj = initial.starts_as(nn.Linear(inner, keys), bias=_start_temperature)
+        self.g_gate_proj = init.starts_as(nn.Linear(inner, keys), bias=init.step_bias)
+        self.tau_gate_proj = init.starts_as(nn.Linear(inner, keys), bias=_start_temperature)
         self.i_gate_proj = nn.Sequential(nn.Linear(inner, rank, bias=False), nn.Linear(rank, inner), nn.Sigmoid())
         for gate in (self.g_gate_proj, self.tau_gate_proj, *self.i_gate_proj[:2]):  # type: ignore[misc]
-            initial.starts_as(gate, weight=initial.xavier)
+            init.starts_as(gate, weight=init.xavier)
 
     def reset_parameters(self) -> None:
-        initial.fill(self.residual_weight, 1)
+        init.fill(self.residual_weight, 1)
 
     def mix(self, x: Tensor, state: LayerState) -> Tensor:
         u = self.up_proj(x)
@@ -107,4 +107,4 @@ class SlidingWindowSharedKeyAttention(Attention):
 
 @torch.no_grad()
 def _start_temperature(bias: Tensor) -> None:
-    bias.copy_(initial.draw_uniform(bias, 1 / 16, 0.9).logit())
+    bias.copy_(init.draw_uniform(bias, 1 / 16, 0.9).logit())

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.layers._parts import LinearMixer
-from fla.layers._rwkv import SHIFT, FeedForward, LoRA
-from fla.layers.mixer import whole_size
-from fla.modules import initial
+from fla.layers.base.linear import LinearMixer
+from fla.layers.base.mixer import whole_size
+from fla.layers.base.rwkv import SHIFT, FeedForward, LoRA
+from fla.modules import init
 from fla.modules.norm import GroupNorm
 from fla.ops.rwkv6 import RWKV6
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["LoRA", "RWKV6Attention", "RWKV6FeedForward"]
@@ -28,14 +28,14 @@ class Lerp(nn.Module):
             self.mu = nn.Parameter(torch.zeros(width))
 
     def reset_parameters(self) -> None:
-        initial.fill(self.mu, 0)
+        init.fill(self.mu, 0)
 
     def forward(self, x: Tensor, shift: Tensor, mu: Tensor | None = None) -> Tensor:
         return self.linear(x.addcmul(shift, self.mu if mu is None else mu))
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
-    return initial.starts_as(nn.Linear(inputs, outputs, bias=False), weight=initial.xavier)
+    return init.starts_as(nn.Linear(inputs, outputs, bias=False), weight=init.xavier)
 
 
 class RWKV6Attention(LinearMixer):
@@ -69,8 +69,8 @@ class RWKV6Attention(LinearMixer):
         self.o_proj = _linear(self.value_dim, hidden_size)
 
     def reset_parameters(self) -> None:
-        initial.fill(self.x_bias, 0)
-        initial.fill(self.bonus, 0)
+        init.fill(self.x_bias, 0)
+        init.fill(self.bonus, 0)
 
     def mix(self, x: Tensor, state: LayerState) -> Tensor:
         shift, (down, tanh, up) = state.recur(SHIFT, x), self.x_proj

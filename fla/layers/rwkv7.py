@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.layers._parts import LinearMixer
-from fla.layers._rwkv import SHIFT, FeedForward, LoRA
-from fla.layers.mixer import whole_size
-from fla.modules import initial
+from fla.layers.base.linear import LinearMixer
+from fla.layers.base.mixer import whole_size
+from fla.layers.base.rwkv import SHIFT, FeedForward, LoRA
+from fla.modules import init
 from fla.modules.l2norm import l2norm
 from fla.modules.norm import GroupNorm
 from fla.ops.rwkv7 import RWKV7
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.checks import check_tensor
 from fla.utils.precision import widen
 
@@ -55,7 +55,7 @@ class RWKV7Attention(LinearMixer):
         self.r_k = nn.Parameter(torch.empty(heads, self.head_dim))
         self.r_proj, self.k_proj = _orthogonal(hidden_size, hidden_size), _orthogonal(hidden_size, hidden_size, 0.1)
         self.v_proj = _orthogonal(hidden_size, self.value_dim)
-        self.o_proj = initial.starts_as(nn.Linear(self.value_dim, hidden_size, bias=False), weight=Tensor.zero_)
+        self.o_proj = init.starts_as(nn.Linear(self.value_dim, hidden_size, bias=False), weight=Tensor.zero_)
         self.w_lora = lora(hidden_size, decay_low_rank_dim, 2.5 * self.head_dim / 64)
         if not self.is_first:
             self.v_lora = lora(self.value_dim, v_low_rank_dim, 1.7 * self.head_dim / 64, activation=None)
@@ -68,15 +68,15 @@ class RWKV7Attention(LinearMixer):
         zigzag = zigzag * zigzag.abs()
         self.w_lora.set_bias_value(-5.5 + 6 * ramp ** (1 + (index / max(depth - 1, 1)) ** 0.3) + 2.5 * zigzag)
         self.a_lora.set_bias_value(-0.39 + 0.3 * zigzag + 0.4 * ramp)
-        initial.starts_as(self.g_norm, weight=partial(initial.fill, values=((index + 1) / depth) ** 0.7))
+        init.starts_as(self.g_norm, weight=partial(init.fill, values=((index + 1) / depth) ** 0.7))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         for name, power in _MIX_POWERS.items():
             _start_mix(getattr(self, name), power * (1 - (self.layer_idx or 0) / self.num_hidden_layers))
-        initial.fill(self.k_k, 0.76 - 0.1 * _ramp(self.hidden_size))
-        initial.fill(self.k_a, 1.02)
-        initial.fill(self.r_k, -0.04)
+        init.fill(self.k_k, 0.76 - 0.1 * _ramp(self.hidden_size))
+        init.fill(self.k_a, 1.02)
+        init.fill(self.r_k, -0.04)
 
     def mix(self, x: Tensor, state: LayerState, v_first: Tensor | None = None) -> tuple[Tensor, Tensor]:
         shift = state.recur(SHIFT, x)
@@ -106,7 +106,7 @@ class RWKV7FeedForward(FeedForward):
         self.power = (1 - (layer_idx or 0) / (num_hidden_layers or (layer_idx or 0) + 1)) ** 4
         self.x_k = nn.Parameter(torch.empty(hidden_size))
         self.key = _orthogonal(hidden_size, self.intermediate_size)
-        initial.starts_as(self.value, weight=Tensor.zero_)
+        init.starts_as(self.value, weight=Tensor.zero_)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -126,7 +126,7 @@ def count_heads(hidden_size: int, head_dim: int | None, num_heads: int | None) -
 
 
 def _orthogonal(inputs: int, outputs: int, gain: float = 1) -> nn.Linear:
-    return initial.starts_as(nn.Linear(inputs, outputs, bias=False), weight=partial(initial.orthogonal, gain=gain))
+    return init.starts_as(nn.Linear(inputs, outputs, bias=False), weight=partial(init.orthogonal, gain=gain))
 
 
 def _ramp(size: int) -> Tensor:
@@ -134,4 +134,4 @@ def _ramp(size: int) -> Tensor:
 
 
 def _start_mix(mix: Tensor, power: float) -> None:
-    initial.fill(mix, 1 - _ramp(mix.shape[-1] + 1)[:-1] ** power)
+    init.fill(mix, 1 - _ramp(mix.shape[-1] + 1)[:-1] ** power)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fla.layers.gla import DecayingAttention
 from fla.ops.simple_gla import SIMPLE_GLA
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["SimpleGatedLinearAttention"]

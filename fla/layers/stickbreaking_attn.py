@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fla.layers.attn import SoftmaxMixer
 from fla.ops.stickbreaking_attn import stick_rows
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 
 __all__ = ["StickBreakingAttention"]
 

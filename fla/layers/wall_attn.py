@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fla.layers.attn import SoftmaxMixer
-from fla.modules import initial
+from fla.modules import init
 from fla.ops.wall_attn import wall_rows
-from fla.state.layer_state import LayerState
+from fla.state.eager import LayerState
 from fla.utils.precision import widen
 
 __all__ = ["WallAttention"]
@@ -27,10 +27,10 @@ class WallAttention(SoftmaxMixer):
         super().__init__(layer_idx)
         self.build_heads(hidden_size, num_heads, num_kv_heads, qkv_bias, window_size, norm="wide" if qk_norm else None)
         self.use_output_gate, self.use_scalar_gate = use_output_gate, use_scalar_gate
-        nearly_open = partial(initial.fill, values=gate_init_bias)
-        self.g_proj = initial.starts_as(nn.Linear(hidden_size, hidden_size), bias=nearly_open)
+        nearly_open = partial(init.fill, values=gate_init_bias)
+        self.g_proj = init.starts_as(nn.Linear(hidden_size, hidden_size), bias=nearly_open)
         if use_scalar_gate:
-            self.gs_proj = initial.starts_as(nn.Linear(hidden_size, self.num_heads), bias=nearly_open)
+            self.gs_proj = init.starts_as(nn.Linear(hidden_size, self.num_heads), bias=nearly_open)
         if use_output_gate:
             self.o_gate_proj = nn.Linear(hidden_size, hidden_size, bias=False)
 

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fla.layers.attn import SoftmaxMixer
-from fla.layers.mixer import Mixer, whole_size
-from fla.modules.initial import starts_as, xavier
+from fla.layers.base.mixer import Mixer, whole_size
+from fla.modules.init import starts_as, xavier
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.modules.rotary import RotaryEmbedding, rotate_pairs
 from fla.ops.simple_gla import SIMPLE_GLA
 from fla.state.batch import Batch, check_mask
+from fla.state.eager import LayerState
 from fla.state.layer_cache import FLALayer
-from fla.state.layer_state import LayerState
 from fla.utils.checks import check_tensor
 from fla.utils.precision import widen
 

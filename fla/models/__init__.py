@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from fla import _catalog, _imports
+from fla import _catalog
+from fla._compat.lazy import make_lazy
 
 if TYPE_CHECKING:
     from fla.models.abc import *  # noqa: F403
@@ -46,4 +47,4 @@ if TYPE_CHECKING:
     from fla.models.wall_transformer import *  # noqa: F403
     from fla.models.yoco import *  # noqa: F403
 
-_imports.make_lazy(__name__, _catalog.MODELS)
+make_lazy(__name__, _catalog.MODELS)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from fla.layers.abc import ABCAttention
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder
 
 __all__ = ["ABCBlock", "ABCConfig", "ABCForCausalLM", "ABCModel"]
 

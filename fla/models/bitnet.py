@@ -1,10 +1,10 @@
 """BitNet b1.58 (Ma et al., 2024): a transformer whose attention projections, and nothing else, are quantised."""
 
 from fla.layers.bitattn import BitAttention
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import CACHE_FIRST, Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import CACHE_FIRST, Decoder
 
 __all__ = ["BitNetBlock", "BitNetConfig", "BitNetForCausalLM", "BitNetModel"]
 

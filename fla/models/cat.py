@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.layers.mixer import open_state, whole_size
-from fla.models._cat import CATAttention, CATCompressor
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import CACHE_FIRST, Decoder, Flow
+from fla.layers.base.mixer import open_state, whole_size
+from fla.models.base.block import Block
+from fla.models.base.cat_compressor import CATAttention, CATCompressor
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import CACHE_FIRST, Decoder, Flow
 from fla.state.batch import Batch, locate_tokens
 
 __all__ = ["CATBlock", "CATConfig", "CATForCausalLM", "CATModel"]

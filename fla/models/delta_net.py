@@ -1,11 +1,11 @@
 """DeltaNet: the standard decoder with `DeltaNet` as its mixer."""
 
-from fla.layers._parts import warn_ignored
+from fla.layers.base.linear import warn_ignored
 from fla.layers.delta_net import DeltaNet
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder
 
 __all__ = ["DeltaNetBlock", "DeltaNetConfig", "DeltaNetForCausalLM", "DeltaNetModel"]
 

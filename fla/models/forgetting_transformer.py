@@ -1,11 +1,11 @@
 """The Forgetting Transformer (Lin, Nikishin, He and Courville, 2025)."""
 
-from fla.layers._parts import warn_ignored
+from fla.layers.base.linear import warn_ignored
 from fla.layers.forgetting_attn import ForgettingAttention
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import CACHE_FIRST, Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import CACHE_FIRST, Decoder
 
 __all__ = [
     "ForgettingTransformerBlock",

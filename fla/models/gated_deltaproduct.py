@@ -1,10 +1,10 @@
 """DeltaProduct: the standard decoder with `GatedDeltaProduct` as its mixer."""
 
 from fla.layers.gated_deltaproduct import GatedDeltaProduct
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder
 
 __all__ = [
     "GatedDeltaProductBlock",

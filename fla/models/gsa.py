@@ -1,11 +1,11 @@
 """GSA: the standard decoder with `GatedSlotAttention` as its mixer."""
 
-from fla.layers._parts import warn_ignored
+from fla.layers.base.linear import warn_ignored
 from fla.layers.gsa import GatedSlotAttention
 from fla.models.abc import SlotConfig
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.decoder import Decoder
 
 __all__ = ["GSABlock", "GSAConfig", "GSAForCausalLM", "GSAModel"]
 

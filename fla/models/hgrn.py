@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from fla.layers.hgrn import HGRNAttention
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder, Flow
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder, Flow
 from fla.utils.precision import widen
 
 __all__ = ["HGRNBlock", "HGRNConfig", "HGRNForCausalLM", "HGRNModel"]

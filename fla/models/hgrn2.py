@@ -1,9 +1,9 @@
 """HGRN2: the standard decoder with `HGRN2Attention` as its mixer."""
 
 from fla.layers.hgrn2 import HGRN2Attention
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
 from fla.models.hgrn import FlooredDecoder
 
 __all__ = ["HGRN2Block", "HGRN2Config", "HGRN2ForCausalLM", "HGRN2Model"]

@@ -1,10 +1,10 @@
 """KDA: the standard decoder with `KimiDeltaAttention` as its mixer."""
 
 from fla.layers.kda import KimiDeltaAttention, check_gate_bound
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder
 
 __all__ = ["KDABlock", "KDAConfig", "KDAForCausalLM", "KDAModel"]
 

@@ -3,12 +3,12 @@
 import warnings
 from typing import Any
 
+from fla.layers.base.mixer import Mixer
 from fla.layers.lightnet import LightNetAttention
-from fla.layers.mixer import Mixer
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder
 
 __all__ = ["LightNetBlock", "LightNetConfig", "LightNetForCausalLM", "LightNetModel"]
 

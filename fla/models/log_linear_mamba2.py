@@ -1,8 +1,8 @@
 """Log-linear Mamba-2 (Guo et al., 2025): `LogLinearMamba2` mixers, each followed by an MLP."""
 
 from fla.layers.log_linear_mamba2 import LogLinearMamba2
-from fla.models._mamba import Backbone, BackboneBlock
-from fla.models.causal_lm import CausalLM, register
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.mamba import Backbone, BackboneBlock
 from fla.models.mamba2 import Mamba2Config
 from fla.modules.mlp import GatedMLP
 

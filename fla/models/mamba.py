@@ -1,8 +1,8 @@
 """Mamba (Gu and Dao, 2023): a stack of `Mamba` mixers, with no MLP."""
 
 from fla.layers.mamba import Mamba, step_rank
-from fla.models._mamba import Backbone, BackboneBlock, BackboneConfig
-from fla.models.causal_lm import CausalLM, register
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.mamba import Backbone, BackboneBlock, BackboneConfig
 
 __all__ = ["MambaBlock", "MambaConfig", "MambaForCausalLM", "MambaModel"]
 

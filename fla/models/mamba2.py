@@ -3,8 +3,8 @@
 import math
 
 from fla.layers.mamba2 import Mamba2
-from fla.models._mamba import Backbone, BackboneBlock, HeadsConfig
-from fla.models.causal_lm import CausalLM, register
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.mamba import Backbone, BackboneBlock, HeadsConfig
 
 __all__ = ["Mamba2Block", "Mamba2Config", "Mamba2ForCausalLM", "Mamba2Model"]
 

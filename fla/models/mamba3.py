@@ -1,8 +1,8 @@
 """Mamba-3 (Lahoti et al., 2026): a stack of `Mamba3` mixers, with no MLP."""
 
 from fla.layers.mamba3 import Mamba3
-from fla.models._mamba import Backbone, BackboneBlock, HeadsConfig
-from fla.models.causal_lm import CausalLM, register
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.mamba import Backbone, BackboneBlock, HeadsConfig
 
 __all__ = ["Mamba3Block", "Mamba3Config", "Mamba3ForCausalLM", "Mamba3Model"]
 

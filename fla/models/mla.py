@@ -3,10 +3,10 @@
 import warnings
 
 from fla.layers.mla import MultiheadLatentAttention
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder
 
 __all__ = ["MLABlock", "MLAConfig", "MLAForCausalLM", "MLAModel"]
 

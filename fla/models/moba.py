@@ -2,11 +2,11 @@
 
 import warnings
 
-from fla.layers._parts import warn_ignored
+from fla.layers.base.linear import warn_ignored
 from fla.layers.moba import MoBA
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.decoder import Decoder
 from fla.models.transformer import AttentionConfig
 
 __all__ = ["MoBABlock", "MoBAConfig", "MoBAForCausalLM", "MoBAModel"]

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from fla.layers.mom import MomAttention
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder
-from fla.models.loss import balancing_loss
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder
+from fla.models.base.loss import balancing_loss
 
 __all__ = ["MomBlock", "MomConfig", "MomForCausalLM", "MomModel"]
 

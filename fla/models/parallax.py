@@ -1,9 +1,9 @@
 """The standard decoder with Parallax attention."""
 
 from fla.layers.parallax import Parallax
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.decoder import CACHE_FIRST, Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.decoder import CACHE_FIRST, Decoder
 from fla.models.transformer import AttentionConfig
 
 __all__ = ["ParallaxBlock", "ParallaxConfig", "ParallaxForCausalLM", "ParallaxModel"]

@@ -3,11 +3,11 @@
 from functools import partial
 
 from fla.layers.precond_gated_deltanet import PrecondGatedDeltaNet
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder
-from fla.modules import initial
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder
+from fla.modules import init
 
 __all__ = [
     "PrecondGatedDeltaNetBlock",
@@ -55,8 +55,8 @@ class PrecondGatedDeltaNetConfig(PreconditionedConfig):
 
 class PrecondGatedDeltaNetBlock(Block):
     def build_mixer(self, config: PrecondGatedDeltaNetConfig, layer_idx: int) -> PrecondGatedDeltaNet:
-        rate = partial(initial.decay_rate, low=config.a_log_init_lower)
-        return initial.starts_as(config.build(PrecondGatedDeltaNet, layer_idx), A_log=rate, A_log_atk=rate)
+        rate = partial(init.decay_rate, low=config.a_log_init_lower)
+        return init.starts_as(config.build(PrecondGatedDeltaNet, layer_idx), A_log=rate, A_log_atk=rate)
 
 
 class PrecondGatedDeltaNetModel(Decoder):

@@ -3,12 +3,12 @@
 from functools import partial
 
 from fla.layers.precond_kda import PrecondKDA
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.decoder import Decoder
 from fla.models.kda import BoundedGateConfig
 from fla.models.precond_gated_deltanet import PreconditionedConfig
-from fla.modules import initial
+from fla.modules import init
 
 __all__ = ["PrecondKDABlock", "PrecondKDAConfig", "PrecondKDAForCausalLM", "PrecondKDAModel"]
 
@@ -28,8 +28,8 @@ class PrecondKDAConfig(PreconditionedConfig, BoundedGateConfig):
 class PrecondKDABlock(Block):
     def build_mixer(self, config: PrecondKDAConfig, layer_idx: int) -> PrecondKDA:
         rates = ("A_log_atk",) if config.safe_gate else ("A_log_atk", "A_log")
-        starts = dict.fromkeys(rates, partial(initial.decay_rate, low=config.a_log_init_lower))
-        return initial.starts_as(config.build(PrecondKDA, layer_idx), dt_bias=initial.step_bias, **starts)
+        starts = dict.fromkeys(rates, partial(init.decay_rate, low=config.a_log_init_lower))
+        return init.starts_as(config.build(PrecondKDA, layer_idx), dt_bias=init.step_bias, **starts)
 
 
 class PrecondKDAModel(Decoder):

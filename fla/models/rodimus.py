@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from fla.layers.rodimus import RodimusAttention, SlidingWindowSharedKeyAttention
-from fla.models.block import Block, Call
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder
+from fla.models.base.block import Block, Call
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder
 from fla.modules.mlp import GatedMLP
 from fla.modules.norm import RMSNorm
 from fla.utils.precision import widen

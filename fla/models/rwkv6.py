@@ -1,8 +1,8 @@
 """RWKV-6 "Finch" (Peng et al., 2024)."""
 
 from fla.layers.rwkv6 import RWKV6Attention, RWKV6FeedForward
-from fla.models._rwkv import RWKVBlock, RWKVConfig, RWKVModel
-from fla.models.causal_lm import CausalLM, register
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.rwkv import RWKVBlock, RWKVConfig, RWKVModel
 
 __all__ = ["RWKV6Block", "RWKV6Config", "RWKV6FeedForward", "RWKV6ForCausalLM", "RWKV6Model"]
 

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from fla.layers.rwkv7 import RWKV7Attention, RWKV7FeedForward, count_heads
-from fla.models._rwkv import RWKVBlock, RWKVConfig, RWKVModel
-from fla.models.causal_lm import CausalLM, register
-from fla.modules import initial
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.rwkv import RWKVBlock, RWKVConfig, RWKVModel
+from fla.modules import init
 
 __all__ = ["RWKV7Block", "RWKV7Config", "RWKV7FeedForward", "RWKV7ForCausalLM", "RWKV7Model"]
 
@@ -66,7 +66,7 @@ class RWKV7Model(RWKVModel):
     block_class = RWKV7Block
 
     def build_layers(self, config: RWKV7Config) -> None:
-        initial.starts_as(self.embeddings, weight=partial(initial.uniform, bound=1e-4))
+        init.starts_as(self.embeddings, weight=partial(init.uniform, bound=1e-4))
         super().build_layers(config)
 
 
@@ -79,4 +79,4 @@ class RWKV7ForCausalLM(CausalLM):
         super().__init__(config)
         if not config.tie_word_embeddings:
             gain = 0.5 * max(1, math.sqrt(config.vocab_size / config.hidden_size))
-            initial.starts_as(self.lm_head, weight=partial(initial.orthogonal, gain=gain))
+            init.starts_as(self.lm_head, weight=partial(init.orthogonal, gain=gain))

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from fla.layers._parts import warn_ignored
+from fla.layers.base.linear import warn_ignored
 from fla.layers.mamba import Mamba, step_rank
-from fla.models._mamba import Backbone, BackboneBlock, BackboneConfig
-from fla.models.causal_lm import CausalLM, register
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.mamba import Backbone, BackboneBlock, BackboneConfig
 from fla.modules.mlp import GatedMLP
 
 __all__ = ["SambaBlock", "SambaConfig", "SambaForCausalLM", "SambaModel"]

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fla.layers.stickbreaking_attn import StickBreakingAttention
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import CACHE_FIRST, Decoder
-from fla.models.loss import IGNORED
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import CACHE_FIRST, Decoder
+from fla.models.base.loss import IGNORED
 from fla.utils.checks import INTEGERS, check_tensor
 
 __all__ = [

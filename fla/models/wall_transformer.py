@@ -1,10 +1,10 @@
 """The standard decoder with Wall attention."""
 
 from fla.layers.wall_attn import WallAttention
-from fla.models.block import Block
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import CACHE_FIRST, Decoder
+from fla.models.base.block import Block
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import CACHE_FIRST, Decoder
 
 __all__ = ["WallTransformerBlock", "WallTransformerConfig", "WallTransformerForCausalLM", "WallTransformerModel"]
 

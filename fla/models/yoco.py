@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fla._compat.signatures import reordered
 from fla.layers.attn import Attention
+from fla.layers.base.mixer import Mixer, open_state
 from fla.layers.gated_deltanet import GatedDeltaNet
-from fla.layers.mixer import Mixer, open_state
 from fla.layers.yoco import YOCOCrossAttention, YOCOGatedRetention, YOCOSharedKVBuilder
-from fla.models.block import Block, closed_sources, depth_scorer, mix_depths
-from fla.models.causal_lm import CausalLM, register
-from fla.models.config import DecoderConfig
-from fla.models.decoder import Decoder, Flow
-from fla.modules.initial import fan_in, starts_as
-from fla.state.attention import attend_history
+from fla.models.base.block import Block, closed_sources, depth_scorer, mix_depths
+from fla.models.base.causal_lm import CausalLM, register
+from fla.models.base.config import DecoderConfig
+from fla.models.base.decoder import Decoder, Flow
+from fla.modules.init import fan_in, starts_as
+from fla.ops.softmax.attention import attend_history
 from fla.state.batch import Batch
-from fla.state.layer_state import LayerState
-from fla.utils.signatures import reordered
+from fla.state.eager import LayerState
 
 __all__ = ["YOCOBlock", "YOCOConfig", "YOCOForCausalLM", "YOCOModel"]
 

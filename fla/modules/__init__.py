@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from fla import _catalog, _imports
+from fla import _catalog
+from fla._compat.lazy import make_lazy
 
 if TYPE_CHECKING:
     from fla.modules.convolution import *  # noqa: F403
@@ -18,4 +19,4 @@ if TYPE_CHECKING:
     from fla.modules.rotary import *  # noqa: F403
     from fla.modules.token_shift import TokenShift  # noqa: F401
 
-_imports.make_lazy(__name__, _catalog.MODULES)
+make_lazy(__name__, _catalog.MODULES)

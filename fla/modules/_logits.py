@@ -105,7 +105,7 @@ class Objective:
     def statistics(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
         """Each row's log-sum-exp, and the part of its loss that is linear in z."""
         if uses_kernels(logits):
-            from fla.kernels.cross_entropy import statistics
+            from fla.kernels.nn.cross_entropy import statistics
 
             lse, linear = statistics(logits, self.shares, self.settings.scale, self.settings.cap)
         else:
@@ -146,7 +146,7 @@ class Objective:
         dlse, dlinear = torch.where(counted, upstream * dlse, 0), torch.where(counted, -upstream, 0)
         dtarget, peaks = dlinear * self.hard[rows], None if peaks is None else peaks - self.first
         if uses_kernels(logits):
-            from fla.kernels.cross_entropy import gradient
+            from fla.kernels.nn.cross_entropy import gradient
 
             return gradient(logits, out, scale, cap, self.shares, lse, dlse, place, dtarget, dlinear, peaks, dpeak)
 

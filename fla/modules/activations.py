@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fla.ops.core.custom_op import KernelOp, Op, allocate_like, is_traced
 from fla.utils.checks import check_tensor
 from fla.utils.hardware import uses_kernels
-from fla.utils.kernel_op import KernelOp, Op, allocate_like, is_traced
 from fla.utils.precision import product_dtype, widen
 
 __all__ = [
@@ -163,8 +163,8 @@ def _project(z: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(z.to(weight.dtype), weight, bias).detach()
 
 
-_GLU = KernelOp("activations.glu", _allocate_product)
-_GLU_BACKWARD = KernelOp("activations.glu_backward", _allocate_gradients)
+_GLU = KernelOp("activations_glu", "nn.activations:glu", _allocate_product)
+_GLU_BACKWARD = KernelOp("activations_glu_backward", "nn.activations:glu_backward", _allocate_gradients)
 _GLU.register_autograd(_differentiate, _save)
 _GLU_LINEAR = Op(
     "activations_glu_linear",

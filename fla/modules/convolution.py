@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
+from fla.ops.core.custom_op import KernelOp, allocate_like, needs_gradient
 from fla.ops.cp.comm import for_first_sequence, preceding
 from fla.ops.cp.context import FLACPContext, own_offsets
 from fla.utils.checks import MASKS, check_offsets, check_tensor, warn_unknown
 from fla.utils.hardware import uses_kernels
-from fla.utils.kernel_op import KernelOp, allocate_like, needs_gradient
 from fla.utils.precision import widen
 
 __all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
@@ -193,9 +193,9 @@ def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[
     return dx, dweight.T, dbias, dy, None if state is None else dstate.mT
 
 
-FORWARD = KernelOp("convolution.forward", _allocate_outputs)
-_BACKWARD = KernelOp("convolution.backward", _allocate_gradients)
-_STEP = KernelOp("convolution.step", _allocate_step, mutates=("cache",))
+FORWARD = KernelOp("convolution_forward", "nn.convolution:forward", _allocate_outputs)
+_BACKWARD = KernelOp("convolution_backward", "nn.convolution:backward", _allocate_gradients)
+_STEP = KernelOp("convolution_step", "nn.convolution:step", _allocate_step, mutates=("cache",))
 FORWARD.register_autograd(_differentiate, _save)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fla.modules._head import allocate_gradients, check_head, scale_gradients, through_head, wanted_gradients
-from fla.utils.kernel_op import Op
+from fla.ops.core.custom_op import Op
 
 __all__ = ["FusedKLDivLoss", "fused_kl_div_loss"]
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from fla.ops._unit import unit
+from fla.kernels.args import NORM_EPS
+from fla.ops.nn.l2norm import unit
 from fla.utils.checks import check_tensor
-from fla.utils.options import NORM_EPS
 
 __all__ = ["L2Norm", "l2_norm", "l2norm"]
 

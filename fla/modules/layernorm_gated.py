@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.types import Device
 
 from fla.modules.norm import GroupNorm
-from fla.ops._norm import normalize
+from fla.ops.nn.norm import normalize
 from fla.utils.checks import check_tensor
 
 __all__ = ["LayerNormGated", "RMSNormGated", "layernorm_fn", "rmsnorm_fn"]

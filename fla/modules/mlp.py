@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla._imports import lazy_names
+from fla._compat.lazy import lazy_names
 from fla.modules.activations import glu, glu_linear, powglu, powglu_linear
-from fla.modules.projections import is_plain, norm_two_linears
+from fla.modules.fused_blocks import is_plain, norm_two_linears
 
 __all__ = ["GatedMLP", "SwiGLULinear"]
 __getattr__ = lazy_names(__name__, "fla.modules.parallel", "SwiGLULinearParallel")

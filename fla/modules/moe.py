@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fla.modules.activations import swiglu
 from fla.modules.mlp import GatedMLP
-from fla.ops._experts import collect, grouped_linear, spread
+from fla.ops.nn.moe import collect, grouped_linear, spread
 from fla.utils.checks import MASKS, check_tensor
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
-from fla.ops._norm import check_groups, normalize
+from fla.ops.nn.norm import check_groups, normalize
 from fla.utils.checks import check_tensor
 
 __all__ = [

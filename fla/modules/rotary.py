@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fla.ops.core.custom_op import KernelOp, allocate_like
 from fla.state.batch import token_positions
 from fla.utils.checks import INTEGERS, check_offsets, check_tensor
 from fla.utils.hardware import uses_kernels
-from fla.utils.kernel_op import KernelOp, allocate_like
 
 __all__ = ["RotaryEmbedding", "rotary_embedding", "rotate_complex"]
 
@@ -51,7 +51,7 @@ def _differentiate(ctx: Any, dy: Tensor | None) -> tuple[Tensor, ...]:
     return () if dy is None else (_ROTATE(dy, *ctx.saved_tensors, ctx.interleaved, not ctx.transposed),)
 
 
-_ROTATE = KernelOp("rotary.rotate", _allocate)
+_ROTATE = KernelOp("rotary_rotate", "nn.rotary:rotate", _allocate)
 _ROTATE.register_autograd(_differentiate, _save)
 
 

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from fla import _catalog, _imports
+from fla import _catalog
+from fla._compat.lazy import make_lazy
 
 if TYPE_CHECKING:
     from fla.ops.abc import *  # noqa: F403
@@ -49,4 +50,4 @@ if TYPE_CHECKING:
     from fla.ops.ttt import *  # noqa: F403
     from fla.ops.wall_attn import *  # noqa: F403
 
-_imports.make_lazy(__name__, _catalog.OPS)
+make_lazy(__name__, _catalog.OPS)

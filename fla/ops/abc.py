@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from fla.ops.core.recurrence import Recurrence
 from fla.ops.gsa import State, chunk_gsa, fused_recurrent_gsa
-from fla.ops.recurrence import Recurrence
 
 __all__ = ["ABC", "chunk_abc"]
 

@@ -8,8 +8,8 @@ k is [B, T, H, K], g and beta [B, T, H], `log_atk_scale` [H], and A [N, H, K]. `
 import torch
 from torch import Tensor
 
-from fla.ops._composed import check_optional
-from fla.ops._precondition import DEFAULT_LOG_SCALE, precondition
+from fla.ops.core.composed_checks import check_optional
+from fla.ops.core.key_preconditioner import DEFAULT_LOG_SCALE, precondition
 from fla.utils.checks import check_tensor
 from fla.utils.precision import widen
 

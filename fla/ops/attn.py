@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._blocks import Block, average, walk, with_sink
-from fla.ops._rows import check_optional, checked_heads, resolved_scale, run
-from fla.ops._sdpa import fused
+from fla.ops.softmax.blockwise import Block, average, walk, with_sink
+from fla.ops.softmax.sdpa import fused
+from fla.ops.softmax.varlen import check_optional, checked_heads, resolved_scale, run
 from fla.utils.checks import check_counts, check_offsets
 from fla.utils.precision import widen
 

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._composed import checked
-from fla.ops._run import run
-from fla.utils.bfloat16 import blank_like, has_own_kernels
-from fla.utils.kernel_op import KernelOp
-from fla.utils.options import Inputs
+from fla.kernels.args import Inputs
+from fla.kernels.families.support import blank_like, has_own_kernels
+from fla.ops.core.arguments import Kind
+from fla.ops.core.composed_checks import checked
+from fla.ops.core.custom_op import KernelOp
+from fla.ops.core.dispatch import run
 from fla.utils.precision import widen
 
 __all__ = ["fused_chunk_based", "parallel_based"]
@@ -93,7 +93,7 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor, ...]:
     return _BACKWARD(*saved, *filled, *ctx.settings)
 
 
-_FORWARD = KernelOp("polynomial.forward", _allocate_outputs)
-_BACKWARD = KernelOp("polynomial.backward", _allocate_gradients)
+_FORWARD = KernelOp("polynomial_forward", "families.based:forward", _allocate_outputs)
+_BACKWARD = KernelOp("polynomial_backward", "families.based:backward", _allocate_gradients)
 _FORWARD.register_autograd(_differentiate, _save)
 parallel_based = fused_chunk_based

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops._arguments import Kind, autocast
-from fla.ops._run import run, run_in_pytorch, step
-from fla.ops._unit import unit
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.arguments import Kind, autocast
+from fla.ops.core.dispatch import run, run_in_pytorch, step
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.nn.l2norm import unit
 from fla.utils.checks import check_tensor
 
 __all__ = ["COMBA", "chunk_comba", "fused_recurrent_comba", "naive_chunk_comba", "naive_recurrent_comba"]

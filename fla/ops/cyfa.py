@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops import _ring
-from fla.ops._arguments import Kind
-from fla.ops._composed import check_optional, checked, state_parts
-from fla.ops._norm import normalize
-from fla.ops._run import run
-from fla.ops.recurrence import Recurrence
+from fla.ops.core import cyfa_clock
+from fla.ops.core.arguments import Kind
+from fla.ops.core.composed_checks import check_optional, checked, state_parts
+from fla.ops.core.dispatch import run
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.nn.norm import normalize
 from fla.utils.checks import check_tensor
 
 __all__ = ["CYFA", "chunk_cyfa", "fused_recurrent_cyfa", "naive_recurrent_cyfa"]
@@ -80,14 +80,14 @@ def _attend(
 
     dtype = torch.promote_types(x.v.dtype, torch.float32)
     start = v.new_zeros(x.sequences, heads, dtype=dtype) if start is None else start.to(dtype)
-    writes, clock, last = _ring.wind(delta, beta, start, offsets, period, x.v.dtype)
+    writes, clock, last = cyfa_clock.wind(delta, beta, start, offsets, period, x.v.dtype)
     ones = start.new_ones(1, period, 1)  # a clock that runs back from 1 writes each row of Phi in turn
-    reader = readout.to(dtype) @ _ring.wind(-ones, ones, ones[:, 0], None, period, dtype)[0][0, :, 0]
+    reader = readout.to(dtype) @ cyfa_clock.wind(-ones, ones, ones[:, 0], None, period, dtype)[0][0, :, 0]
 
     shared: dict[str, Any] = {"output_final_state": keep, "cu_seqlens": offsets}
     spectrum, keys = run(kind, x.q, x.k, writes, g, scale=scale, initial_state=keys, **shared)
     o, values = run(
-        kind, _ring.read(spectrum, clock, reader), writes, x.v, g, scale=1.0, initial_state=values, **shared
+        kind, cyfa_clock.read(spectrum, clock, reader), writes, x.v, g, scale=1.0, initial_state=values, **shared
     )
     return o, (keys, values, last) if keep else None
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._run import run, step
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.arguments import Kind
+from fla.ops.core.dispatch import run, step
+from fla.ops.core.recurrence import Recurrence
 
 __all__ = ["DELTA_RULE", "chunk_delta_rule", "fused_chunk_delta_rule", "fused_recurrent_delta_rule"]
 _CHUNK = Kind("chunk_delta_rule", erase=True)

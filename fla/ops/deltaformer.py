@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops._blocks import Block, hide, product, walk
-from fla.ops._rows import check_optional, checked_heads, each, run
 from fla.ops.attn import gated_rows
+from fla.ops.softmax.blockwise import Block, hide, product, walk
+from fla.ops.softmax.varlen import check_optional, checked_heads, each, run
 from fla.utils.checks import MASKS, check_counts, check_tensor
 
 __all__ = ["deltaformer_attn", "naive_deltaformer_attn"]

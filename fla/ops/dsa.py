@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._blocks import Block, rows_of
-from fla.ops._rows import check_optional, checked_heads, run
-from fla.ops._selection import best, chosen_keys, filled
+from fla.ops.softmax.blockwise import Block, rows_of
+from fla.ops.softmax.topk import best, chosen_keys, filled
+from fla.ops.softmax.varlen import check_optional, checked_heads, run
 from fla.utils.checks import INTEGERS, check_counts, check_tensor
 
 __all__ = ["naive_dsa", "naive_dsa_indexer"]

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._run import run
+from fla.ops.core.arguments import Kind
+from fla.ops.core.dispatch import run
+from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.context import own_offsets
-from fla.ops.recurrence import Recurrence
 from fla.utils.checks import check_counts, check_offsets, check_tensor
 
 __all__ = ["GATED_DELTA_PRODUCT", "chunk_gated_delta_product"]

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops import _pytorch
-from fla.ops._arguments import Kind
-from fla.ops._run import recurrence, run, run_in_pytorch
+from fla.ops.core import torch_backend
+from fla.ops.core.arguments import Kind
+from fla.ops.core.dispatch import recurrence, run, run_in_pytorch
 from fla.utils.checks import check_tensor
 
 __all__ = [
@@ -113,7 +113,7 @@ def fused_gdn_gate(
     if dt_bias is not None:
         check_tensor("dt_bias", dt_bias, g.shape[-1:], g.device)
     wide = g.to(torch.promote_types(g.dtype, torch.float32))
-    return _pytorch.log_decay(wide[..., None], A_log, dt_bias, "softplus", 0.0)[..., 0].to(output_dtype)
+    return torch_backend.log_decay(wide[..., None], A_log, dt_bias, "softplus", 0.0)[..., 0].to(output_dtype)
 
 
 def naive_chunk_gated_delta_rule(

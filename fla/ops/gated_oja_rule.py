@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._arguments import warn_others
-from fla.ops._columns import decay_by_column
-from fla.ops._composed import check_optional, checked
-from fla.ops._unit import unit
+from fla.ops.core.arguments import warn_others
+from fla.ops.core.composed_checks import check_optional, checked
+from fla.ops.core.value_decay import decay_by_column
+from fla.ops.nn.l2norm import unit
 
 __all__ = ["chunk_gated_oja_rule", "fused_recurrent_gated_oja_rule"]
 

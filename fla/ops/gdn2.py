@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._composed import checked
-from fla.ops._run import run, run_in_pytorch, step
-from fla.ops._unit import unit
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.arguments import Kind
+from fla.ops.core.composed_checks import checked
+from fla.ops.core.dispatch import run, run_in_pytorch, step
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.nn.l2norm import unit
 from fla.utils.checks import check_tensor
 
 __all__ = ["GDN2", "chunk_gdn2", "fused_recurrent_gdn2", "naive_chunk_gdn2", "naive_recurrent_gdn2"]

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops._arguments import Kind, autocast
-from fla.ops._run import run
+from fla.ops.core.arguments import Kind, autocast
+from fla.ops.core.dispatch import run
 from fla.utils.checks import check_tensor
 
 __all__ = [

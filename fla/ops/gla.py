@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._composed import check_optional
-from fla.ops._run import recurrence, run
+from fla.ops.core.arguments import Kind
+from fla.ops.core.composed_checks import check_optional
+from fla.ops.core.dispatch import recurrence, run
 from fla.utils.checks import check_tensor
 
 __all__ = ["GLA", "chunk_gla", "fused_chunk_gla", "fused_recurrent_gla"]

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._arguments import Kind, autocast, time_reversal, warn_others
-from fla.ops._columns import decay_by_column
-from fla.ops._composed import check_optional, checked, state_parts
-from fla.ops._registered import on_kernels
-from fla.ops._run import run
-from fla.ops._scan import running_softmax
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.arguments import Kind, autocast, time_reversal, warn_others
+from fla.ops.core.composed_checks import check_optional, checked, state_parts
+from fla.ops.core.dispatch import run
+from fla.ops.core.library import on_kernels
+from fla.ops.core.linear_scan import running_softmax
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.value_decay import decay_by_column
 from fla.utils.checks import check_tensor
 
 __all__ = ["GSA", "chunk_gsa", "fused_recurrent_gsa"]

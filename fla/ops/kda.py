@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops import _pytorch
-from fla.ops._arguments import Kind
-from fla.ops._run import recurrence, run
+from fla.ops.core import torch_backend
+from fla.ops.core.arguments import Kind
+from fla.ops.core.dispatch import recurrence, run
 from fla.utils.checks import check_tensor
 
 __all__ = ["KDA", "chunk_kda", "fused_kda_gate", "fused_recurrent_kda"]
@@ -90,7 +90,7 @@ def fused_kda_gate(
     if bias is not None:
         check_tensor(name, bias, (heads * key_size,), g.device)
     wide, gate = g.to(torch.promote_types(g.dtype, torch.float32)), "softplus" if lower_bound is None else "bounded"
-    return _pytorch.log_decay(wide, A_log, bias, gate, lower_bound or 0.0).to(output_dtype)
+    return torch_backend.log_decay(wide, A_log, bias, gate, lower_bound or 0.0).to(output_dtype)
 
 
 KDA = recurrence(chunk_kda, _CHUNK)

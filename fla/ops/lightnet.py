@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._composed import check_optional, checked, state_parts
-from fla.ops._run import run
-from fla.ops._scan import running_softmax
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.arguments import Kind
+from fla.ops.core.composed_checks import check_optional, checked, state_parts
+from fla.ops.core.dispatch import run
+from fla.ops.core.linear_scan import running_softmax
+from fla.ops.core.recurrence import Recurrence
 from fla.utils.checks import check_tensor
 
 __all__ = ["LIGHTNET", "chunk_lightnet", "fused_recurrent_lightnet"]

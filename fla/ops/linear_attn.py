@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._composed import check_optional, checked, state_parts
-from fla.ops._run import run
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.arguments import Kind
+from fla.ops.core.composed_checks import check_optional, checked, state_parts
+from fla.ops.core.dispatch import run
+from fla.ops.core.recurrence import Recurrence
 
 __all__ = ["LINEAR_ATTN", "chunk_linear_attn", "fused_chunk_linear_attn", "fused_recurrent_linear_attn"]
 _CHUNK = Kind("chunk_linear_attn")

@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._composed import checked, state_parts
-from fla.ops._registered import _allowing_vjp
-from fla.ops._run import run
-from fla.ops.recurrence import Recurrence
-from fla.utils.bfloat16 import has_own_kernels
+from fla.kernels.args import DECAY_FLOOR, Inputs
+from fla.kernels.families.support import has_own_kernels
+from fla.ops.core.arguments import Kind
+from fla.ops.core.composed_checks import checked, state_parts
+from fla.ops.core.custom_op import Op, allocate_like, is_traced
+from fla.ops.core.dispatch import run
+from fla.ops.core.library import _allowing_vjp
+from fla.ops.core.recurrence import Recurrence
 from fla.utils.checks import INTEGERS, check_offset_values, check_tensor
-from fla.utils.kernel_op import Op, allocate_like, is_traced
-from fla.utils.options import DECAY_FLOOR, Inputs
 from fla.utils.precision import widen
 
 __all__ = ["LOG_LINEAR_ATTN", "LogLinearAttentionState", "chunk_log_linear_attn"]
@@ -230,7 +230,7 @@ def _output(*args: Any) -> Tensor:
     q, _, v, _, level_scales = inputs
     if not has_own_kernels(q, v):
         return _in_pytorch(inputs, None, offsets, scale)[0].clone()  # autograd forbids writing to an op's views
-    import fla.kernels.levels as levels
+    from fla.kernels.families import log_linear as levels
 
     if q.shape[1] > 2 ** (level_scales.shape[3] - 1):
         _check_length(q.shape[1] if offsets is None else offsets.diff().max(), level_scales.shape[3])
@@ -240,7 +240,7 @@ def _output(*args: Any) -> Tensor:
 def _gradients(do: Tensor, *args: Any) -> list[Tensor]:
     *inputs, offsets, scale = args
     if has_own_kernels(inputs[0], inputs[2]):
-        import fla.kernels.levels as levels
+        from fla.kernels.families import log_linear as levels
 
         return levels.backward(do, *args)
     with _allowing_vjp():

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._composed import check_optional
-from fla.ops._scan import allocate_state, locate, on_kernels, or_zeros, scan
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.composed_checks import check_optional
+from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.linear_scan import allocate_state, locate, on_kernels, or_zeros, scan
+from fla.ops.core.recurrence import Recurrence
 from fla.utils.checks import check_offsets, check_tensor
-from fla.utils.kernel_op import KernelOp, allocate_like
 from fla.utils.precision import widen
 
 __all__ = ["MAMBA", "mamba_scan"]
@@ -53,8 +53,8 @@ def _allocate(
     u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
     offsets: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    from fla.kernels.elementwise import allocate_entering
-    from fla.kernels.mamba import CHUNK
+    from fla.kernels.families.linear_scan import allocate_entering
+    from fla.kernels.families.mamba import CHUNK
 
     return allocate_like(u), allocate_state(u, offsets, A.shape[1]), allocate_entering(u, offsets, CHUNK, *A.shape)
 
@@ -77,7 +77,7 @@ def _differentiate(ctx: Any, dy: Tensor | None, d_final: Tensor | None, _: None)
     return _BACKWARD(or_zeros(dy, u), d_final, entering, u, *rest)
 
 
-_FORWARD = KernelOp("mamba.forward", _allocate)
-_BACKWARD = KernelOp("mamba.backward", _allocate_gradients)
+_FORWARD = KernelOp("mamba_forward", "families.mamba:forward", _allocate)
+_BACKWARD = KernelOp("mamba_backward", "families.mamba:backward", _allocate_gradients)
 _FORWARD.register_autograd(_differentiate, _save)
 MAMBA = Recurrence(chunk=mamba_scan)

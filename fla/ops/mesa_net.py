@@ -13,18 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._composed import check_optional, checked, state_parts
-from fla.ops._run import run
-from fla.ops._scan import allocate_state
-from fla.ops._sequences import Sequences
-from fla.ops._unit import unit
-from fla.ops.recurrence import Recurrence
-from fla.utils.bfloat16 import MAX_SIZE, has_own_kernels
+from fla.kernels.args import Inputs
+from fla.kernels.families.support import MAX_SIZE, has_own_kernels
+from fla.ops.core.arguments import Kind
+from fla.ops.core.composed_checks import check_optional, checked, state_parts
+from fla.ops.core.custom_op import KernelOp, Op, allocate_like, needs_gradient
+from fla.ops.core.dispatch import run
+from fla.ops.core.linear_scan import allocate_state
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.segments import Sequences
+from fla.ops.nn.l2norm import unit
 from fla.utils.checks import check_counts, check_tensor
 from fla.utils.hardware import uses_kernels
-from fla.utils.kernel_op import KernelOp, Op, allocate_like, needs_gradient
-from fla.utils.options import Inputs
 from fla.utils.precision import widen
 
 __all__ = [
@@ -140,7 +140,7 @@ def _solve(
     """Returns the solutions and the final C. With `relative`, each target is first divided by its largest number."""
     damping = _GRADIENT_DAMPING if relative else _DAMPING
     if has_own_kernels(k, k):
-        import fla.kernels.mesa as mesa
+        from fla.kernels.families import mesa_net as mesa
 
         return mesa.solve(target, k, g, beta, lamb, first, offsets, steps, damping, relative)
     written, ridge = (beta[..., None] * k).to(k.dtype), lamb.to(k.dtype)
@@ -238,5 +238,5 @@ _SYSTEM = "Tensor k, Tensor g, Tensor beta, Tensor lamb, Tensor? first, Tensor? 
 _SOLVE = Op(
     "mesa_solve", f"(Tensor target, {_SYSTEM}, SymInt steps, bool relative) -> (Tensor, Tensor)", _solve, _solve_fake
 )
-_STEP = KernelOp("mesa.step", _allocate_change)
+_STEP = KernelOp("mesa_step", "families.mesa_net:step", _allocate_change)
 MESA_NET = Recurrence(_prompt, recurrent=_few_tokens)

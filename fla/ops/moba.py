@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fla.ops._blocks import Block, walk
-from fla.ops._rows import checked_heads, run
-from fla.ops._selection import best, block_means, chosen_keys
 from fla.ops.attn import gated_rows
+from fla.ops.softmax.blockwise import Block, walk
+from fla.ops.softmax.topk import best, block_means, chosen_keys
+from fla.ops.softmax.varlen import checked_heads, run
 from fla.utils.checks import check_counts
 
 __all__ = ["parallel_moba"]

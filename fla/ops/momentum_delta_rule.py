@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._arguments import autocast
-from fla.ops._online import Momentum, check_qkv, scan, state_or_zeros
-from fla.ops.recurrence import Recurrence
+from fla.kernels.args import NORM_EPS
+from fla.ops.core.arguments import autocast
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.test_time_training import Momentum, check_qkv, scan, state_or_zeros
 from fla.utils.checks import check_offsets, check_tensor
-from fla.utils.options import NORM_EPS
 
 __all__ = [
     "MOMENTUM_DELTA_RULE",

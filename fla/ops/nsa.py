@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._blocks import Block, hide, product, walk
-from fla.ops._rows import check_optional, checked_heads, run
-from fla.ops._selection import best, block_means, chosen_keys, filled
 from fla.ops.attn import gated_rows
+from fla.ops.softmax.blockwise import Block, hide, product, walk
+from fla.ops.softmax.topk import best, block_means, chosen_keys, filled
+from fla.ops.softmax.varlen import check_optional, checked_heads, run
 from fla.utils.checks import INTEGERS, check_counts, check_tensor
 from fla.utils.precision import widen
 

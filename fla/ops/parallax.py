@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._blocks import Block, product, rows_of
-from fla.ops._rows import RowFunction, checked_heads, run
+from fla.ops.softmax.blockwise import Block, product, rows_of
+from fla.ops.softmax.varlen import RowFunction, checked_heads, run
 from fla.utils.checks import INTEGERS, check_counts, check_tensor
 from fla.utils.precision import widen
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops._blocks import Block, average, product, walk
-from fla.ops._rows import check_optional, checked_heads, run
+from fla.ops.softmax.blockwise import Block, average, product, walk
+from fla.ops.softmax.varlen import check_optional, checked_heads, run
 from fla.utils.checks import check_counts, check_tensor
 from fla.utils.precision import widen
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._composed import checked
-from fla.ops._precondition import attend, paired
+from fla.ops.core.arguments import Kind
+from fla.ops.core.composed_checks import checked
+from fla.ops.core.key_preconditioner import attend, paired
 from fla.utils.precision import widen
 
 __all__ = [

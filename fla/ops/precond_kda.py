@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._precondition import attend, paired
+from fla.ops.core.arguments import Kind
+from fla.ops.core.key_preconditioner import attend, paired
 
 __all__ = ["PRECOND_KDA", "chunk_precond_kda", "fused_recurrent_precond_kda", "naive_recurrent_precond_kda"]
 _CHUNK = Kind("chunk_precond_kda", erase=True, by_channel=True)

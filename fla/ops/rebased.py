@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from fla.ops._composed import checked
-from fla.ops._sequences import Sequences
 from fla.ops.based import goes_by_pairs, squares, sum_by_features, sum_by_pairs
+from fla.ops.core.composed_checks import checked
+from fla.ops.core.segments import Sequences
 from fla.utils.precision import widen
 
 __all__ = ["parallel_rebased"]

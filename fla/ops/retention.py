@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops._composed import head_numbers
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.composed_checks import head_numbers
+from fla.ops.core.recurrence import Recurrence
 from fla.ops.simple_gla import SIMPLE_GLA, chunk_simple_gla, fused_recurrent_simple_gla, parallel_simple_gla
 
 __all__ = ["RETENTION", "chunk_retention", "fused_chunk_retention", "fused_recurrent_retention", "parallel_retention"]

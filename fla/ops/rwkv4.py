@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops._scan import allocate_state, locate, on_kernels, or_zeros, scan
-from fla.ops._sequences import LOGIT_FLOOR
+from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.linear_scan import allocate_state, locate, on_kernels, or_zeros, scan
+from fla.ops.core.segments import LOGIT_FLOOR
 from fla.utils.checks import check_offsets, check_tensor
-from fla.utils.kernel_op import KernelOp, allocate_like
 from fla.utils.precision import widen
 
 __all__ = ["fused_recurrent_rwkv4"]
@@ -57,8 +57,8 @@ def _in_pytorch(
 def _allocate(
     w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, offsets: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from fla.kernels.elementwise import chunk_states
-    from fla.kernels.rwkv4 import CHUNK
+    from fla.kernels.families.linear_scan import chunk_states
+    from fla.kernels.families.rwkv4 import CHUNK
 
     return allocate_like(v), allocate_like(state, torch.float32), chunk_states(k, offsets, CHUNK, 3, k.shape[2])
 
@@ -83,6 +83,6 @@ def _differentiate(ctx: Any, do: Tensor | None, d_final: Tensor | None, _: None)
     return dw.sum(0), du.sum(0), *rest
 
 
-_FORWARD = KernelOp("rwkv4.forward", _allocate)
-_BACKWARD = KernelOp("rwkv4.backward", _allocate_gradients)
+_FORWARD = KernelOp("rwkv4_forward", "families.rwkv4:forward", _allocate)
+_BACKWARD = KernelOp("rwkv4_backward", "families.rwkv4:backward", _allocate_gradients)
 _FORWARD.register_autograd(_differentiate, _save)

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops._arguments import Kind, time_reversal, warn_others
-from fla.ops._composed import allocate_tokens, checked, save_inputs
-from fla.ops._run import run
-from fla.ops._sequences import Sequences
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.arguments import Kind, time_reversal, warn_others
+from fla.ops.core.composed_checks import allocate_tokens, checked, save_inputs
+from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.dispatch import run
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.segments import Sequences
 from fla.utils.checks import check_tensor
 from fla.utils.hardware import uses_kernels
-from fla.utils.kernel_op import KernelOp, allocate_like
 from fla.utils.precision import widen
 
 __all__ = ["RWKV6", "chunk_rwkv6", "fused_recurrent_rwkv6"]
@@ -101,8 +101,9 @@ def _differentiate(ctx: Any, do: Tensor) -> tuple[Tensor, ...]:
     return _SHIFT(do, saved[-1], 1), *_GRADIENTS(do, *saved, *ctx.settings)
 
 
-_SHIFT, _BONUS = KernelOp("bonus.shift", _allocate_shifted), KernelOp("bonus.forward", _allocate_output)
-_GRADIENTS = KernelOp("bonus.backward", _allocate_gradients)
+_SHIFT = KernelOp("bonus_shift", "families.rwkv6:shift", _allocate_shifted)
+_BONUS = KernelOp("bonus_forward", "families.rwkv6:forward", _allocate_output)
+_GRADIENTS = KernelOp("bonus_backward", "families.rwkv6:backward", _allocate_gradients)
 _SHIFT.register_autograd(lambda ctx, dy: (_SHIFT(dy, *ctx.saved_tensors, -ctx.settings[0]),), _save)
 _BONUS.register_autograd(_differentiate, _save)
 

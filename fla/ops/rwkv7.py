@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops._run import step
+from fla.ops.core.dispatch import step
+from fla.ops.core.recurrence import Recurrence
 from fla.ops.generalized_delta_rule import low_rank, run_low_rank
-from fla.ops.recurrence import Recurrence
 from fla.utils.checks import check_tensor
 
 __all__ = ["RWKV7", "chunk_rwkv7", "fused_mul_recurrent_rwkv7", "fused_recurrent_rwkv7"]

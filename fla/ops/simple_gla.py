@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops._arguments import Kind
-from fla.ops._composed import checked
-from fla.ops._run import run, step
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.arguments import Kind
+from fla.ops.core.composed_checks import checked
+from fla.ops.core.dispatch import run, step
+from fla.ops.core.recurrence import Recurrence
 from fla.utils.checks import check_tensor
 from fla.utils.precision import widen
 

@@ -5,8 +5,8 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops._blocks import Block, hide, product, rows_of
-from fla.ops._rows import RowFunction, checked_heads, run
+from fla.ops.softmax.blockwise import Block, hide, product, rows_of
+from fla.ops.softmax.varlen import RowFunction, checked_heads, run
 
 __all__ = ["naive_stickbreaking_attn", "parallel_stickbreaking_attn"]
 

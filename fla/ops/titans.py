@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fla.ops._arguments import autocast
-from fla.ops._online import InnerNorm, Momentum, check_qkv, scan, state_or_zeros
+from fla.ops.core.arguments import autocast
+from fla.ops.core.test_time_training import InnerNorm, Momentum, check_qkv, scan, state_or_zeros
 from fla.utils.checks import check_tensor
 
 __all__ = ["chunk_titans_linear"]

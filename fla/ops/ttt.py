@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops._arguments import autocast
-from fla.ops._online import InnerNorm, check_qkv, scan, state_or_zeros
+from fla.ops.core.arguments import autocast
+from fla.ops.core.test_time_training import InnerNorm, check_qkv, scan, state_or_zeros
 from fla.utils.checks import check_offsets, check_tensor
 
 __all__ = ["chunk_ttt_linear", "fused_chunk_ttt_linear"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from fla.models.causal_lm import CausalLM
+from fla.models.base.causal_lm import CausalLM
 from fla.serving.prompts import Prompts
 from fla.serving.request import FinishReason, Request, Result, Update
 from fla.serving.runner import Outputs, Record, Runner

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from fla.models.capture import capture
-from fla.serving.sampling import upload
+from fla.models.base.capture import capture
+from fla.serving.sampler import upload
 
 GRAPH_DEVICES = {"cuda"}
 _KEPT_GRAPHS = 64

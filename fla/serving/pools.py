@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fla.serving.pages import Capacity
 from fla.state.layer_cache import FLALayer
-from fla.state.nested import map_tensors, tensors_in
+from fla.utils.tree import map_tensors, tensors_in
 
 RINGS = "attn_state"
 _DEFAULT_SNAPSHOTS, _DEFAULT_TOKENS, _DEFAULT_HOST_BYTES = 256, 2**20, 2**32

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fla.models.causal_lm import CausalLM
-from fla.models.decoder import Flow
-from fla.models.fingerprint import fingerprint
-from fla.serving.adapters import Adapters
+from fla.models.base.causal_lm import CausalLM
+from fla.models.base.decoder import Flow
+from fla.models.base.fingerprint import fingerprint
 from fla.serving.graphs import Graphs, bucket, to_device
+from fla.serving.lora import Adapters
 from fla.serving.pages import SPARE_PAGE
 from fla.serving.pools import Layout, Pools
 from fla.serving.request import Span
-from fla.serving.sampling import log_probabilities, sample
+from fla.serving.sampler import log_probabilities, sample
 from fla.serving.scheduler import MOST_PROMPTS, Plan
 from fla.serving.states import PooledStates
 from fla.state.batch import Batch
-from fla.state.nested import map_tensors
 from fla.state.store import StateStore
+from fla.utils.tree import map_tensors
 
 _LEAST_ROWS, _LEAST_TOKENS, _LEAST_HISTORY = 8, 128, 256  # of a graph
 _SCORED_AT_ONCE = 512  # positions of a prompt, whose logits would not fit together

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fla.ops._rows import Tensors, each
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.softmax.varlen import Tensors, each
 from fla.serving.pages import SPARE_PAGE
 from fla.serving.pools import RINGS, Pools
 from fla.state.batch import Batch
+from fla.state.eager import LayerState
 from fla.state.layer_cache import FLALayer
-from fla.state.layer_state import LayerState
 from fla.state.static import InPlaceState, lacks_kernel
 
 

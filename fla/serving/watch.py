@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fla.models.causal_lm import CausalLM
-from fla.utils.signatures import original
+from fla._compat.signatures import original
+from fla.models.base.causal_lm import CausalLM
 
 
 def check_model(model: Any) -> None:

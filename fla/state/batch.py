@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.state.nested import map_tensors
 from fla.utils.checks import INTEGERS, MASKS, check_offset_values, check_offsets, check_tensor
+from fla.utils.tree import map_tensors
 
 # What transformers' collators and tokenizers send beside the boundaries. None of it adds information.
 _REDUNDANT = ("cu_seq_lens_k", "max_length_q", "max_length_k", "max_seqlen", "cache_position", "token_type_ids")

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fla.state import transfer
-from fla.state.nested import map_tensors, tensors_in
+from fla.state import offload as transfer
+from fla.utils.tree import map_tensors, tensors_in
 
 KEYS = ("recurrent_state", "attn_state", "conv_state", "ffn_state")
 _SPARE_STEPS = 16

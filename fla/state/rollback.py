@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 
 from fla.state.batch import Batch
+from fla.state.eager import LayerState
 from fla.state.layer_cache import FLALayer
-from fla.state.layer_state import LayerState
-from fla.state.nested import map_tensors
+from fla.utils.tree import map_tensors
 
 
 def roll_back(layer: FLALayer, length: int) -> None:

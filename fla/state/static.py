@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.ops._registered import on_kernels
-from fla.ops._sdpa import attend_visible
-from fla.ops.recurrence import Recurrence
+from fla.ops.core.library import on_kernels
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.softmax.sdpa import attend_visible
 from fla.state.batch import Batch
+from fla.state.eager import LayerState
 from fla.state.layer_cache import KEYS, FLALayer
-from fla.state.layer_state import LayerState
-from fla.state.nested import map_tensors, tensors_in
+from fla.utils.tree import map_tensors, tensors_in
 
 _SMALLEST_RING = 256
 

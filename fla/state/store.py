@@ -8,13 +8,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fla.state import transfer
+from fla.state import offload as transfer
 from fla.state.batch import Batch
+from fla.state.eager import Call, LayerState
 from fla.state.layer_cache import FLALayer
-from fla.state.layer_state import Call, LayerState
-from fla.state.nested import map_tensors, tensors_in
 from fla.state.rollback import roll_back
 from fla.utils.checks import INTEGERS, check_tensor
+from fla.utils.tree import map_tensors, tensors_in
 
 
 class Borrower(Protocol):

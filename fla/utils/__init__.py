@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from fla import _catalog, _imports
+from fla import _catalog
+from fla._compat.lazy import make_lazy
 
 if TYPE_CHECKING:
     from fla.utils.memo import *  # noqa: F403
 
-_imports.make_lazy(__name__, _catalog.UTILS)
+make_lazy(__name__, _catalog.UTILS)

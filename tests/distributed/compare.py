@@ -8,8 +8,8 @@ import torch.distributed as dist
 from fla import layers
 from fla.distributed import parallelize
 from tests.distributed.ranks import mesh_of
-from tests.support import assert_near
-from tests.zoo.case import VOCABULARY, Case
+from tests.models.case import VOCABULARY, Case
+from tests.support.compare import assert_near
 
 # On four ranks the second document covers a whole rank and both its neighbours' borders; 23 divides by nothing.
 BOUNDS = [0, 3, 20, 21, 23]

@@ -18,7 +18,7 @@ from fla.models import GatedDeltaNetForCausalLM
 from tests.distributed.compare import MOE, build
 from tests.distributed.ranks import mesh_of, on_ranks
 from tests.models.test_loading import assert_fresh, wide_config
-from tests.support import assert_near
+from tests.support.compare import assert_near
 
 
 def whole_weights(model):

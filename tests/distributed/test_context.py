@@ -14,7 +14,7 @@ from fla.ops.cp.comm import conv_cp_send_recv_bwd, conv_cp_send_recv_fwd
 from fla.ops.cp.context import build_cp_context
 from fla.ops.gdn2 import chunk_gdn2
 from tests.distributed.ranks import on_ranks
-from tests.support import assert_near
+from tests.support.compare import assert_near
 
 # For four ranks: one document; borders crossed once; none crossed; and one that starts at a border, with an empty one.
 LAYOUTS = [[0, 8], [0, 3, 5, 8], [0, 2, 4, 6, 8], [0, 2, 2, 7, 8]]

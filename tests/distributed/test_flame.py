@@ -16,8 +16,8 @@ from fla.modules.parallel import PrepareModuleWeight
 from fla.ops.utils import prepare_position_ids, prepare_sequence_ids
 from tests.distributed.compare import batch_of, whole_loss
 from tests.distributed.ranks import mesh_of, on_ranks
-from tests.support import assert_near
-from tests.zoo.case import Case
+from tests.models.case import Case
+from tests.support.compare import assert_near
 
 NAMES = "attn_norm mlp_norm attn.q_proj attn.k_proj attn.v_proj attn.o_proj"
 NAMES += " mlp.gate_proj mlp.up_proj mlp.down_proj mlp.swiglu_linear"

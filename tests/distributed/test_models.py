@@ -10,8 +10,8 @@ from fla.distributed import parallelize
 from fla.modules.moe import expert_loads, update_correction_bias
 from tests.distributed.compare import FULL, MOE, batch_of, build, compare, whole_loss
 from tests.distributed.ranks import mesh_of, on_ranks
-from tests.support import assert_near
-from tests.zoo.case import HYBRID
+from tests.models.case import HYBRID
+from tests.support.compare import assert_near
 
 BALANCED = {"moe": MOE | {"aux_loss_scale": 0.5}}
 GROUPS = {"n_groups": 2, "use_bias": True, "D_has_hdim": True}

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from evals import inputs, needle, perplexity, results
 from examples.user_input import byte_tokenizer, load_checkpoint
 from fla.models import MambaConfig, MambaForCausalLM
-from fla.state.nested import tensors_in
+from fla.utils.tree import tensors_in
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["Füße und naïve λ\u2028 on one line.", "A second document,\nwhich is rather longer than the first one is."]

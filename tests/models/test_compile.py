@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from benchmarks.meters import peak_mib
-from fla.models.loss import TokenLoss
-from tests.models.tiny import EXACT, left_mask, tiny_model, tokens, uncached
-from tests.support import assert_near
+from fla.models.base.loss import TokenLoss
+from tests.support.compare import assert_near
+from tests.support.tiny_models import EXACT, left_mask, tiny_model, tokens, uncached
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 WINDOWED = {"attn": {"layers": [1], "num_heads": 4, "num_kv_heads": 2, "window_size": 8}}

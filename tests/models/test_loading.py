@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM, GatedDeltaNetModel
 from fla.models.utils import Cache
-from tests.models.tiny import VARIANTS, tiny_config, tiny_model, tokens, uncached
+from tests.support.tiny_models import VARIANTS, tiny_config, tiny_model, tokens, uncached
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import fla
-from tests.models.tiny import uncached
+from tests.models.case import Case
 from tests.package.support import run_python
-from tests.zoo.case import Case
+from tests.support.tiny_models import uncached
 
 
 def fuse_gate_and_up(weights):
@@ -154,7 +154,7 @@ def test_a_new_model_cannot_take_a_type_of_transformers():
         model_type = "llama"
 
     with pytest.raises(ValueError, match="llama"):
-        fla.models.registry.register(type("Model", (), {"config_class": Config}))
+        fla.models.base.registry.register(type("Model", (), {"config_class": Config}))
 
 
 def test_shared_types_load_as_their_makers_meant(tmp_path):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from fla.modules import FusedLinearCrossEntropyLoss
-from tests.models.tiny import EXACT, VOCABULARY, left_mask, tiny_model, tokens, uncached
-from tests.support import assert_near
+from tests.support.compare import assert_near
+from tests.support.tiny_models import EXACT, VOCABULARY, left_mask, tiny_model, tokens, uncached
 
 UNFUSED = {"fuse_cross_entropy": False}
 

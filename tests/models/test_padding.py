@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fla.models.utils import Cache
-from tests.models.tiny import left_mask, tiny_model, tokens, uncached
-from tests.support import assert_near
+from tests.support.compare import assert_near
+from tests.support.tiny_models import left_mask, tiny_model, tokens, uncached
 
 EXACT = 1e-11  # in float64, where even a faint leak between sequences shows
 BOUNDS = [0, 5, 14, 20]

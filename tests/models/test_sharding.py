@@ -6,8 +6,8 @@ from torch.distributed.fsdp import fully_shard
 
 from fla.models import GatedDeltaNetForCausalLM
 from tests.models.test_loading import assert_fresh, wide_config
-from tests.models.tiny import left_mask, tokens
-from tests.support import assert_near
+from tests.support.compare import assert_near
+from tests.support.tiny_models import left_mask, tokens
 
 
 def initialise_and_train(rank, meeting_file):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import HALF, assert_near
+from tests.support.compare import HALF, assert_near
 
 # Twice the error of rounding one exact result; for float32, that of a few operations.
 TOLERANCES = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}

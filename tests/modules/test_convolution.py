@@ -6,7 +6,7 @@ import torch
 
 from fla.modules.convolution import ShortConvolution, causal_conv1d, causal_conv1d_update
 from tests.modules.support import TOLERANCES, assert_matches, assert_same_bits, each_dtype, evaluate, random
-from tests.support import HALF, assert_near
+from tests.support.compare import HALF, assert_near
 
 
 def token_loop(x, weight, bias=None, residual=None, initial_state=None, activation="silu", bounds=None):

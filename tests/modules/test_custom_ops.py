@@ -9,7 +9,7 @@ from fla.modules.activations import swiglu
 from fla.modules.convolution import causal_conv1d, causal_conv1d_update
 from fla.modules.norm import rms_norm, rms_norm_gated
 from tests.modules.support import TOLERANCES, evaluate, random
-from tests.support import assert_near
+from tests.support.compare import assert_near
 
 
 def block(x, taps, weight, state=None, offsets=None):

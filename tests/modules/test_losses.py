@@ -10,7 +10,7 @@ from fla.modules import FusedCrossEntropyLoss, FusedKLDivLoss, FusedLinearCrossE
 from fla.modules.fused_cross_entropy import cross_entropy_loss
 from fla.modules.fused_linear_cross_entropy import token_log_probs
 from tests.modules.support import TOLERANCES, assert_matches, each_dtype, evaluate, random
-from tests.support import HALF, assert_near, relative_error
+from tests.support.compare import HALF, assert_near, relative_error
 
 EVERYTHING = {"label_smoothing": 0.2, "logit_scale": 0.7, "logit_softcapping": 3.0, "lse_square_scale": 0.05}
 

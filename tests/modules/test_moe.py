@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fla.modules.moe import MoE, expert_loads, update_correction_bias
-from tests.support import HALF, assert_near
+from tests.support.compare import HALF, assert_near
 
 OPTIONS = {
     "plain": {},
@@ -135,7 +135,7 @@ def test_a_cuda_graph_follows_new_routes_and_gives_the_same_bits(tokens):
 
 
 def workload():
-    """Every kernel, for `tests.ahead_of_time`."""
+    """Every kernel, for `tests.support.ahead_of_time`."""
     for dtype in (torch.bfloat16, torch.float32):
         for tokens in (1, 256):
             MoE(2048, 16, 8, 64).to(dtype)(torch.randn(tokens, 2048, dtype=dtype, requires_grad=True))[

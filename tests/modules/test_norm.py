@@ -5,7 +5,7 @@ import torch
 
 from fla.modules.norm import FusedRMSNormGated, FusedRMSNormSwishGate, RMSNorm, rms_norm, rms_norm_gated
 from tests.modules.support import TOLERANCES, assert_matches, assert_same_bits, each_dtype, evaluate, random
-from tests.support import HALF, assert_near
+from tests.support.compare import HALF, assert_near
 
 
 def formula(x, g=None, weight=None, bias=None, residual=None, eps=1e-5, activation="swish", prenorm=False):

@@ -9,7 +9,7 @@ from fla.modules.activations import swiglu
 from fla.modules.convolution import causal_conv1d, causal_conv1d_update
 from fla.modules.norm import rms_norm, rms_norm_gated
 from tests.modules.support import TOLERANCES, evaluate
-from tests.support import assert_near
+from tests.support.compare import assert_near
 
 pytestmark = pytest.mark.gpu
 random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)

@@ -12,7 +12,7 @@ from fla.modules.layernorm_gated import layernorm_fn
 from fla.modules.norm import group_norm
 from fla.modules.rotary import rotate_complex, rotate_pairs
 from tests.modules.support import assert_matches, each_dtype, random
-from tests.support import assert_near
+from tests.support.compare import assert_near
 
 
 def tensors(device, dtype=torch.float32, **shapes):

@@ -5,9 +5,22 @@ import sys
 
 from tests.package.support import ROOT
 
-NAME_FILES = ["__init__", "_catalog", "_imports"]
-ORDER = [*NAME_FILES, "utils", "kernels", "ops", "state", "modules", "layers", "models", "serving", "distributed"]
-HOMES = {"triton": {"kernels"}, "transformers": {"models"}}
+NAME_FILES = ["__init__", "_catalog"]
+ORDER = [
+    *NAME_FILES,
+    "_compat",
+    "utils",
+    "kernels",
+    "ops",
+    "state",
+    "modules",
+    "layers",
+    "runtime",
+    "models",
+    "interop",
+]
+ORDER += ["interop", "serving", "distributed"]
+HOMES = {"triton": {"kernels"}, "transformers": {"models", "interop"}}
 
 
 def imports():

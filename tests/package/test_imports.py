@@ -2,6 +2,7 @@ import ast
 import importlib
 import pickle
 import pkgutil
+from importlib import import_module
 
 import pytest
 
@@ -19,7 +20,8 @@ def test_import_fla_loads_three_files_and_the_standard_library():
         import fla
         print(*sorted(name for name in set(sys.modules) - before if name.split(".")[0] not in sys.stdlib_module_names))
     """)
-    assert loaded == "fla fla._catalog fla._imports"
+    hooks = [f"fla._compat.{name}" for name in ("aliases", "hf_auto", "lazy", "mixed_install")]
+    assert loaded.split() == ["fla", "fla._catalog", "fla._compat", *hooks]
 
 
 def test_ops_modules_and_layers_load_neither_transformers_nor_kernels():
@@ -29,7 +31,9 @@ def test_ops_modules_and_layers_load_neither_transformers_nor_kernels():
         assert not any(name.startswith(("fla.modules", "fla.layers")) for name in sys.modules)
         from fla.modules import *
         from fla.layers import *
-        assert not {"transformers", "fla.models", "fla.kernels"} & set(sys.modules)
+        assert not {"transformers", "fla.models"} & set(sys.modules)
+        free_of_triton = {"fla.kernels.args", "fla.kernels.families", "fla.kernels.families.support"}
+        assert {name for name in sys.modules if name.startswith("fla.kernels.")} == free_of_triton
     """)
 
 
@@ -114,7 +118,7 @@ def test_type_checkers_see_what_the_catalog_lists(folder):
     tree = ast.parse((ROOT / "fla" / folder / "__init__.py").read_text())
     mirrored = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     for file, names in TABLES[folder].items():
-        module = getattr(package, file)
+        module = import_module(f"fla.{folder}.{file}")
         assert module.__name__ in mirrored
         assert set(names) <= set(getattr(module, "__all__", vars(module))) & set(dir(package))
         assert all(getattr(package, name) is getattr(module, name) for name in names)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.package.support import ROOT, USE_A_MODEL, run_python
 
-SOURCES = ["fla", "_fla_guard.py", "_fla_guard.pth", "pyproject.toml", "README.md", "LICENSE"]
+SOURCES = ["fla", "pyproject.toml", "README.md", "LICENSE"]
 
 
 def call(*command, cwd=None):
@@ -27,7 +27,7 @@ def install(requirement, site):
 
 
 def run_installed(code, site, **options):
-    """As if `site` were site-packages: first on the path, with its .pth files read."""
+    """As if `site` were site-packages: first on the path."""
     start = f"import site; site.addsitedir({str(site)!r})\n"
     return run_python(start + code, cwd=site.parent, path=site, **options)
 
@@ -60,7 +60,7 @@ def assert_works(site):
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel, source):
     files = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     package = {file.relative_to(source).as_posix() for file in (source / "fla").rglob("*") if file.is_file()}
-    assert files == package | {"_fla_guard.py", "_fla_guard.pth"}
+    assert files == package
 
 
 def test_the_wheel_runs_outside_the_checkout(wheel, tmp_path):
@@ -91,8 +91,10 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("other", OTHERS)
-@pytest.mark.parametrize("ours_last", [False, True])
+# fla-core on top replaces `fla/__init__.py`, so no code of ours runs.
+@pytest.mark.parametrize(
+    ("other", "ours_last"), [("fla-core", True), ("flash-linear-attention", True), ("flash-linear-attention", False)]
+)
 def test_a_mixed_install_is_refused(wheel, tmp_path, other, ours_last):
     site = tmp_path / "site"
     steps = [lambda: write_other_library(site, other, OTHERS[other]), lambda: zipfile.ZipFile(wheel).extractall(site)]
@@ -102,12 +104,6 @@ def test_a_mixed_install_is_refused(wheel, tmp_path, other, ours_last):
     assert error.startswith("ImportError") and other in error and "pip uninstall" in error
     # transformers asks this as it starts, and must not fail for it.
     assert run_installed("from importlib.util import find_spec; print(find_spec('fla').name)", site) == "fla"
-
-
-def test_what_uninstalling_the_other_library_leaves_is_refused(wheel, tmp_path):
-    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    (tmp_path / "site/fla/__init__.py").unlink()
-    assert "overwritten or removed" in run_installed("import fla", tmp_path / "site", fails=True)
 
 
 def test_the_two_libraries_may_live_in_separate_folders(wheel, tmp_path):

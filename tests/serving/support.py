@@ -3,7 +3,7 @@ import random
 import torch
 
 from fla.serving import graphs
-from tests.zoo.case import VOCABULARY, Case
+from tests.models.case import VOCABULARY, Case
 
 FULL = {"attn": {"layers": [1], "num_heads": 4, "num_kv_heads": 2}}
 MOE = {"num_experts": 8, "top_k": 3, "intermediate_size": 16, "shared_size": 16}

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fla.serving import Engine
+from tests.models.case import Case, table
 from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, draw, greedy, pretend_graphs, tokens
 from tests.serving.test_models import each
-from tests.zoo.case import Case, table
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -11,12 +11,12 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from fla.serving import Engine, Options, QueueFull
 from fla.serving import engine as engine_file
 from fla.serving.request import Request, Span
-from fla.serving.sampling import sample
-from tests.models.test_docs import run_page
+from fla.serving.sampler import sample
+from tests.docs.test_samples import run_page
+from tests.models.case import Case
 from tests.serving.support import HYBRID, RECURRENT, SMALL, drain, draw, greedy, pretend_graphs, tokens
 from tests.serving.test_stress import tiny_engine
-from tests.support import assert_near
-from tests.zoo.case import Case
+from tests.support.compare import assert_near
 
 DEVICES = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

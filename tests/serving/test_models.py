@@ -7,9 +7,9 @@ import torch
 
 import fla
 from fla.serving import Engine
+from tests.models import case as zoo
 from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, draw, greedy, pretend_graphs, tokens
-from tests.support import assert_near
-from tests.zoo import case as zoo
+from tests.support.compare import assert_near
 
 WINDOWED = replace(RECURRENT, variant="window", changes=zoo.HYBRID)
 CASES = [*zoo.table(), HYBRID, WINDOWED, MOE_HYBRID]

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 import pytest
 
 from fla.serving import Engine, QueueFull
+from tests.models.case import Case
 from tests.serving.support import draw, greedy, pretend_graphs
-from tests.zoo.case import Case
 
 LAYERS = [{"layers": [1], "num_heads": 4, "num_kv_heads": 2}, {"layers": [2], "num_heads": 4, "window_size": 6}]
 ALL_POOLS = Case("gated_deltanet", changes={"num_hidden_layers": 3, "attn": LAYERS})

@@ -1,0 +1,78 @@
+"""The import hook that serves other libraries' paths and our earlier ones. Standard library only."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from fla._catalog import ALIASES, AUTOGRAD_CLASSES
+from fla._compat.hf_auto import offer_models
+from fla._compat.lazy import Package
+
+AUTO_CONFIG = "transformers.models.auto.configuration_auto"
+ALIAS_PARENTS = {alias.rpartition(".")[0] for alias in ALIASES}
+
+
+def install() -> None:
+    if not any(isinstance(finder, Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, Finder())
+    if AUTO_CONFIG in sys.modules:
+        offer_models(sys.modules[AUTO_CONFIG])
+
+
+class Alias(Package):
+    """Reads its attributes from the real file, so that nothing runs twice and classes keep their identity."""
+
+    def __getattr__(self, name: str) -> Any:
+        if f"{self.__name__}.{name}" in AUTOGRAD_CLASSES:
+            file, op = AUTOGRAD_CLASSES[f"{self.__name__}.{name}"]
+            return getattr(import_module(file), op).function
+        real = vars(import_module(ALIASES[self.__name__]))
+        return real[name] if name in real and name != "__file__" else super().__getattr__(name)
+
+    def __dir__(self) -> list[str]:
+        return dir(import_module(ALIASES[self.__name__]))
+
+
+class Finder:
+    """Serves the aliases, and sees transformers' Auto classes arrive."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name in ALIASES:
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        if name != AUTO_CONFIG and name not in ALIAS_PARENTS:
+            return None
+        # The finders behind this one may be hooks of other libraries that wait for the same module.
+        behind = sys.meta_path[sys.meta_path.index(self) + 1 :] if self in sys.meta_path else [PathFinder]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in behind)), None)
+        if spec is not None and (name == AUTO_CONFIG or spec.submodule_search_locations is None):
+            spec.loader = ThenLoader(spec.loader, offer_models if name == AUTO_CONFIG else adopt_aliases)  # type: ignore[assignment]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return Alias(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        import_module(ALIASES[module.__name__])
+
+
+class ThenLoader:
+    """Loads a module as `loader` would, then passes it to `then`."""
+
+    def __init__(self, loader: Any, then: Any) -> None:
+        self.loader, self.then = loader, then
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self.loader.exec_module(module)
+        self.then(module)
+
+
+def adopt_aliases(module: ModuleType) -> None:
+    """Python looks for `a.b` only if `a` has a path, so a plain file gets an empty one."""
+    module.__path__ = []
+    module.__class__ = Package

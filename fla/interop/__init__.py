@@ -1,0 +1,1 @@
+"""Working with transformers' own model classes."""

@@ -1,0 +1,1 @@
+"""Converts transformers' models to ours."""

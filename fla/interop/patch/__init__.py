@@ -1,0 +1,1 @@
+"""Puts our kernels into a model of transformers, in place."""

@@ -1,1 +1,0 @@
-"""The chunked recurrence, forward and backward. docs/kernels.md derives it and names its symbols."""

@@ -1,0 +1,1 @@
+"""Kernels that serve one family of ops, or a few."""

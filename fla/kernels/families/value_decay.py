@@ -1,0 +1,71 @@
+"""Reads a state that decays by key channel from its other side: S q, where the chunked kernels give S^T q."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fla.kernels.args import Inputs, Options
+from fla.kernels.common.launch import ceil_div, launch
+from fla.kernels.common.varlen import locate_chunk
+from fla.kernels.recurrence.passes import Run, _crop, _fit
+from fla.kernels.recurrence.portable import channel_decay, tiles
+from fla.kernels.recurrence.portable.gradients import load_errors
+from fla.kernels.recurrence.portable.tiles import load_factor, load_rows, load_tokens, product, store_tokens
+
+SETTINGS = ("H", "K", "V", "CHUNK", "BK", "BV", "PRECISION", "num_stages")
+
+
+@triton.jit(do_not_specialize=["sequences", "length"])
+def read_columns(
+    q, k, v, g, states, errors, factors, spans, offsets, o, scale, sequences, length,
+    H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
+    BV: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """BK channels of one chunk's output. Here q is as wide as v, and o as k."""
+    PARTS: tl.constexpr = (K + BK - 1) // BK
+    column, cell = tl.program_id(0) % PARTS * BK, tl.program_id(0) // PARTS
+    _, start, _, tokens = locate_chunk(offsets, cell // H, sequences, length, CHUNK)
+    if tokens <= 0:
+        return
+    head, cell = start * H + cell % H, cell.to(tl.int64)
+    out = tl.zeros([CHUNK, BK], tl.float32)
+    reads = tl.zeros([CHUNK, CHUNK], tl.float32)
+    for row in range(0, V, BV):
+        queries = load_tokens(q + head * V, tokens, row, H, V, CHUNK, BV)
+        out = product(queries, load_rows(states + column, cell, row, ROWS, COLUMNS, BV, BK), out, PRECISION)
+        written = load_errors(v + head * V, errors, cell, tokens, row, H, V, CHUNK, BV, ROWS)
+        reads = product(queries, tl.trans(written), reads, PRECISION)
+    rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    reads = tl.where(rows >= columns, reads * load_factor(factors, cell, tiles.BETA, CHUNK)[None, :], 0)
+    reads = reads.to(states.dtype.element_ty)
+    keys = load_tokens(k + head * K, tokens, column, H, K, CHUNK, BK)
+    steps = channel_decay.load_gate(g + head * K, None, None, 0, tokens, column, 0.0, H, K, CHUNK, BK, "given")[0]
+    exponent = channel_decay.exponents(spans, channel_decay.SO_FAR, steps, PRECISION)
+    later, earlier = channel_decay.facing(exponent)
+    within = later * product(tl.where(rows > columns, reads, 0), keys * earlier, None, PRECISION)
+    out = product(tl.where(rows == columns, reads, 0), keys, out * tl.exp2(exponent), PRECISION)
+    # Each element chooses for itself, so that no later token changes its rounding.
+    pending = ~channel_decay.fits(exponent, PRECISION)
+    out += tl.where(pending, 0, within)
+    if tl.max(pending.to(tl.int32)) > 0:
+        for bit in range(4 + CHUNK // 32):
+            decay = channel_decay.decay_over(spans, channel_decay.FIRST_LEVEL + bit, steps, PRECISION)
+            level = tl.where(channel_decay.level_pairs(rows, columns, bit), reads, 0)
+            out += tl.where(pending, decay * product(level, keys * decay, None, PRECISION), 0)
+    store_tokens(o + head * K, out * scale, tokens, column, H, K)
+
+
+def forward(q: Tensor, x: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    """Returns the output and the final state."""
+    run = Run(x, options)
+    plan, tiling, k, v, last = run.plan, run.plan.tiling, run.x.k, run.x.v, run.new_state()
+    run.prepare(None)
+    states, errors = run.rebuild(last)
+    o = k.new_empty(k.shape) if x.offsets is None else k.new_zeros(k.shape)
+    settings = {name: (tiling.sizes | tiling.keys)[name] for name in SETTINGS}
+    launch(
+        read_columns, plan.cells * ceil_div(settings["K"], settings["BK"]), _fit(q, v.shape), k, v, run.x.g, states,
+        errors, run.factors, run.spans[0], run.x.offsets, o, options.scale, plan.sequences, plan.length,
+        **settings, ROWS=tiling.rows, COLUMNS=tiling.scan["BK"],
+    )  # fmt: skip
+    return _crop(o, x.k.shape), _crop(last, x.state_shape(options.v_first))

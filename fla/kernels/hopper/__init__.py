@@ -1,1 +1,0 @@
-"""The chunked kernels again in Gluon, fused, for Hopper cards and heads of 128. They keep the same workspaces."""

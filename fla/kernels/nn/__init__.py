@@ -1,0 +1,1 @@
+"""Kernels of norms, convolutions, activations, losses and experts."""

@@ -1,0 +1,71 @@
+"""A chunk's table of factors, as `chunked/tiles.py` lists them."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fla.kernels.common.gates import LOG2_E, NORM_EPS, log_decay, write_strength
+from fla.kernels.recurrence.hopper.tiles import CHUNK, PLAIN, SIZE, indices, widen
+from fla.kernels.recurrence.portable import tiles
+
+TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # every warp has them all
+TABLE = gl.constexpr(gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
+HALF_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))
+
+
+@gluon.jit
+def add(a, b):
+    return a + b
+
+
+@gluon.jit
+def load_gates(gates, start, tokens, head, HV: gl.constexpr):
+    """g and beta. They pass by the first cache, which is small and holds the spilled registers."""
+    token, first = gl.arange(0, CHUNK, TOKENS), start.to(gl.int64) * HV + head
+    at, real = first + token * HV, token < tokens
+    return [0.0 if x is None else gl.load(x + at, real, 0, cache_modifier=".cg") for x in gates[:2]]
+
+
+@gluon.jit
+def activate_gates(gates, raw, tokens, head, GATE: gl.constexpr, BETA_RANGE: gl.constexpr):
+    """Returns G, its last entry, and beta."""
+    token = gl.arange(0, CHUNK, TOKENS)
+    total, last, strength = gl.zeros([CHUNK], gl.float32, TOKENS), 0.0, 1.0
+    if gates[0] is not None:
+        steps = log_decay(raw[0], gates[2], gates[3], head, head, gates[4], GATE)[0]
+        total = gl.associative_scan(gl.where(token < tokens, steps * LOG2_E, 0.0), 0, add)
+        last = gl.sum(gl.where(token == CHUNK - 1, total, 0.0), 0)
+    if gates[1] is not None:
+        strength = write_strength(raw[1], BETA_RANGE)[0]
+    return total, last, gl.where(token < tokens, strength, 0.0)
+
+
+@gluon.jit
+def inverse_lengths(tile):
+    total = gl.zeros([CHUNK], gl.float32, gl.SliceLayout(1, HALF_ROWS))
+    for column in gl.static_range(0, SIZE, 64):
+        rows = widen(tile.slice(column, 64, 1).load(HALF_ROWS))
+        total += gl.sum(rows * rows, 1)
+    return gl.convert_layout(gl.rsqrt(total + NORM_EPS), TOKENS)
+
+
+@gluon.jit
+def new_table(STAGES: gl.constexpr):
+    return gl.allocate_shared_memory(gl.float32, [STAGES, tiles.FACTORS, CHUNK], PLAIN)
+
+
+@gluon.jit
+def write_factors(queries, keys, gates, scale, table, saved, saved_rows, NORMALIZE: gl.constexpr):
+    """Fills `table`, and the first `saved_rows` of `saved`."""
+    total, last, strength = gates
+    query_norm = gl.full([CHUNK], 1, gl.float32, TOKENS)
+    key_norm = query_norm
+    if NORMALIZE:
+        query_norm, key_norm = inverse_lengths(queries), inverse_lengths(keys)
+    so_far, to_come = gl.exp2(total), gl.exp2(last - total)
+    rows = total, strength, query_norm, key_norm, scale * query_norm * so_far, -key_norm * so_far, key_norm * to_come
+    row, token = indices(tiles.FACTORS, CHUNK, TABLE)
+    factors = gl.zeros([tiles.FACTORS, CHUNK], gl.float32, TABLE) + gl.exp2(last)
+    for index in gl.static_range(tiles.CARRY):
+        factors = gl.where(row == index, gl.convert_layout(rows[index], gl.SliceLayout(0, TABLE))[None, :], factors)
+    table.store(factors)
+    gl.store(saved + row * tiles.PITCH + token, factors, row < saved_rows)

@@ -1,0 +1,173 @@
+"""The delta rule's forward pass in one kernel. Groups of four warps hand each chunk down a line:
+
+`feed` loads it and works out its factors, `prepare` solves it, and two of `scan` carry 64 values of the state
+each. A stage of shared memory belongs to one chunk from its load until the scans are done with it.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from fla.kernels.recurrence.hopper.factors import activate_gates, load_gates, new_table, write_factors
+from fla.kernels.recurrence.hopper.state_io import clear_unused, load_state, locate, store_state
+from fla.kernels.recurrence.hopper.tiles import (
+    CHUNK,
+    NARROW,
+    SIZE,
+    TILE,
+    WIDE,
+    add_product,
+    by_column,
+    carry,
+    factor_table,
+    finish,
+    flipped,
+    narrow,
+    new_squares,
+    operand,
+    square,
+    start_product,
+    widen,
+)
+from fla.kernels.recurrence.hopper.tma import (
+    SQUARE_BYTES,
+    arrive,
+    expecting,
+    fetch_head,
+    new_barriers,
+    publish,
+    send_tokens,
+    sync,
+    wait_for,
+)
+from fla.kernels.recurrence.hopper.wy_solve import new_blocks, raw_pairs, solve, weigh_pairs
+from fla.kernels.recurrence.portable import tiles
+
+STAGES = gl.constexpr(3)
+SLOTS = gl.constexpr(2)  # of pair matrices
+LOADED = gl.constexpr(0)  # the barriers of a stage: q and k are there
+VALUES = gl.constexpr(1)
+FACTORED = gl.constexpr(2)
+SOLVED = gl.constexpr(3)
+FREE = gl.constexpr(4)
+
+
+@gluon.jit
+def stage_of(memory, chunk):
+    """q, k, v and the factors."""
+    return [stages.index(chunk % STAGES) for stages in memory[:4]]
+
+
+@gluon.jit
+def pairs_of(memory, chunk):
+    """W and P."""
+    return memory[4].index(chunk % SLOTS * 2), memory[4].index(chunk % SLOTS * 2 + 1)
+
+
+@gluon.jit
+def feed(
+    sources, gates, scale, save, place, memory, barriers, H: gl.constexpr, HV: gl.constexpr, NORMALIZE: gl.constexpr,
+    GATE: gl.constexpr, BETA_RANGE: gl.constexpr,
+):  # fmt: skip
+    q, k, v, factors = sources
+    head, start, tokens, slot = place
+    for chunk in range(gl.cdiv(tokens, CHUNK)):
+        token, left = start + chunk * CHUNK, tokens - chunk * CHUNK
+        queries, keys, values, table = stage_of(memory, chunk)
+        wait_for(barriers, FREE, chunk - STAGES)
+        loaded = expecting(barriers, LOADED, chunk, 4 * SQUARE_BYTES)
+        fetch_head(k, token, left, head // (HV // H), loaded, keys)
+        fetch_head(q, token, left, head // (HV // H), loaded, queries)
+        fetch_head(v, token, left, head, expecting(barriers, VALUES, chunk, 2 * SQUARE_BYTES), values)
+        decays = activate_gates(gates, load_gates(gates, token, left, head, HV), left, head, GATE, BETA_RANGE)
+        wait_for(barriers, LOADED, chunk)
+        saved = factors + ((slot + chunk).to(gl.int64) * HV + head) * (tiles.FACTORS * tiles.PITCH)
+        write_factors(queries, keys, decays, scale, table, saved, save * tiles.FACTORS, NORMALIZE)
+        sync()
+        arrive(barriers, FACTORED, chunk)
+
+
+@gluon.jit
+def prepare(pairs, scale, save, place, memory, scratch, barriers, HV: gl.constexpr):
+    head, _, tokens, slot = place
+    for chunk in range(gl.cdiv(tokens, CHUNK)):
+        queries, keys, _values, table = stage_of(memory, chunk)
+        solved, reads = pairs_of(memory, chunk)
+        wait_for(barriers, FACTORED, chunk)
+        wait_for(barriers, FREE, chunk - SLOTS)
+        solve(weigh_pairs(raw_pairs(queries, keys), table, scale, reads, True), table, scratch, solved)
+        tma.store_wait(0)  # frees the other slot
+        publish()
+        arrive(barriers, SOLVED, chunk)
+        if save != 0:
+            row = ((slot + chunk) * HV + head) * (2 * CHUNK)
+            tma.async_copy_shared_to_global(pairs, [row, 0], solved)
+            tma.async_copy_shared_to_global(pairs, [row + CHUNK, 0], reads)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def scan(o, ends, place, memory, outs, barriers, HALF: gl.constexpr, V_FIRST: gl.constexpr):
+    """As `scan_forward`."""
+    head, start, tokens, _ = place
+    state = load_state(ends, HALF, V_FIRST)
+    for chunk in range(gl.cdiv(tokens, CHUNK)):
+        queries, keys, values, factors = stage_of(memory, chunk)
+        solved, reads = pairs_of(memory, chunk)
+        table, entering = factor_table(factors), operand(state, NARROW)
+        wait_for(barriers, FACTORED, chunk)
+        state *= carry(table, WIDE)
+        error = start_product(entering, flipped(keys), NARROW)
+        wait_for(barriers, VALUES, chunk)
+        targets = flipped(square(values, HALF)).load(NARROW)
+        error = finish(error) * by_column(table, tiles.PROBE, NARROW) + widen(targets)
+        written = operand(error * by_column(table, tiles.BETA, NARROW), NARROW)
+        wait_for(barriers, SOLVED, chunk)
+        error = finish(add_product(written, flipped(solved), error)) * by_column(table, tiles.BETA, NARROW)
+        written, update = operand(error, NARROW), operand(error * by_column(table, tiles.WRITE, NARROW), WIDE)
+        state = finish(add_product(update, keys, state))
+        seen = start_product(entering, flipped(queries), NARROW)  # any sooner, there would be no registers for it
+        tma.store_wait(0)
+        sync()
+        seen = add_product(written, flipped(reads), finish(seen) * by_column(table, tiles.READ, NARROW))
+        flipped(outs.index(HALF)).store(narrow(finish(seen)))
+        publish()
+        arrive(barriers, FREE, chunk)
+        send_tokens(o, start + chunk * CHUNK, tokens - chunk * CHUNK, head * SIZE + 64 * HALF, outs.index(HALF))
+    store_state(ends, state, HALF, V_FIRST)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["sequences", "length", "has_first", "has_last", "save"])
+def fused_forward(
+    output, q, k, v, o, pairs, g, beta, A_log, dt_bias, offsets, factors, first_state, last_state, has_first, has_last,
+    scale, lower_bound, sequences, length, save, H: gl.constexpr, HV: gl.constexpr, NORMALIZE: gl.constexpr,
+    GATE: gl.constexpr, BETA_RANGE: gl.constexpr, V_FIRST: gl.constexpr,
+):  # fmt: skip
+    """Writes `output`, which `o` describes, and if `save`, the workspaces."""
+    head, sequence, _, start, tokens, slot = locate(offsets, sequences, length, 1, HV)
+    if offsets is not None:
+        clear_unused(output, offsets, sequences, length, HV * SIZE)
+    place, owner = (head, start, tokens, slot), sequence * HV + head
+    ends = first_state, owner, has_first != 0, last_state, owner, has_last != 0
+    memory = (
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),
+        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),
+        new_table(STAGES),
+        new_squares(2 * SLOTS),
+    )
+    outs, scratch = new_squares(2), (new_squares(1).index(0), new_squares(1).index(0), new_blocks())
+    barriers = [new_barriers(STAGES, arrivals) for arrivals in (1, 1, 1, 1, 2)]
+    publish()
+    sources, gates = (q, k, v, factors), (g, beta, A_log, dt_bias, lower_bound)
+    gl.warp_specialize(
+        [
+            (scan, (o, ends, place, memory, outs, barriers, 0, V_FIRST)),
+            (scan, (o, ends, place, memory, outs, barriers, 1, V_FIRST)),
+            (prepare, (pairs, scale, save, place, memory, scratch, barriers, HV)),
+            (feed, (sources, gates, scale, save, place, memory, barriers, H, HV, NORMALIZE, GATE, BETA_RANGE)),
+        ],
+        [4, 4, 4],
+        [176, 128, 32],
+    )

@@ -1,0 +1,57 @@
+"""`prepare_chunks` for the delta rule with keys of 128, where the forward pass cannot be one kernel."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from fla.kernels.common.varlen import locate_chunk
+from fla.kernels.recurrence.hopper.channel_decay import channel_pairs, read_steps
+from fla.kernels.recurrence.hopper.factors import activate_gates, load_gates, new_table, write_factors
+from fla.kernels.recurrence.hopper.state_io import LINE, clear_unused
+from fla.kernels.recurrence.hopper.tiles import CHUNK, SIZE, TILE, square
+from fla.kernels.recurrence.hopper.tma import SQUARE_BYTES, fetch_head, new_barriers, publish, sync
+from fla.kernels.recurrence.hopper.wy_solve import new_blocks, raw_pairs, solve, weigh_pairs
+from fla.kernels.recurrence.portable import tiles
+
+
+@gluon.jit(do_not_specialize=["sequences", "length"])
+def prepare_pairs(
+    factors, o, q, k, pairs, scaled, g, beta, A_log, dt_bias, offsets, scale, lower_bound, sequences, length,
+    H: gl.constexpr, HV: gl.constexpr, V: gl.constexpr, NORMALIZE: gl.constexpr, GATE: gl.constexpr,
+    BETA_RANGE: gl.constexpr,
+):  # fmt: skip
+    cell, head = gl.program_id(0), gl.program_id(0) % HV
+    if offsets is not None and o is not None:
+        clear_unused(o, offsets, sequences, length, HV * V)
+    _, start, _, tokens = locate_chunk(offsets, cell // HV, sequences, length, CHUNK, gl.arange(0, 128, LINE))
+    if tokens <= 0:
+        return
+    queries = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SIZE], TILE)
+    keys = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SIZE], TILE)
+    table, loaded = new_table(1).index(0), new_barriers(1, 1).index(0)
+    publish()
+    mbarrier.expect(loaded, 4 * SQUARE_BYTES)
+    fetch_head(q, start.to(gl.int32), tokens, head // (HV // H), loaded, queries)
+    fetch_head(k, start.to(gl.int32), tokens, head // (HV // H), loaded, keys)
+    gates = g if scaled is None else None, beta, A_log, dt_bias, lower_bound
+    raw, saved = load_gates(gates, start, tokens, head, HV), factors + cell.to(gl.int64) * (tiles.FACTORS * tiles.PITCH)
+    if scaled is not None:
+        steps = read_steps((g, beta, A_log, dt_bias, lower_bound), start, tokens, head, saved, HV, GATE)
+    decays = activate_gates(gates, raw, tokens, head, GATE, BETA_RANGE)
+    mbarrier.wait(loaded, 0)
+    SAVED_ROWS: gl.constexpr = tiles.FACTORS if scaled is None else tiles.READ
+    write_factors(queries, keys, decays, scale, table, saved, SAVED_ROWS, NORMALIZE)
+    publish()
+    if scaled is None:
+        products = raw_pairs(queries, keys)
+    else:
+        products = channel_pairs(queries, keys, steps, table, scale, scaled, cell)
+    sync()  # the results and the solver take the places of q and k
+    solved, reads = square(queries, 0), square(queries, 1)
+    overlaps = weigh_pairs(products, table, scale, reads, scaled is None)
+    solve(overlaps, table, (square(keys, 0), square(keys, 1), new_blocks()), solved)
+    publish()
+    tma.async_copy_shared_to_global(pairs, [2 * cell * CHUNK, 0], solved)
+    tma.async_copy_shared_to_global(pairs, [(2 * cell + 1) * CHUNK, 0], reads)
+    tma.store_wait(0)
+    mbarrier.invalidate(loaded)

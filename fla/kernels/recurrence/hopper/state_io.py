@@ -1,0 +1,50 @@
+"""What a program does before its first chunk and after its last."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fla.kernels.common.varlen import read_offset
+from fla.kernels.recurrence.hopper.tiles import CHUNK, NARROW, SIZE, WIDE, indices, opaque_zero
+from fla.kernels.recurrence.portable.scan import locate_segment
+
+LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+
+
+@gluon.jit
+def locate(offsets, sequences, length, segments, HEADS: gl.constexpr):
+    """As `locate_segment`, with a first token of 32 bits, which the copy engine takes."""
+    places = indices(64, 64, NARROW)
+    _, head, sequence, segment, start, tokens, slot = locate_segment(
+        offsets, sequences, length, segments, HEADS, 1, CHUNK, places
+    )
+    return head, sequence, segment, start.to(gl.int32), tokens, slot
+
+
+@gluon.jit
+def clear_unused(o, offsets, sequences, length, WIDTH: gl.constexpr):
+    """Zeroes the output of the tokens outside every packed sequence."""
+    first, end = read_offset(offsets, 0, length), read_offset(offsets, sequences, length)
+    end, columns = gl.maximum(first, end), gl.arange(0, 128, LINE)
+    for unused in range(gl.program_id(0), length - (end - first), gl.num_programs(0)):
+        token = gl.where(unused < first, unused, unused + end - first).to(gl.int64)
+        for column in range(0, WIDTH, 128):
+            gl.store(o + token * WIDTH + column + columns, 0.0, column + columns < WIDTH)
+
+
+@gluon.jit
+def state_pointers(base, index, row, V_FIRST: gl.constexpr):
+    """64 values, from `row` on, of a state as V x K."""
+    values, keys = indices(64, SIZE, WIDE)
+    within = (row + values) * SIZE + keys if V_FIRST else row + values + keys * SIZE
+    return base + index.to(gl.int64) * (SIZE * SIZE) + within
+
+
+@gluon.jit
+def load_state(ends, HALF: gl.constexpr, V_FIRST: gl.constexpr):
+    """`ends` holds the first states, this program's index in them and whether there are any; then so for the last."""
+    return gl.load(state_pointers(ends[0], ends[1], 64 * HALF, V_FIRST), ends[2], 0).to(gl.float32)
+
+
+@gluon.jit
+def store_state(ends, state, HALF: gl.constexpr, V_FIRST: gl.constexpr):
+    gl.store(state_pointers(ends[3], ends[4], 64 * HALF + opaque_zero(), V_FIRST), state, ends[5])

@@ -1,0 +1,126 @@
+"""Layouts, views of shared memory, and products, for a group of four warps."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from fla.kernels.recurrence.portable import tiles
+
+CHUNK = gl.constexpr(64)
+SIZE = gl.constexpr(128)  # K and V
+TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # 64 columns of all rows, then the next 64
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+NARROW = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # of a product with 64 columns
+WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+
+
+@gluon.jit
+def square(tile, index):
+    """The 64 x 64 part of a tile that one copy fills. They count down each column of squares in turn."""
+    COUNT: gl.constexpr = tile.shape[0] * tile.shape[1] // (64 * 64)
+    return tile._reinterpret(tile.dtype, [COUNT, 64, 64], TILE).index(index)
+
+
+@gluon.jit
+def new_squares(COUNT: gl.constexpr):
+    return gl.allocate_shared_memory(gl.bfloat16, [COUNT, 64, 64], TILE)
+
+
+@gluon.jit
+def narrow(x):
+    """To bfloat16. Triton's own casts take one number at a time, which can cost several times as much."""
+    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, True, 2)
+
+
+@gluon.jit
+def widen(x):
+    CODE: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    return gl.inline_asm_elementwise(CODE, "=r,=r,r", [x], gl.float32, True, 2)
+
+
+@gluon.jit
+def operand(x, LAYOUT: gl.constexpr):
+    """Rounds `x` to be the left side of a product that has LAYOUT."""
+    rounded = x if x.dtype == gl.bfloat16 else narrow(x)
+    return gl.convert_layout(rounded, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
+
+
+@gluon.jit
+def start_product(left, right, LAYOUT: gl.constexpr):
+    unused = gl.full([left.shape[0], right.shape[1]], 0, gl.float32, LAYOUT)
+    return warpgroup_mma(left, right, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def add_product(left, right, total):
+    return warpgroup_mma(left, right, total, is_async=True)
+
+
+@gluon.jit
+def finish(product):
+    return warpgroup_mma_wait(0, deps=[product])
+
+
+@gluon.jit
+def opaque_zero():
+    """What depends on it is not hoisted out of a loop, where it would hold registers."""
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def afresh(buffers):
+    """The same buffers, at addresses that are worked out anew."""
+    zero = opaque_zero()
+    return [x._reinterpret(x.dtype, [1, x.shape[0], x.shape[1]], x.layout).index(zero) for x in buffers]
+
+
+@gluon.jit
+def flipped(tile):
+    return tile.permute((1, 0))
+
+
+@gluon.jit
+def factor_table(memory):
+    return memory._reinterpret(gl.float32, memory.shape, VECTOR)
+
+
+@gluon.jit
+def by_row(table, ROW: gl.constexpr, LAYOUT: gl.constexpr):
+    """A factor for each token, where tokens are the rows."""
+    return table.index(ROW).load(gl.SliceLayout(1, LAYOUT))[:, None]
+
+
+@gluon.jit
+def by_column(table, ROW: gl.constexpr, LAYOUT: gl.constexpr, FIRST: gl.constexpr = 0, COUNT: gl.constexpr = 64):
+    return table.index(ROW).slice(FIRST, COUNT).load(gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def carry(table, LAYOUT: gl.constexpr):
+    return by_column(table, tiles.CARRY, LAYOUT, 0, 1)
+
+
+@gluon.jit
+def indices(ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
+    rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    return rows[:, None], columns[None, :]
+
+
+@gluon.jit
+def triangle(COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
+    """Two numbers whose difference is row - column, one for each thread and one for each register of an accumulator.
+
+    A mask made of them holds one register, where plain indices hold eighteen.
+    """
+    rows, columns = indices(CHUNK, COLUMNS, LAYOUT)
+    return (rows & ~8) - (columns & 6) + opaque_zero(), (columns & ~6) - (rows & 8)
+
+
+@gluon.jit
+def on_diagonal(row, column):
+    """For the two numbers of `triangle`. The first test is made at compile time, and spares half the registers."""
+    return (column & 8 == 0) & (row == column)

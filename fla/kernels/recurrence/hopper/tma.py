@@ -1,0 +1,107 @@
+"""The copy engine, and the barriers that wait for it and for other warps.
+
+Gluon orders nothing that is asynchronous. A buffer is handed on only after `sync`, since one thread signals for all.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from fla.kernels.recurrence.hopper.tiles import CHUNK, SIZE, TILE, square
+from fla.kernels.recurrence.portable import tiles
+
+SQUARE_BYTES = gl.constexpr(64 * 64 * 2)
+TABLE_BYTES = gl.constexpr(tiles.FACTORS * 64 * 4)
+FAR = gl.constexpr(2**30)
+TOKEN_BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
+TABLE_BOX = gl.constexpr(gl.NVMMASharedLayout(0, 32))
+
+
+class Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """The two functions below meet Triton's checks, which cost more host time than a launch."""
+
+
+def token_descriptor(x: Tensor) -> Descriptor:
+    """Squares of a [B, T, heads, 128] tensor. The card reads zeros past a chunk's last token, and writes nothing.
+
+    For that, `token_box` puts the last token at the end of the third axis. The first two undo the shift, modulo 2^64.
+    """
+    row, far = x.shape[2] * x.shape[3], FAR.value
+    return Descriptor(x, [far + 1, 2**31 - 1, far, row], [2**34 - row, row, row, 1], [1, 1, 64, 64], TOKEN_BOX.value)
+
+
+def workspace_descriptor(x: Tensor, columns: int) -> Descriptor:
+    """Squares of a stack of bfloat16 matrices, or a chunk's table of float32 factors."""
+    block, layout = ([64, 64], TILE) if x.element_size() == 2 else ([tiles.FACTORS.value, 64], TABLE_BOX)
+    return Descriptor(x, [x.numel() // columns, columns], [columns, 1], block, layout.value)
+
+
+@gluon.jit
+def token_box(start, tokens, column):
+    tokens = gl.minimum(tokens, CHUNK)
+    return FAR, start + tokens, FAR - tokens, column
+
+
+@gluon.jit
+def fetch_tokens(source, start, tokens, column, barrier, target):
+    box = target._reinterpret(gl.bfloat16, [1, 1, 64, 64], TOKEN_BOX)
+    tma.async_copy_global_to_shared(source, token_box(start, tokens, column), barrier, box)
+
+
+@gluon.jit
+def fetch_head(source, token, left, head, barrier, target):
+    for half in gl.static_range(2):
+        fetch_tokens(source, token, left, head * SIZE + 64 * half, barrier, square(target, half))
+
+
+@gluon.jit
+def send_tokens(target, start, tokens, column, source):
+    box = source._reinterpret(gl.bfloat16, [1, 1, 64, 64], TOKEN_BOX)
+    tma.async_copy_shared_to_global(target, token_box(start, tokens, column), box)
+
+
+@gluon.jit
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def wait_for(barriers, EVENT: gl.constexpr, step):
+    """An event's barriers serve the steps in turn. The round before the first step has passed."""
+    COUNT: gl.constexpr = barriers[EVENT].shape[0]
+    mbarrier.wait(barriers[EVENT].index((step + COUNT) % COUNT), (step + COUNT) // COUNT + 1 & 1)
+
+
+@gluon.jit
+def expecting(barriers, EVENT: gl.constexpr, step, BYTES: gl.constexpr):
+    barrier = barriers[EVENT].index(step % barriers[EVENT].shape[0])
+    mbarrier.expect(barrier, BYTES)
+    return barrier
+
+
+@gluon.jit
+def arrive(barriers, EVENT: gl.constexpr, step):
+    mbarrier.arrive(barriers[EVENT].index(step % barriers[EVENT].shape[0]))
+
+
+@gluon.jit
+def sync():
+    """Waits for the partition's warps."""
+    gl.thread_barrier()
+
+
+@gluon.jit
+def publish():
+    """Shows what the partition stored to the tensor cores and the copy engine."""
+    fence_async_shared()
+    sync()

@@ -1,0 +1,1 @@
+"""The chunked recurrence in Triton, for any GPU. docs/kernels.md derives it and names its symbols."""

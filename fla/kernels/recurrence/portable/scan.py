@@ -1,0 +1,251 @@
+"""The passes along time. A program carries BV rows of the transposed state, V x K, in float32 registers.
+
+Transposed, the state is always the left operand of a product, so the whole chain stays in registers.
+A long sequence may be cut into segments, which run side by side from states that `chain_segments` works out.
+`p` is a probe apart from k. In the low-rank update, k is the direction, and v is written along `second_k`.
+"""
+
+import triton
+import triton.language as tl
+
+from fla.kernels.common.varlen import locate_sequence, longest_first
+from fla.kernels.recurrence.portable import tiles
+from fla.kernels.recurrence.portable.tiles import (
+    decay_between,
+    load_factor,
+    load_pairs,
+    load_rows,
+    load_tokens,
+    product,
+    store_rows,
+    store_tokens,
+)
+
+RUNTIME = ["sequences", "length", "segments", "has_first", "has_last"]
+
+
+@triton.jit
+def locate_segment(
+    offsets, sequences, length, segments, HV: tl.constexpr, SLICES: tl.constexpr, CHUNK: tl.constexpr, places=None
+):
+    """Returns the program's slice, head, sequence and segment, and the segment's first token, size and first slot."""
+    if places is None:
+        places = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    program = tl.program_id(0)
+    part, head, run = program % SLICES, program // SLICES % HV, program // (SLICES * HV)
+    sequence, segment = longest_first(offsets, run // segments, sequences, length, places), run % segments
+    start, tokens, slot = locate_sequence(offsets, sequence, length, CHUNK)
+    span = tl.cdiv(tl.cdiv(tokens, CHUNK), segments)
+    skipped = segment * span
+    tokens = tl.maximum(tl.minimum(tokens - skipped * CHUNK, span * CHUNK), 0)
+    return part, head, sequence, segment, start + skipped * CHUNK, tokens, slot + skipped
+
+
+@triton.jit
+def load_side(raw, scaled, index, tokens, H: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr):
+    """The q or k that meets the state: as given for a decay per head, else as `prepare_channels` decayed it."""
+    if scaled is None:
+        return load_tokens(raw, tokens, 0, H, K, CHUNK, BK)
+    else:
+        return load_rows(scaled, index, 0, CHUNK, BK, CHUNK, BK)
+
+
+@triton.jit
+def weigh(x, scaled, factors, cell, ROW: tl.constexpr):
+    """Applies to each token's column the factor that `load_side` left out."""
+    if scaled is None:
+        x = x.to(tl.float32) * load_factor(factors, cell, ROW, x.shape[1])[None, :]
+    return x
+
+
+@triton.jit
+def carry(state, scaled, factors, cell, CHUNK: tl.constexpr):
+    if scaled is None:  # the same number in every row: unlike a scalar, a vector is fetched ahead
+        rows = tl.arange(0, state.shape[0]) % CHUNK
+        return state * tl.load(factors + (cell * tiles.FACTORS + tiles.CARRY) * tiles.PITCH + rows)[:, None]
+    else:
+        return state * tl.load(tiles.carry_row(factors, cell, 0, state.shape[1]))[None, :]
+
+
+@triton.jit
+def additive_reads(queries, keys, factors, cell, scale, PRECISION: tl.constexpr, TRANSPOSED: tl.constexpr):
+    token, total = tl.arange(0, keys.shape[0]), load_factor(factors, cell, tiles.LOG_DECAY, keys.shape[0])
+    if TRANSPOSED:
+        between = decay_between(total[None, :], total[:, None], token[None, :] >= token[:, None])
+        return product(keys, tl.trans(queries), None, PRECISION) * scale * between
+    else:
+        between = decay_between(total[:, None], total[None, :], token[:, None] >= token[None, :])
+        return product(queries, tl.trans(keys), None, PRECISION) * scale * between
+
+
+@triton.jit(do_not_specialize=RUNTIME)
+def scan_forward(
+    q, k, p, second_k, v, pairs, second_pairs, scaled, factors, offsets, first_state, last_state, has_first,
+    has_last, o, states, errors, maps, scale, sequences, length, segments,
+    H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
+    BV: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr, ERASE: tl.constexpr, V_FIRST: tl.constexpr,
+    STAGES: tl.constexpr,
+):  # fmt: skip
+    """Writes one of three things: `o`; the `states` and `errors` that the gradients need; or each segment's `maps`.
+
+    A segment takes the state S to S M + N. Run from zero the scan gives N, and from the identity with no values, M.
+    """
+    LOW_RANK: tl.constexpr = second_k is not None
+    SLICES: tl.constexpr = (ROWS if maps is None else ROWS + BK + BV - 1) // BV
+    part, head, sequence, segment, start, tokens, slot = locate_segment(
+        offsets, sequences, length, segments, HV, SLICES, CHUNK
+    )
+    row, run = part * BV, (sequence * segments + segment) * HV + head
+    if maps is None:
+        state = load_rows(first_state, run, row, V, K, BV, BK, V_FIRST, has_first != 0).to(tl.float32)
+    else:
+        state = tl.where(row - ROWS + tl.arange(0, BV)[:, None] == tl.arange(0, BK)[None, :], 1.0, 0.0)
+    identity = tl.where(tl.arange(0, CHUNK)[:, None] == tl.arange(0, CHUNK)[None, :], 1.0, 0.0)
+
+    for chunk in tl.range(tl.cdiv(tokens, CHUNK), num_stages=STAGES):
+        token, left = start + chunk * CHUNK, tokens - chunk * CHUNK
+        cell = (slot + chunk).to(tl.int64) * HV + head
+        key_head, value_head = (token * H + head // (HV // H)) * K, (token * HV + head) * V
+        side = cell * (2 + ERASE + LOW_RANK)
+        keys = load_side(k + key_head, scaled, side + 1, left, H, K, CHUNK, BK)
+        with_values = left if maps is None else tl.where(row < V, left, 0)
+        values = tl.trans(load_tokens(v + value_head, with_values, row, HV, V, CHUNK, BV))
+
+        operand = state.to(pairs.dtype.element_ty)
+        if states is not None:
+            store_rows(states, cell, operand, row, ROWS, BK)
+        error = None
+        if ERASE:
+            probes = keys if p is None else load_side(p + key_head, scaled, side + 2, left, H, K, CHUNK, BK)
+            error = weigh(product(operand, tl.trans(probes), None, PRECISION), scaled, factors, cell, tiles.PROBE)
+        if o is not None:
+            queries = load_side(q + key_head, scaled, side, left, H, K, CHUNK, BK)
+            out = product(operand, tl.trans(queries), None, PRECISION)
+        written = values
+        if LOW_RANK:
+            written = product(values, tl.trans(load_pairs(second_pairs, 2 * cell, CHUNK)), error, PRECISION)
+        elif PRECISION == "bf16" and (ERASE or scaled is None):
+            # Only the operands of a product are fetched ahead into shared memory, so the values pass through one.
+            written = product(values, identity, error, PRECISION)
+        elif ERASE:
+            written = values.to(tl.float32) + error
+        if ERASE:
+            beta = load_factor(factors, cell, tiles.BETA, CHUNK)[None, :]
+            error = product(written * beta, tl.trans(load_pairs(pairs, 2 * cell, CHUNK)), written, PRECISION)
+            if errors is not None:
+                store_rows(errors, cell, error, row, ROWS, CHUNK)
+            written = error * beta
+        if o is not None:
+            if ERASE or scaled is not None:
+                reads = tl.trans(load_pairs(pairs, 2 * cell + 1, CHUNK))
+            else:
+                reads = additive_reads(queries, keys, factors, cell, scale, PRECISION, True)
+            out = product(written, reads, weigh(out, scaled, factors, cell, tiles.READ), PRECISION)
+            if LOW_RANK:
+                out = product(values, tl.trans(load_pairs(second_pairs, 2 * cell + 1, CHUNK)), out, PRECISION)
+            store_tokens(o + value_head, tl.trans(out.to(o.dtype.element_ty)), left, row, HV, V)
+        written = weigh(written, scaled, factors, cell, tiles.WRITE)
+        state = product(written, keys, carry(state, scaled, factors, cell, CHUNK), PRECISION)
+        if LOW_RANK:
+            keys = load_side(second_k + key_head, scaled, side + 3, left, H, K, CHUNK, BK)
+            state = product(weigh(values, scaled, factors, cell, tiles.WRITE), keys, state, PRECISION)
+
+    if maps is not None:
+        store_rows(maps, run, state, row, SLICES * BV, BK)
+    elif has_last != 0 and segment == segments - 1:
+        store_rows(last_state, sequence * HV + head, state, row, V, K, V_FIRST)
+
+
+@triton.jit(do_not_specialize=RUNTIME)
+def scan_backward(
+    q, k, p, second_k, do, pairs, second_pairs, scaled, factors, offsets, first_state, last_state, has_first,
+    has_last, dv, d_states, d_written, maps, scale, sequences, length, segments,
+    H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
+    BV: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr, ERASE: tl.constexpr, V_FIRST: tl.constexpr,
+    STAGES: tl.constexpr,
+):  # fmt: skip
+    """Carries the state's gradient from the last chunk to the first.
+
+    Writes `dv`, `d_states` and `d_written`, or else only each segment's N into `maps`. Its M is the forward one's
+    transpose.
+    """
+    LOW_RANK: tl.constexpr = second_k is not None
+    SLICES: tl.constexpr = ROWS // BV
+    part, head, sequence, segment, start, tokens, slot = locate_segment(
+        offsets, sequences, length, segments, HV, SLICES, CHUNK
+    )
+    row, run = part * BV, (sequence * segments + segment) * HV + head
+    if maps is None:
+        state = load_rows(first_state, run, row, V, K, BV, BK, V_FIRST, has_first != 0).to(tl.float32)
+    else:
+        state = tl.zeros([BV, BK], tl.float32)
+
+    chunks = tl.cdiv(tokens, CHUNK)
+    for done in tl.range(chunks, num_stages=STAGES):
+        chunk = chunks - 1 - done
+        token, left = start + chunk * CHUNK, tokens - chunk * CHUNK
+        cell = (slot + chunk).to(tl.int64) * HV + head
+        key_head, value_head = (token * H + head // (HV // H)) * K, (token * HV + head) * V
+        side = cell * (2 + ERASE + LOW_RANK)
+        keys = load_side(k + key_head, scaled, side + 1, left, H, K, CHUNK, BK)
+        queries = load_side(q + key_head, scaled, side, left, H, K, CHUNK, BK)
+        d_out = tl.trans(load_tokens(do + value_head, left, row, HV, V, CHUNK, BV))
+
+        operand = state.to(pairs.dtype.element_ty)
+        if maps is None:
+            store_rows(d_states, cell, operand, row, ROWS, BK)
+        if ERASE or scaled is not None:
+            reads = load_pairs(pairs, 2 * cell + 1, CHUNK)
+        else:
+            reads = additive_reads(queries, keys, factors, cell, scale, PRECISION, False)
+        total = weigh(product(operand, tl.trans(keys), None, PRECISION), scaled, factors, cell, tiles.WRITE)
+        total = product(d_out, reads, total, PRECISION)
+        if ERASE:
+            beta = load_factor(factors, cell, tiles.BETA, CHUNK)[None, :]
+            total = product(total * beta, load_pairs(pairs, 2 * cell, CHUNK), total, PRECISION)
+            if maps is None:
+                store_rows(d_written, cell, total, row, ROWS, CHUNK)
+            total *= beta
+        if maps is None:
+            d_values = total
+            if LOW_RANK:
+                second_keys = load_side(second_k + key_head, scaled, side + 3, left, H, K, CHUNK, BK)
+                d_values = product(operand, tl.trans(second_keys), None, PRECISION)
+                d_values = weigh(d_values, scaled, factors, cell, tiles.WRITE)
+                d_values = product(d_out, load_pairs(second_pairs, 2 * cell + 1, CHUNK), d_values, PRECISION)
+                d_values = product(total, load_pairs(second_pairs, 2 * cell, CHUNK), d_values, PRECISION)
+            store_tokens(dv + value_head, tl.trans(d_values.to(dv.dtype.element_ty)), left, row, HV, V)
+        state = carry(state, scaled, factors, cell, CHUNK)
+        if ERASE:
+            probes = keys if p is None else load_side(p + key_head, scaled, side + 2, left, H, K, CHUNK, BK)
+            state = product(weigh(total, scaled, factors, cell, tiles.PROBE), probes, state, PRECISION)
+        state = product(weigh(d_out, scaled, factors, cell, tiles.READ), queries, state, PRECISION)
+
+    if maps is not None:
+        store_rows(maps, run, state, row, SLICES * BV, BK)
+    elif has_last != 0 and segment == 0:
+        store_rows(last_state, sequence * HV + head, state, row, V, K, V_FIRST)
+
+
+@triton.jit(do_not_specialize=["segments", "has_first"])
+def chain_segments(
+    maps, reverse_maps, first_state, starts, segments, has_first,
+    HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    ROWS: tl.constexpr, MAP_ROWS: tl.constexpr, V_FIRST: tl.constexpr,
+):  # fmt: skip
+    """Applies the segments' maps in turn, in full float32, and writes the state that each segment starts from."""
+    SLICES: tl.constexpr = (V + BV - 1) // BV
+    row, owner = tl.program_id(0) % SLICES * BV, tl.program_id(0) // SLICES
+    state = load_rows(first_state, owner, row, V, K, BV, BK, V_FIRST, has_first != 0).to(tl.float32)
+    for step in range(segments):
+        segment = step if reverse_maps is None else segments - 1 - step
+        run = (owner // HV * segments + segment) * HV + owner % HV
+        store_rows(starts, run, state, row, V, K, V_FIRST)
+        if step < segments - 1:
+            transition = load_rows(maps, run, ROWS, MAP_ROWS, BK, BK, BK)
+            if reverse_maps is None:
+                added = load_rows(maps, run, row, MAP_ROWS, BK, BV, BK)
+            else:
+                added = load_rows(reverse_maps, run, row, ROWS, BK, BV, BK)
+                transition = tl.trans(transition)
+            state = product(state, transition, added, "tf32x3")

@@ -1,0 +1,1 @@
+"""The base classes and shared parts of the token mixers."""

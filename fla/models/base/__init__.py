@@ -1,0 +1,1 @@
+"""The base classes that every model type is built from."""

@@ -1,0 +1,201 @@
+"""A decoder with a language-model head."""
+
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from fla._compat.signatures import original
+from fla.models.base import decode_graph, loss
+from fla.models.base.cache import CACHE_KEY, Cache
+from fla.models.base.decoder import Decoder, Flow, Pretrained
+from fla.models.base.generation import FLAGenerationMixin, either_cache
+from fla.models.base.registry import register as register
+from fla.modules.fused_linear_cross_entropy import FusedLinearCrossEntropyLoss
+from fla.modules.l2warp import l2_warp
+from fla.state.batch import Batch
+
+
+@dataclass
+class CausalLMOutput(CausalLMOutputWithPast):
+    """`aux_loss` is the routers' loss before its factor. Each of `router_logits` is [B * T, experts]."""
+
+    aux_loss: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None
+    token_accuracy: Tensor | None = None
+
+
+class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
+    """Subclasses name their `model_class`. A module assigned to `criterion` replaces the loss."""
+
+    model_class: ClassVar[type[Decoder]]
+    trains_without_logits: ClassVar[bool] = False  # whether `fuse_cross_entropy` selects the fused head in training
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "model_class" in vars(cls):
+            cls.config_class, cls._no_split_modules = cls.model_class.config_class, cls.model_class._no_split_modules
+            cls.base_model_prefix = cls.model_class.base_model_prefix
+            cls._tied_weights_keys = {"lm_head.weight": f"{cls.base_model_prefix}.embeddings.weight"}
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.add_module(self.base_model_prefix, self.model_class(config))
+        self.vocab_size = config.vocab_size
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.criterion: nn.Module | None = None
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.get_decoder().get_input_embeddings()
+
+    def set_input_embeddings(self, value: Any) -> None:
+        self.get_decoder().set_input_embeddings(value)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.lm_head
+
+    def set_output_embeddings(self, new_embeddings: Any) -> None:
+        self.lm_head = new_embeddings
+
+    def get_decoder(self) -> Decoder:
+        return getattr(self, self.base_model_prefix)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        past_key_values: Any = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+        logits_to_keep: int | Tensor | None = 0,
+        num_items_in_batch: int | Tensor | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast | tuple:
+        """`labels` are shifted here; `shift_labels` gives targets that are shifted already.
+
+        With either, `skip_logits` says whether `logits` is left out, and `return_token_accuracy` adds `token_accuracy`.
+        """
+        cache = either_cache(past_key_values, kwargs.pop("cache", None))
+        shift_labels, steps = kwargs.pop("shift_labels", None), kwargs.pop("graph_steps", None)
+        old_name = kwargs.pop("num_logits_to_keep", None)
+        logits_to_keep = old_name if isinstance(old_name, Tensor) or old_name else logits_to_keep
+        wants_routers = kwargs.pop("output_router_logits", None)
+        skips, wants_accuracy = kwargs.pop("skip_logits", None), bool(kwargs.pop("return_token_accuracy", False))
+        if skips and labels is None and shift_labels is None:
+            raise ValueError("`skip_logits` needs `labels` or `shift_labels`")
+        if steps is not None and not kwargs and not output_hidden_states and not isinstance(logits_to_keep, Tensor):
+            logits = steps.step(input_ids, attention_mask, cache)
+            if logits is not None:
+                return CausalLMOutputWithPast(logits=logits, **{CACHE_KEY: cache})
+        with cache._transaction() if isinstance(cache, Cache) else nullcontext():
+            output = self.get_decoder()(
+                input_ids,
+                attention_mask,
+                inputs_embeds=inputs_embeds,
+                past_key_values=cache,
+                use_cache=use_cache,
+                output_attentions=output_attentions,
+                output_hidden_states=output_hidden_states,
+                return_dict=True,
+                **kwargs,
+            )
+            hidden, routers = output.last_hidden_state, getattr(output, "router_logits", None)
+            fields = {CACHE_KEY: getattr(output, CACHE_KEY), "hidden_states": output.hidden_states}
+            offsets = kwargs.get("cu_seqlens", kwargs.get("cu_seq_lens_q"))
+            mask, value = attention_mask if offsets is None else None, None
+            if labels is None and shift_labels is None:
+                logits = self.lm_head(_kept_positions(hidden, logits_to_keep, mask))
+            else:
+                ignored = getattr(self.criterion, "ignore_index", loss.IGNORED)
+                targets = loss.next_tokens(hidden, labels, shift_labels, ignored)
+                counted = targets if ignored == loss.IGNORED else targets.masked_fill(targets == ignored, loss.IGNORED)
+                own = loss.TokenLoss(
+                    counted, num_items_in_batch, wants_accuracy, self.config.use_l2warp, self.config.fuse_cross_entropy
+                )
+                value, fields["token_accuracy"], logits = self._loss(hidden, targets, own, skips)
+        if routers and (value is not None or wants_routers):
+            fields["aux_loss"], factor = self.auxiliary_loss(routers, loss.real_tokens(hidden, mask, offsets))
+            if value is not None and fields["aux_loss"] is not None:
+                value = value + (factor * loss.share(counted, num_items_in_batch) * fields["aux_loss"]).to(value.device)
+        if getattr(self.config, "output_router_logits", True) if wants_routers is None else wants_routers:
+            fields["router_logits"] = routers
+        result = CausalLMOutput(loss=value, logits=logits, **fields)  # type: ignore[arg-type]
+        return result if self._returns_dict(return_dict) else result.to_tuple()
+
+    def auxiliary_loss(self, router_logits: tuple[Tensor, ...], mask: Tensor) -> tuple[Tensor | None, float]:
+        """The routers' loss over the tokens that `mask` [B * T] marks as real, and its factor in the whole loss."""
+        experts = getattr(self.get_decoder(), "auxiliary_loss", None)
+        return (None, 0.0) if experts is None else experts(router_logits, mask)
+
+    def _loss(self, hidden: Tensor, targets: Tensor, own: loss.TokenLoss, skips: bool | None) -> tuple[Any, Any, Any]:
+        """The loss, the token accuracy and the logits."""
+        config, head, criterion = self.config, self.lm_head, self.criterion
+        fused = config.fuse_linear_cross_entropy
+        fused = fused or (self.trains_without_logits and self.training and config.fuse_cross_entropy)
+        skips = fused if skips is None else skips
+        logits = None if skips else head(hidden)
+
+        def builtin() -> tuple[Tensor, Tensor | None]:
+            return own.of_hidden(head, hidden) if logits is None else own.of_logits(logits)
+
+        if criterion is None:
+            return *builtin(), logits
+        if fused or isinstance(criterion, FusedLinearCrossEntropyLoss):
+            if type(getattr(head, "_orig_mod", head)) is not nn.Linear:  # `torch.compile` wraps it
+                raise TypeError("a `criterion` that takes the head's weight needs `lm_head` to be a plain Linear")
+            value = loss.custom_loss(criterion, (hidden, targets, head.weight, head.bias), own.items)
+        else:
+            scores = head(hidden) if logits is None else logits
+            value = loss.custom_loss(criterion, (scores.flatten(0, 1), targets.flatten().to(scores.device)), own.items)
+            if own.l2warp:
+                value = l2_warp(value, scores, loss.l2_penalty_factor(targets, own.items))
+        with torch.no_grad():
+            return value, builtin()[1] if own.accuracy else None, logits
+
+    def _decode_step(self, input_ids: Tensor, states: Any) -> Tensor:
+        """One real token of each row: what a CUDA graph captures."""
+        decoder = self.get_decoder()
+        return self.lm_head(
+            decoder.run_blocks(Flow(decoder.embed(input_ids), Batch(*input_ids.shape[:2]), states, True))
+        )
+
+    def _speed_up_steps(self, kwargs: dict[str, Any], stack: ExitStack) -> None:
+        # A graph runs `_decode_step`, so it would miss whatever a subclass adds to either `forward`.
+        forwards = (original(type(model).forward) for model in (self, self.get_decoder()))
+        if tuple(forwards) == (CausalLM.forward, Decoder.forward):
+            kwargs["graph_steps"] = stack.enter_context(decode_graph.GraphSteps(self))
+
+    def release_decode_graphs(self) -> None:
+        """Frees the CUDA graphs that `generate` keeps between calls, with their state buffers."""
+        decode_graph.release(self)
+
+    def train(self, mode: bool = True) -> "CausalLM":
+        if mode:
+            self.release_decode_graphs()
+        return super().train(mode)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "CausalLM":
+        self.release_decode_graphs()
+        return super()._apply(*args, **kwargs)
+
+
+def _kept_positions(hidden: Tensor, keep: int | Tensor | None, attention_mask: Tensor | None) -> Tensor:
+    if isinstance(keep, Tensor):
+        return hidden[:, keep]
+    if keep is not None and keep < 0:
+        raise ValueError(f"`logits_to_keep` must not be negative, got {keep}")
+    length = hidden.shape[1]
+    if not keep or attention_mask is None or length <= 1:
+        return hidden[:, -(keep or 0) :]
+    # A pad stands for the real token before it, so that `generate` continues right-padded rows correctly.
+    real = attention_mask[:, -length:].to(hidden.device) != 0
+    latest = (torch.arange(length, device=hidden.device) * real).cummax(1).values
+    return hidden.take_along_dim(latest[:, -keep:, None], 1)

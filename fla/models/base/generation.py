@@ -1,0 +1,182 @@
+"""`generate` for models whose cache is `Cache`, on every supported release of transformers.
+
+Releases disagree on how to say which tokens are new. So one rule replaces them all: the attention mask covers the
+whole history, the cache knows how much of it has been seen, and the rest is new.
+"""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+
+from fla.models.base.cache import CACHE_KEY, Cache
+
+_NOT_FOR_FORWARD = ("labels", "cache_position", "next_sequence_length", "is_first_iteration")
+
+
+def _around(loop: Callable[..., Any], speculates: bool = False) -> Callable[..., Any]:
+    """One of transformers' decoding loops, run inside `_decoding`."""
+
+    loop_parameters = frozenset(inspect.signature(loop).parameters)
+
+    @wraps(loop)  # `generate` reads the signature
+    def run(self: "FLAGenerationMixin", input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with self._decoding(input_ids, kwargs, loop_parameters, speculates):
+            return getattr(super(FLAGenerationMixin, self), loop.__name__)(input_ids, *args, **kwargs)
+
+    return run
+
+
+class FLAGenerationMixin(GenerationMixin):
+    """List it after the `PreTrainedModel` base. `forward` must accept the cache as `past_key_values`."""
+
+    _sample = _around(GenerationMixin._sample)
+    _beam_search = _around(GenerationMixin._beam_search)
+    _assisted_decoding = _around(GenerationMixin._assisted_decoding, speculates=True)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._supports_cache_class = True  # type: ignore[attr-defined]  # here, to outrank `PreTrainedModel`
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    def _prepare_cache_for_generation(  # type: ignore[override]
+        self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        for option in ("penalty_alpha", "dola_layers"):
+            if getattr(generation_config, option, None):
+                raise ValueError(f"`{option}` selects a way of decoding that does not work on recurrent state")
+        kind = generation_config.cache_implementation
+        if kind not in (None, "dynamic", "dynamic_full", "offloaded"):
+            warnings.warn(f"`cache_implementation={kind!r}` is ignored: this model has its own cache", stacklevel=4)
+        given = either_cache(model_kwargs.pop("past_key_values", None), model_kwargs.pop("cache", None))
+        cache = Cache.from_legacy_cache(given)
+        if generation_config.use_cache is not False:
+            cache.offloading |= kind == "offloaded"
+            model_kwargs[CACHE_KEY] = cache
+        elif cache.get_seq_length():
+            raise ValueError("a filled cache was given with `use_cache=False`")
+
+    def prepare_inputs_for_generation(  # type: ignore[override]
+        self,
+        input_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = True,
+        logits_to_keep: int | Tensor | None = None,
+        cache: Any = None,
+        position_ids: Tensor | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        cache = either_cache(past_key_values, cache)
+        cache = None if cache is None else Cache.from_legacy_cache(cache)
+        seen = 0 if cache is None else cache.get_seq_length()
+        name, tokens = _prompt(input_ids, inputs_embeds)
+        total = tokens.shape[1] if attention_mask is None else attention_mask.shape[1]
+        new = total - seen
+        if attention_mask is None:  # a caller's own loop, which may bring just its latest token
+            new = kwargs.get("next_sequence_length") or (1 if total == 1 else new)
+        if not 0 < new <= tokens.shape[1]:
+            raise ValueError(
+                f"{seen} cached tokens and {tokens.shape[1]} given ones do not make a history of {total}: "
+                "pass the whole sequence with at least one new token, and an `attention_mask` over all of it"
+            )
+        inputs = {key: value for key, value in kwargs.items() if key not in _NOT_FOR_FORWARD}
+        if position_ids is not None:
+            inputs["position_ids"] = _last_positions(position_ids, total, new)
+        if logits_to_keep is not None:
+            inputs["logits_to_keep"] = logits_to_keep
+        device = self.device  # type: ignore[attr-defined]  # "meta" if the weights are offloaded
+        inputs[name] = tokens[:, -new:].to(tokens.device if device.type == "meta" else device)
+        return {
+            "input_ids": None,
+            **inputs,
+            "past_key_values": cache,
+            "attention_mask": attention_mask,
+            "use_cache": use_cache,
+        }
+
+    @contextmanager
+    def _decoding(
+        self, input_ids: Tensor, kwargs: dict[str, Any], loop_parameters: frozenset[str], speculates: bool
+    ) -> Iterator[None]:
+        """Prepares the cache for a decoding loop, edits the loop's `kwargs`, and restores the cache if it fails."""
+        config, cache = kwargs["generation_config"], kwargs.get(CACHE_KEY)
+        chunk, config.prefill_chunk_size = config.prefill_chunk_size, None  # some releases replay a cache's history
+        if cache is None:
+            if speculates or chunk is not None:
+                raise ValueError("speculative decoding and `prefill_chunk_size` need `use_cache=True`")
+            yield
+            return
+        tokens = _prompt(input_ids, kwargs.get("inputs_embeds"))[1]
+        if kwargs.get("attention_mask") is None:  # newer releases drop a mask of ones, and note its length
+            length = getattr(config, "_mask_length", None) or tokens.shape[1]
+            kwargs["attention_mask"] = input_ids.new_ones(len(tokens), length)
+        length, drafts = kwargs["attention_mask"].shape[1], getattr(config, "is_assistant", False)
+        if (positions := kwargs.get("position_ids")) is not None:  # like the mask, they must cover the history
+            kwargs["position_ids"] = F.pad(positions, (max(length - positions.shape[-1], 0), 0))
+        if speculates and length != input_ids.shape[1]:
+            raise ValueError("speculative decoding needs the whole sequence as `input_ids`")
+        if drafts and cache.get_seq_length() >= length:  # older releases say `crop(0)` for "keep nothing"
+            cache.reset()
+        real, seen = kwargs["attention_mask"] != 0, cache.get_seq_length()
+        if 0 < seen < length and (real[:, :seen].any(1) & ~real[:, seen:].any(1)).any():
+            raise ValueError("`attention_mask` hides every new token of a row, so nothing predicts its next one")
+        with cache._transaction(), ExitStack() as stack:
+            # What is fed here is not recorded, so a long prompt costs speculation no memory.
+            if chunk is not None or ((speculates or drafts) and not config.output_hidden_states):
+                self._feed_ahead(input_ids, {k: v for k, v in kwargs.items() if k not in loop_parameters}, chunk)
+            if speculates and not cache._recording:
+                stack.callback(cache.deactivate_past_recording)
+            if speculates or drafts:
+                cache.activate_past_recording()
+            elif not config.disable_compile:
+                self._speed_up_steps(kwargs, stack)
+            yield
+
+    def _speed_up_steps(self, kwargs: dict[str, Any], stack: ExitStack) -> None:
+        """Lets a model add keywords for its `forward` that last as long as `stack`."""
+
+    def _feed_ahead(self, input_ids: Tensor, kwargs: dict[str, Any], chunk: int | None) -> None:
+        """Runs the prompt in chunks, up to the first token that is the last real one of its row."""
+        if chunk is not None and chunk < 1:
+            raise ValueError(f"`prefill_chunk_size` must be positive, got {chunk}")
+        inputs = self.prepare_inputs_for_generation(input_ids, **kwargs)
+        mask, seen = inputs["attention_mask"], inputs["past_key_values"].get_seq_length()
+        end = mask.shape[1] - 1 - int((mask != 0).flip(1).int().argmax(1).max())
+        per_token = [key for key in ("input_ids", "inputs_embeds", "position_ids") if inputs.get(key) is not None]
+        for start in range(seen, end, chunk or end + 1):
+            stop = min(start + (chunk or end), end)
+            part = {key: inputs[key][:, start - seen : stop - seen] for key in per_token}
+            self(**{**inputs, **part, "attention_mask": mask[:, :stop]})  # type: ignore[operator]
+
+
+def either_cache(past_key_values: Any, cache: Any) -> Any:
+    if past_key_values is not None and cache is not None and past_key_values is not cache:
+        raise ValueError("`cache` is another name for `past_key_values`: give only one")
+    return cache if past_key_values is None else past_key_values
+
+
+def _prompt(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> tuple[str, Tensor]:
+    """Embeddings stand for the prompt only until `input_ids` has a token."""
+    if inputs_embeds is not None and (input_ids is None or input_ids.shape[1] == 0):
+        return "inputs_embeds", inputs_embeds
+    if input_ids is None:
+        raise ValueError("give `input_ids` or `inputs_embeds`")
+    return "input_ids", input_ids
+
+
+def _last_positions(position_ids: Tensor, total: int, new: int) -> Tensor:
+    missing = max(total - position_ids.shape[1], 0) if position_ids.shape[1] != new else 0
+    continued = position_ids[:, -1:] + 1 + torch.arange(missing, device=position_ids.device)  # not all releases do it
+    return torch.cat([position_ids, continued], 1)[:, -new:]

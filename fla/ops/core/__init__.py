@@ -1,0 +1,1 @@
+"""The machinery behind the recurrence ops: argument checks, dispatch and the PyTorch back end."""

@@ -1,0 +1,134 @@
+"""Kernels as `torch.library` custom ops, without the dispatcher's cost where nothing is tracing."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+
+_SHORTCUTS = torch.library.Library("fla", "IMPL")
+
+
+def allocate_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Kernels write dense outputs, whatever the strides of their inputs."""
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def is_traced() -> bool:
+    modes = torch._C._len_torch_dispatch_stack()
+    return bool(modes or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+
+
+def _add_shortcut(op: Any, compute: Callable[..., Any], backend: str) -> None:
+    """Compiled graphs call `op` without gradients. Where only the back end is left, that skips `custom_op`'s layers."""
+    usual, plain = torch.library.get_kernel(op, f"Autograd{backend}"), getattr(torch._C.DispatchKey, backend)
+    below, compute = torch._C._after_autograd_keyset, torch._disable_dynamo(compute)
+
+    def kernel(keys: Any, *inputs: Any) -> Any:
+        if not torch.is_grad_enabled() and (keys & below).highestPriorityTypeId() == plain:
+            return compute(*inputs)
+        return usual.call_boxed(keys, *inputs)
+
+    _SHORTCUTS.impl(op, kernel, f"Autograd{backend}", with_keyset=True)
+
+
+class Op:
+    """The op `fla::<name>`. An output of `run` that is not wanted is None; through the dispatcher it is empty."""
+
+    def __init__(
+        self, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], mutates: tuple[str, ...] = ()
+    ) -> None:
+        self.name, self.run = name, run
+        self.function: type[torch.autograd.Function] | None = None
+
+        def dispatched(compute: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*inputs: Any) -> Any:
+                outputs = compute(*inputs)
+                if type(outputs) is not tuple:
+                    return outputs
+                return tuple([inputs[self.required].new_empty(0) if output is None else output for output in outputs])
+
+            return call
+
+        self.op = torch.library.custom_op(f"fla::{name}", dispatched(run), mutates_args=mutates, schema=schema)
+        self.op.register_fake(dispatched(fake))
+        overload = getattr(torch.ops.fla, name).default
+        for backend in ("CPU", "CUDA"):
+            _add_shortcut(overload, dispatched(run), backend)
+        arguments = overload._schema.arguments
+        kinds = [str(argument.type) for argument in arguments]
+        self.tensors = [index for index, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
+        self.lists = [index for index, kind in enumerate(kinds) if kind == "List[Tensor]"]
+        self.required: int = kinds.index("Tensor")
+        self.mutated = [index for index, argument in enumerate(arguments) if argument.name in mutates]
+
+    def register_autograd(self, backward: Callable[..., Any], save: Callable[..., None]) -> None:
+        """As `torch.library.register_autograd`, except that the gradient of an unused output is None."""
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.set_materialize_grads(False)
+            save(ctx, inputs, output)
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = self.run(*inputs)
+            setup_context(ctx, inputs, output)
+            return output
+
+        def needed_gradients(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+            needs, gradients = ctx.needs_input_grad, backward(ctx, *output_gradients)  # it may leave out the last ones
+            found = [g if needed else None for needed, g in zip(needs, gradients, strict=False)]
+            return *found, *[None] * (len(needs) - len(found))
+
+        self.op.register_autograd(needed_gradients, setup_context=setup_context)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(needed_gradients)}
+        self.function = type(self.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+    def __call__(self, *inputs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_traced():
+            return self.op(*inputs)
+        tracked = False
+        values = [inputs[index] for index in self.tensors]
+        for index in self.lists:
+            values += inputs[index]
+        for value in values:
+            if value is not None:
+                if type(value) is not Tensor and type(value) is not nn.Parameter:
+                    return self.op(*inputs)
+                tracked = tracked or value.requires_grad
+        if tracked and torch.is_grad_enabled():
+            # With no backward of its own, the op refuses to be differentiated, where `run` would give silent zeros.
+            return self.op(*inputs) if self.function is None else self.function.apply(*inputs)
+        for index in self.mutated:
+            torch.autograd.graph.increment_version(inputs[index])
+        return self.run(*inputs)
+
+
+class KernelOp(Op):
+    """An op made of `allocate` and a launcher, "module:function" under `fla.kernels`, imported at the first call.
+
+    `allocate(*inputs)` returns the empty outputs, so it is also the op's fake and gives the schema. The launcher takes
+    the inputs, then the outputs.
+    """
+
+    def __init__(self, name: str, launcher: str, allocate: Callable[..., Any], mutates: tuple[str, ...] = ()) -> None:
+        file, function = launcher.split(":")
+        load_launcher = cache(lambda: getattr(import_module(f"fla.kernels.{file}"), function))
+
+        def run(*inputs: Any) -> Any:
+            outputs = allocate(*inputs)
+            load_launcher()(*inputs, *(outputs if type(outputs) is tuple else (outputs,)))
+            return outputs
+
+        signature = inspect.signature(allocate)
+        count = len(get_args(signature.return_annotation))
+        returns = tuple.__class_getitem__((Tensor,) * count) if count else Tensor
+        run.__signature__ = signature.replace(return_annotation=returns)  # type: ignore[attr-defined]
+        schema = torch.library.infer_schema(run, mutates_args=mutates)
+        super().__init__(name, schema, run, allocate, mutates)

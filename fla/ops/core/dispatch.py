@@ -1,0 +1,123 @@
+"""What every public recurrence calls: it checks the shared keywords and runs the registered ops."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fla.kernels.args import Inputs, Options
+from fla.ops.core import library, torch_backend
+from fla.ops.core.arguments import Kind, autocast, parse, time_reversal
+from fla.ops.core.custom_op import needs_gradient
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.cp.comm import entering_states
+from fla.ops.cp.context import FLACPContext, own_offsets
+from fla.utils.checks import check_counts, check_tensor
+
+
+def run(
+    kind: Kind, q: Tensor, k: Tensor, v: Tensor, /, g: Tensor | None = None, beta: Tensor | None = None, *,
+    gk: Tensor | None = None, gv: Tensor | None = None, A_log: Tensor | None = None, dt_bias: Tensor | None = None,
+    initial_state: Tensor | None = None, cu_seqlens: Tensor | None = None, reverse: bool = False,
+    return_intermediate_states: bool = False, chunk_size: int = 64, probe: Tensor | None = None,
+    direction: Tensor | None = None, cp_context: FLACPContext | None = None, **keywords: Any,
+) -> tuple[Any, ...]:  # fmt: skip
+    """Returns `(o, final_state)`, and the intermediate states if asked. `parse` lists the other keywords."""
+    q, k, v, *erase = autocast(q, k, v, probe, direction)
+    if cp_context is not None:
+        keywords["cu_seqlens_cpu"], cu_seqlens = None, own_offsets(
+            cp_context, q, initial_state=initial_state, output_final_state=keywords.get("output_final_state"),
+            reverse=reverse, gv=gv, return_intermediate_states=return_intermediate_states,
+        )  # fmt: skip
+    x, options = parse(kind, Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, *erase), **keywords)
+    for name, decay, like in (("gk", gk, q), ("gv", gv, v)):
+        if decay is not None:
+            if not kind.stepwise:
+                raise ValueError(f"{kind.name} takes no `{name}`: the recurrent form does")
+            check_tensor(name, decay, (*v.shape[:3], like.shape[3]), q.device)
+    if cp_context is not None:
+        x = x._replace(state=_from_earlier_ranks(kind, x, options, gk, cp_context))
+    if reverse:
+        flip = time_reversal(x)
+        x, gk, gv = Inputs._make((*map(flip, x[:5]), *x[5:9], *map(flip, x[9:]))), flip(gk), flip(gv)
+    reported = (_entering_states(x, options, chunk_size, gk, gv),) if return_intermediate_states else ()
+    o, state = _advance(kind, x, options, gk, gv)
+    return flip(o) if reverse else o, state if options.keep_state else None, *reported
+
+
+def _advance(kind: Kind, x: Inputs, options: Options, gk: Tensor | None, gv: Tensor | None) -> tuple[Tensor, Tensor]:
+    if kind.stepwise:
+        return library.recurrent(gk, gv, *x, *options)
+    if not needs_gradient(*x):
+        options = options._replace(keep_work=False)
+    return library.chunk(*x, *options)[:2]
+
+
+def _from_earlier_ranks(
+    kind: Kind, x: Inputs, options: Options, gk: Tensor | None, context: FLACPContext
+) -> Tensor | None:
+    """The initial states. From the state [0 | I] with the values [V | 0], a segment ends at its own map [N | M]."""
+    if x.beta is not None and x.beta.dim() == 4:
+        raise ValueError("`cp_context` cannot be combined with a `beta` for each value channel")
+    if context.reach == 0:
+        return None
+    _, heads, keys, values = x.state_shape(False)
+    identity = torch.eye(keys, dtype=torch.promote_types(x.v.dtype, torch.float32), device=x.v.device)
+    if context.reach == 1 or not kind.erase:  # M is not needed, or is diagonal; 16 columns keep the rows aligned
+        identity = identity.new_ones(keys, 0 if context.reach == 1 else 16)
+    start = F.pad(identity, (values, 0)).repeat(1, heads, 1, 1)
+    q, k, v, g, beta, probe, direction, gk = map(context.tail, (*x[:5], *x[9:], gk))
+    tail = Inputs(q, k, F.pad(v, (0, identity.shape[1])), g, beta, x.A_log, x.dt_bias, start, None, probe, direction)
+    maps = _advance(kind, tail, options._replace(v_first=False, keep_state=True), gk, None)[1]
+    states = entering_states(maps if kind.erase else maps[..., : values + 1], values, context)
+    return (states.mT if options.v_first else states).contiguous()
+
+
+def run_in_pytorch(
+    kind: Kind, q: Tensor, k: Tensor, v: Tensor, /, g: Tensor | None = None, beta: Tensor | None = None, *,
+    chunk_size: int, initial_state: Tensor | None = None, probe: Tensor | None = None, **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """For the `naive_` forms, on any device. A `chunk_size` of 1 goes token by token."""
+    check_counts(chunk_size=chunk_size)
+    x, options = parse(kind, Inputs(q, k, v, g, beta, None, None, initial_state, None, probe), **keywords)
+    o, state = torch_backend.recur(x, options, chunk=chunk_size)
+    return o, state if options.keep_state else None
+
+
+def recurrence(chunk: Callable[..., Any], kind: Kind) -> Recurrence:
+    """For layers: a public chunked function, with the in-place step of the same `kind`."""
+    return Recurrence(chunk=chunk, step=partial(step, kind))
+
+
+def step(
+    kind: Kind, /, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, beta: Tensor | None = None, *,
+    state: Tensor, output_state: Tensor | None = None, A_log: Tensor | None = None, dt_bias: Tensor | None = None,
+    cu_seqlens: Tensor | None = None, probe: Tensor | None = None, direction: Tensor | None = None, **keywords: Any,
+) -> Tensor:  # fmt: skip
+    q, k, v, *erase = autocast(q, k, v, probe, direction)
+    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, *erase)
+    x, options = parse(kind, x, output_final_state=True, **keywords)
+    output_state = state if output_state is None else output_state
+    dtype = torch.promote_types(v.dtype, torch.float32)
+    check_tensor("output_state", output_state, x.state_shape(options.v_first), q.device, (dtype,))
+    if not output_state.is_contiguous():
+        raise ValueError("`output_state`, or `state` if it is updated in place, must be contiguous")
+    _refuse_gradients("the in-place step", *x)
+    return library.step(output_state, *x[:7], None if state is output_state else state, *x[8:], *options)
+
+
+def _refuse_gradients(what: str, *tensors: Tensor | None) -> None:
+    if needs_gradient(*tensors):
+        raise ValueError(f"{what} has no gradient: call it under torch.no_grad() or torch.inference_mode()")
+
+
+def _entering_states(x: Inputs, options: Options, chunk_size: int, gk: Tensor | None, gv: Tensor | None) -> Tensor:
+    check_counts(chunk_size=chunk_size)
+    _refuse_gradients("`return_intermediate_states`", *x, gk, gv)
+    states: list[Tensor] = []
+    torch_backend.recur(x, options, gk, gv, chunk_size, states)
+    shape = (x.q.shape[0], len(states) // max(x.q.shape[0], 1), *x.state_shape(options.v_first)[1:])
+    return torch.stack(states).to(x.v.dtype).reshape(shape) if states else x.v.new_empty(shape)

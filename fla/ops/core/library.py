@@ -1,0 +1,165 @@
+"""The recurrences as `torch.library` ops. Each runs the kernels where it can, and plain PyTorch elsewhere.
+
+The last arguments of each are the fields of `Inputs` and then those of `Options`.
+"""
+
+from collections.abc import Iterable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla.kernels.args import Inputs, Options
+from fla.ops.core import torch_backend
+from fla.ops.core.custom_op import Op, allocate_like
+from fla.utils.hardware import uses_kernels
+
+MAX_KEY_SIZE = 256  # a wider state does not fit a program's registers
+_COUNT = len(Inputs._fields)
+Results = tuple[Tensor | None, ...]
+
+
+def on_kernels(q: Tensor) -> bool:
+    return uses_kernels(q) and q.shape[-1] <= MAX_KEY_SIZE
+
+
+@cache
+def _passes() -> Any:
+    return import_module("fla.kernels.recurrence.passes")  # it needs Triton
+
+
+def _unpack(args: tuple[Any, ...]) -> tuple[Inputs, Options]:
+    return Inputs(*args[:_COUNT]), Options(*args[_COUNT:])
+
+
+def _empty_state(x: Inputs, options: Options) -> Tensor | None:
+    dtype = torch.promote_types(x.v.dtype, torch.float32)
+    return x.v.new_empty(x.state_shape(options.v_first), dtype=dtype) if options.keep_state else None
+
+
+def _in_pytorch(x: Inputs, options: Options, gk: Tensor | None = None, gv: Tensor | None = None) -> Results:
+    o, state = torch_backend.recur(x, options, gk, gv)
+    return o.clone(), state.clone() if options.keep_state else None  # autograd forbids writing to an op's views
+
+
+def _chunk(*args: Any) -> Results:
+    """Returns the output, the final state, and two workspaces that the backward op reads."""
+    x, options = _unpack(args)
+    if not on_kernels(x.q):
+        return *_in_pytorch(x, options), None, None
+    return _passes().forward(x, options)
+
+
+def _chunk_fake(*args: Any) -> Results:
+    x, options = _unpack(args)
+    if not on_kernels(x.q):
+        return allocate_like(x.v), _empty_state(x, options), None, None
+    from fla.kernels.recurrence.schedule import Plan
+
+    return allocate_like(x.v), _empty_state(x, options), *Plan(x, options.erase).workspaces(x.q)
+
+
+def _recurrent(gk: Tensor | None, gv: Tensor | None, *args: Any) -> Results:
+    x, options = _unpack(args)
+    if not on_kernels(x.q):
+        return _in_pytorch(x, options, gk, gv)
+    from fla.kernels.recurrence.decode import run
+
+    state = _empty_state(x, options)
+    return run(x, options, state, gk, gv), state
+
+
+def _recurrent_fake(gk: Tensor | None, gv: Tensor | None, *args: Any) -> Results:
+    x, options = _unpack(args)
+    return allocate_like(x.v), _empty_state(x, options)
+
+
+def _step(output_state: Tensor, *args: Any) -> Tensor:
+    """Without a `state` among the inputs, it continues from `output_state`."""
+    x, options = _unpack(args)
+    x = x._replace(state=output_state) if x.state is None else x
+    if on_kernels(x.q):
+        from fla.kernels.recurrence.decode import run
+
+        return run(x, options, output_state)
+    o, state = torch_backend.recur(x, options)
+    output_state.copy_(state)
+    return o
+
+
+def _backward(
+    do: Tensor, d_state: Tensor | None, pairs: Tensor | None, factors: Tensor | None, gk: Any, gv: Any, *args: Any
+) -> list[Tensor]:
+    """Returns the gradient of each tensor that is present among gk, gv and the inputs, the offsets aside."""
+    x, options = _unpack(args)
+    if on_kernels(x.q) and gk is None and gv is None and (x.beta is None or x.beta.dim() == 3):
+        return _present(_passes().backward(x, options, do, d_state, pairs, factors))
+
+    def run(*present: Tensor) -> tuple[Tensor, Tensor]:
+        gk_, gv_, *rest = _fill((gk, gv, *x), present)
+        return torch_backend.recur(Inputs._make(rest)._replace(offsets=x.offsets), options, gk_, gv_)
+
+    with _allowing_vjp():
+        (_, state), pull_back = torch.func.vjp(run, *_present((gk, gv, *x)))[:2]
+        gradients = pull_back((do, torch.zeros_like(state) if d_state is None else d_state))
+    return [t.clone(memory_format=torch.contiguous_format) for t in gradients]
+
+
+def _allowing_vjp() -> Any:
+    """A dispatch mode, such as a FLOP counter or a compiled graph's first run, switches `torch.func` off inside ops."""
+    off = torch._C._dispatch_tls_local_exclude_set()
+    for key in ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper"):
+        off = off.remove(torch._C._parse_dispatch_key(key))  # type: ignore[arg-type]
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), off)
+
+
+def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    """Those that can have a gradient."""
+    return [t for t in tensors if t is not None and t.is_floating_point()]
+
+
+def _fill(pattern: Iterable[Any], values: Iterable[Tensor]) -> list[Any]:
+    """The reverse of `_present`."""
+    remaining = iter(values)
+    return [None if t is None or not t.is_floating_point() else next(remaining) for t in pattern]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    """Saves the backward op's arguments from `pairs` on. One forward op lacks gk and gv, the other the workspaces."""
+    ctx.mark_non_differentiable(*_present(output[2:]))
+    count = len(inputs) - len(Options._fields)
+    ctx.options, ctx.lacking = Options(*inputs[count:]), _COUNT + 2 - count
+    ctx.save_for_backward(*(output[2:] or (None, None)), *[None] * ctx.lacking, *inputs[:count])
+
+
+def _differentiate(ctx: Any, do: Tensor | None, d_state: Tensor | None, *_: Any) -> list[Any]:
+    pairs, factors, *tensors = ctx.saved_tensors
+    do = torch.zeros_like(Inputs(*tensors[2:]).v) if do is None else do
+    gradients = backward(do, d_state if ctx.options.keep_state else None, pairs, factors, *tensors, *ctx.options)
+    return _fill(tensors, gradients)[ctx.lacking :]
+
+
+_ARGUMENTS = ", ".join(
+    [f"Tensor{'' if name in ('q', 'k', 'v') else '?'} {name}" for name in Inputs._fields]
+    + [f"{kind.__name__} {name}" for name, kind in Options.__annotations__.items()]
+)
+_DECAYS = "Tensor? gk, Tensor? gv"
+chunk = Op("recurrence_chunk", f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)", _chunk, _chunk_fake)
+recurrent = Op("recurrence_recurrent", f"({_DECAYS}, {_ARGUMENTS}) -> (Tensor, Tensor)", _recurrent, _recurrent_fake)
+step = Op(
+    "recurrence_step",
+    f"(Tensor(a!) output_state, {_ARGUMENTS}) -> Tensor",
+    _step,
+    lambda output_state, q, k, v, *rest: allocate_like(v),
+    mutates=("output_state",),
+)
+backward = Op(
+    "recurrence_backward",
+    f"(Tensor do, Tensor? d_state, Tensor? pairs, Tensor? factors, {_DECAYS}, {_ARGUMENTS}) -> Tensor[]",
+    _backward,
+    lambda *args: [allocate_like(t) for t in _present(args[4 : 6 + _COUNT])],
+)
+chunk.register_autograd(_differentiate, _save)
+recurrent.register_autograd(_differentiate, _save)

@@ -1,0 +1,158 @@
+"""The chunked recurrences in plain PyTorch, for the CPU and wherever the kernels do not run."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fla.kernels.args import DECAY_FLOOR, NORM_EPS, Inputs, Options
+from fla.utils.checks import check_offset_values
+
+CHUNK = 64
+CHANNEL_CHUNK = 16  # a decay per channel needs chunk x chunk x K numbers
+
+
+def log_decay(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, gate: str, lower_bound: float) -> Tensor:
+    """`g` is [..., heads, channels], with one channel for a decay per head."""
+    if gate == "given":
+        return g
+    x = g if dt_bias is None else g + dt_bias.to(g.dtype).view(g.shape[-2:])
+    rate = 1.0 if A_log is None else A_log.to(g.dtype).exp()[:, None]
+    return -rate * F.softplus(x) if gate == "softplus" else lower_bound * (rate * x).sigmoid()
+
+
+def recur(
+    x: Inputs,
+    options: Options,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    chunk: int | None = None,
+    entering: list[Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output and the final state. The states that enter the chunks are appended to `entering`."""
+    batch, length, heads, value_size = x.v.shape
+    dtype, bounds = torch.promote_types(x.v.dtype, torch.float32), sequence_bounds(x.offsets, batch, length)
+    if x.offsets is not None and (end := bounds[-1][1]) < length:
+        # Unused rows may hold NaN, which an activation's gradient would spread.
+        x = x._replace(g=_zero_from(x.g, end), beta=_zero_from(x.beta, end))
+    g = x.v.new_zeros(batch, length, heads, dtype=dtype) if x.g is None else x.g.to(dtype)
+    g = log_decay(g if x.by_channel else g[..., None], x.A_log, x.dt_bias, options.gate, options.lower_bound)
+    beta = torch.ones_like(g[..., :1]) if x.beta is None else x.beta.to(dtype)
+    beta = beta[..., None] if beta.dim() == 3 else beta
+    if options.beta_range:
+        beta = options.beta_range * beta.sigmoid()
+    state = g.new_zeros(x.state_shape(options.v_first)) if x.state is None else x.state.to(dtype)
+    state = state.mT if options.v_first else state
+
+    v, g = x.v, g if gk is None else g + gk
+    by_column = gv is not None or beta.shape[-1] > 1
+    if by_column:  # each column of the state has a transition of its own, which makes it a head of width 1
+        g = g[..., None, :] + (g.new_zeros(value_size) if gv is None else gv)[..., None]
+        g, beta, v = g.flatten(2, 3), beta.expand_as(v).flatten(2)[..., None], v.flatten(2)[..., None]
+        state = state.mT.flatten(1, 2)[..., None]
+
+    chunk = chunk or (CHUNK if g.shape[-1] == 1 else CHANNEL_CHUNK)
+    with torch.autocast(x.q.device.type, enabled=False):
+        advance = partial(_chunk_step, options=options)
+        erase = [t for t in (x.probe, x.direction) if t is not None]
+        o, state, states = scan((x.q, x.k, v, g, beta, *erase), state, bounds, chunk, advance, entering is not None)
+
+    def laid_out(s: Tensor) -> Tensor:
+        s = s[..., 0].unflatten(-2, (heads, value_size)).mT if by_column else s
+        return s.mT if options.v_first else s
+
+    if entering is not None:
+        entering += map(laid_out, states)
+    return o.reshape(x.v.shape), laid_out(state).contiguous()
+
+
+def _zero_from(x: Tensor | None, token: int) -> Tensor | None:
+    return None if x is None else torch.cat([x[:, :token], torch.zeros_like(x[:, token:])], 1)
+
+
+def sequence_bounds(offsets: Tensor | None, batch: int, length: int) -> list[tuple[int, int]]:
+    if offsets is None:
+        return [(row * length, (row + 1) * length) for row in range(batch)]
+    values = offsets.tolist()
+    check_offset_values("cu_seqlens", values, length)
+    return list(pairwise(values))
+
+
+def scan(
+    tensors: tuple[Tensor, ...], state: Tensor, bounds: list[tuple[int, int]], chunk: int,
+    advance: Callable[..., tuple[Tensor, Tensor]], keep: bool,
+) -> tuple[Tensor, Tensor, list[Tensor]]:  # fmt: skip
+    """Step n takes chunk n of every sequence that has one. Sorted by length, those are always the first few."""
+    device, total = state.device, tensors[0].shape[0] * tensors[0].shape[1]
+    lengths = [end - start for start, end in bounds]
+    chunk = max(1, min(chunk, max(lengths, default=0)))
+    order = sorted(range(len(bounds)), key=lambda n: -lengths[n])
+    steps: list[list[tuple[int, int]]] = [[] for _ in range(-(-max(lengths, default=0) // chunk))]
+    for n in order:
+        for step, first in zip(steps, range(*bounds[n], chunk), strict=False):
+            step.append((first, bounds[n][1]))
+    spans = torch.tensor([span for step in steps for span in step], dtype=torch.long, device=device).view(-1, 2)
+    tokens = spans[:, :1] + torch.arange(chunk, device=device)
+    tokens = tokens.where(tokens < spans[:, 1:], total).flatten()  # past its end a sequence reads a row of zeros
+
+    sizes = [len(step) * chunk for step in steps]
+    pieces = [F.pad(t.flatten(0, 1), (0, 0, 0, 0, 0, 1)).index_select(0, tokens).split(sizes or 1) for t in tensors]
+    ranking = torch.tensor(order, dtype=torch.long, device=device)
+    state, finished, outputs = state.index_select(0, ranking), [], []
+    entering: list[list[Tensor]] = [[] for _ in bounds]
+    for step, *piece in zip(steps, *pieces, strict=False):
+        if len(step) < len(state):
+            state, done = state.split([len(step), len(state) - len(step)])
+            finished.append(done)
+        if keep:
+            for n, row in zip(order, state, strict=False):
+                entering[n].append(row)
+        o, state = advance(*(t.unflatten(0, (-1, chunk)).transpose(1, 2).to(state.dtype) for t in piece), state)
+        outputs.append(o.transpose(1, 2).flatten(0, 1).to(tensors[2].dtype))
+
+    o = tensors[2].new_zeros(total + 1, *tensors[2].shape[2:])
+    if outputs:
+        o = o.index_copy(0, tokens, torch.cat(outputs))
+    state = torch.cat([state, *reversed(finished)]).index_select(0, ranking.argsort())
+    return o[:total], state, [row for rows in entering for row in rows]
+
+
+def _chunk_step(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *rest: Tensor, options: Options
+) -> tuple[Tensor, Tensor]:
+    """Tensors are [sequences, heads, tokens, channels]. `rest` is any probe and direction, then the K x V state."""
+    *erase, state = rest
+    if options.normalize:
+        q, k = (t * (t.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt() for t in (q, k))
+    if q.shape[1] != v.shape[1]:
+        q, k, *erase = (t.repeat_interleave(v.shape[1] // q.shape[1], dim=1) for t in (q, k, *erase))
+    total = g.clamp(min=DECAY_FLOOR).cumsum(-2)
+    square = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device)
+
+    def decays(reached: Tensor, first_hidden: int) -> Tensor:
+        gaps = reached[..., None, :] - total[..., None, :, :]
+        return gaps.masked_fill(square.triu(first_hidden)[..., None], -torch.inf).exp()
+
+    def pairs(left: Tensor, right: Tensor, between: Tensor) -> Tensor:
+        if g.shape[-1] == 1:
+            return left @ right.mT * between[..., 0]
+        return ((between * right[..., None, :, :]) @ left[..., None])[..., 0]
+
+    writes, between, last = [(k, v)], decays(total, 1), total[..., -1:, :]
+    if options.erase:
+        probe, key = erase[0] if erase else k, erase[1] if len(erase) == 2 else k
+        seen = F.pad(total, (0, 0, 1, 0))[..., :-1, :] if options.probe_first else total
+        before = decays(seen, 0) if erase else between
+        read, overlaps = (probe * seen.exp()) @ state, pairs(probe, key, before)
+        if len(erase) == 2:
+            target, overlaps = read + pairs(probe, k, before) @ v, -overlaps
+        else:
+            target, overlaps, writes = beta * (v - read), beta * overlaps, []
+        writes.append((key, torch.linalg.solve_triangular(overlaps, target, upper=False, unitriangular=True)))
+    o, state = (q * total.exp()) @ state, last.exp().mT * state
+    for key, written in writes:
+        o, state = o + pairs(q, key, between) @ written, state + (key * (last - total).exp()).mT @ written
+    return options.scale * o, state

@@ -1,0 +1,45 @@
+"""Scales rows to unit length."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla.kernels.args import NORM_EPS
+from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.linear_scan import on_kernels
+from fla.utils.precision import widen
+
+MAX_WIDTH = 16384  # a row must fit a program's registers
+
+
+def unit(x: Tensor, eps: float = NORM_EPS, dtype: torch.dtype | None = None) -> Tensor:
+    """x / sqrt(sum x^2 + eps) over the last axis, by default in the dtype of `x`."""
+    if on_kernels(x) and x.dim() > 0 and x.shape[-1] <= MAX_WIDTH:
+        return _FORWARD(x, float(eps), dtype or x.dtype)[0]
+    wide = widen(x)
+    return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + eps)).to(dtype or x.dtype)
+
+
+def _allocate(x: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    return allocate_like(x, dtype), x.new_empty(x.shape[:-1], dtype=torch.float32)
+
+
+def _allocate_gradient(dy: Tensor, y: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    return allocate_like(y, dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    """What comes next keeps the result anyway, so the input can be freed."""
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*output)
+    ctx.dtype = inputs[0].dtype
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor, ...]:
+    return () if dy is None else (_BACKWARD(dy, *ctx.saved_tensors, ctx.dtype),)
+
+
+_FORWARD = KernelOp("unit_forward", "nn.l2norm:forward", _allocate)
+_BACKWARD = KernelOp("unit_backward", "nn.l2norm:backward", _allocate_gradient)
+_FORWARD.register_autograd(_differentiate, _save)

@@ -1,0 +1,108 @@
+"""The one norm that ops and modules share: RMS or layer norm over groups of channels, with a residual and a gate."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.utils.checks import check_tensor
+from fla.utils.hardware import uses_kernels
+from fla.utils.precision import widen
+
+WIDEST_KERNEL_ROW = 32768  # the kernels hold a row in registers
+
+
+def check_groups(num_groups: int, channels: int) -> None:
+    if num_groups < 1 or channels % num_groups:
+        raise ValueError(f"`num_groups` must divide the {channels} channels, got {num_groups}")
+
+
+def normalize(
+    x: Tensor, weight: Tensor | None, eps: float, bias: Tensor | None = None, residual: Tensor | None = None,
+    prenorm: bool = False, residual_in_fp32: bool = False, centre: bool = False, groups: int = 1,
+    gate: Tensor | None = None, gating: str = "silu",
+) -> Any:  # fmt: skip
+    """`gating` is "silu" or "sigmoid" for a gate after the norm, and "first" for a silu gate before it."""
+    check_tensor("x", x)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"`x` needs a last axis to normalise, got shape {list(x.shape)}")
+    check_groups(groups, x.shape[-1])
+    if weight is not None:
+        check_tensor("weight", weight, x.shape[-1:], x.device)
+    if bias is not None:
+        check_tensor("bias", bias, x.shape[-1:], x.device)
+    if residual is not None:
+        check_tensor("residual", residual, x.shape, x.device)
+        sum_dtype = residual.dtype
+    else:
+        sum_dtype = torch.promote_types(x.dtype, torch.float32) if residual_in_fp32 else x.dtype
+
+    if uses_kernels(x) and x.shape[-1] // groups <= WIDEST_KERNEL_ROW:
+        options = (eps, gating, centre, groups)
+        if residual is None and (sum_dtype == x.dtype or not prenorm):
+            y = FORWARD(x, None, gate, weight, bias, *options, None)[0]
+            return (y, x) if prenorm else y
+        # The backward pass reads the sum, so one that is not returned keeps the precision of both terms.
+        sum_dtype = sum_dtype if prenorm else torch.promote_types(x.dtype, sum_dtype)
+        y, total = FORWARD(x, residual, gate, weight, bias, *options, sum_dtype)
+        return (y, total) if prenorm else y
+
+    total = widen(x) if residual is None else widen(x) + residual
+    y = total * F.silu(widen(gate)) if gate is not None and gating == "first" else total
+    y = y.unflatten(-1, (groups, x.shape[-1] // groups))
+    if centre:
+        y = y - y.mean(-1, keepdim=True)
+    y = (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)).flatten(-2)
+    if weight is not None:
+        y = y * weight
+    if bias is not None:
+        y = y + bias
+    if gate is not None and gating != "first":
+        y = y * (widen(gate).sigmoid() if gating == "sigmoid" else F.silu(widen(gate)))
+    return (y.to(x.dtype), total.to(sum_dtype)) if prenorm else y.to(x.dtype)
+
+
+def _allocate_outputs(
+    x: Tensor, residual: Tensor | None, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    eps: float, gating: str, centre: bool, groups: int, total_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    return allocate_like(x), None if total_dtype is None else allocate_like(x, total_dtype)
+
+
+def _allocate_gradients(
+    total: Tensor, gate: Tensor | None, dy: Tensor, dtotal: Tensor | None, weight: Tensor | None, bias: Tensor | None,
+    eps: float, gating: str, centre: bool, groups: int, residual_dtype: torch.dtype | None, again: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    """With `again`, the last is the norm's output."""
+    return (
+        allocate_like(dy),
+        None if residual_dtype is None else allocate_like(dy, residual_dtype),
+        None if gate is None else allocate_like(gate),
+        None if weight is None else allocate_like(weight),
+        None if bias is None else allocate_like(bias),
+        allocate_like(dy) if again else None,
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, residual, gate, weight, bias, *ctx.options, ctx.total_dtype = inputs
+    ctx.save_for_backward(x if residual is None else output[1], gate, weight, bias)
+    ctx.dtype = x.dtype
+    # Terms of one dtype share one gradient.
+    ctx.residual_dtype = None if residual is None or residual.dtype == x.dtype else residual.dtype
+
+
+def _differentiate(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> tuple[Tensor | None, ...]:
+    dtotal = None if ctx.total_dtype is None else dtotal
+    if dy is None:
+        return dtotal, dtotal
+    total, gate, weight, bias = ctx.saved_tensors
+    dx, dresidual, *rest, _ = BACKWARD(total, gate, dy, dtotal, weight, bias, *ctx.options, ctx.residual_dtype, False)
+    return dx, dx if ctx.residual_dtype is None else dresidual, *rest
+
+
+FORWARD = KernelOp("norm_forward", "nn.norm:forward", _allocate_outputs)
+BACKWARD = KernelOp("norm_backward", "nn.norm:backward", _allocate_gradients)
+FORWARD.register_autograd(_differentiate, _save)

@@ -1,0 +1,1 @@
+"""The machinery behind the softmax attention ops."""

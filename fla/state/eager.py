@@ -1,0 +1,232 @@
+"""A mixer's view of the past during one call."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.softmax import attention
+from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences
+from fla.state.batch import Batch, locate_tokens, token_positions
+from fla.state.layer_cache import FLALayer
+from fla.utils.precision import widen
+from fla.utils.tree import map_tensors
+
+_STEPWISE_TOKENS = 16  # up to this many tokens a row, the token-by-token kernel beats the chunked one
+
+
+class Move(NamedTuple):
+    """One change of state, which `method(state, *args, **kwargs)` repeats. The arguments are [B, T, ...]."""
+
+    method: Callable[..., Any]
+    args: tuple[Tensor, ...]
+    kwargs: dict[str, Tensor]
+
+
+class Call(NamedTuple):
+    """A recorded call of a layer."""
+
+    before: FLALayer
+    mask: Tensor | None
+    moves: list[Move]
+
+
+class LayerState:
+    """`conv`, `recur` and `attend` each read the old state, choose a kernel and note the new state.
+
+    Tensors are in the layout of `batch`. Nothing reaches the cache before `commit`.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        layer: FLALayer | None = None,
+        keep: bool = False,
+        record: bool = False,
+        in_place: bool = False,
+    ) -> None:
+        self.in_place = in_place  # nothing else needs the old recurrent state
+        self.batch, self.layer, self.keep = batch, layer, keep and layer is not None
+        self.past = FLALayer() if layer is None else layer
+        self.next = self.past.fork()
+        self.convolutions: list[Tensor] = []
+        self.moves: list[Move] | None = [] if record and self.keep and not batch.documents else None
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether `conv` has no past to read and none to keep. Subclasses have theirs elsewhere."""
+        return type(self) is LayerState and not self.keep and self._old("conv_state") is None
+
+    def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
+        """Runs a `ShortConvolution`. The n-th call owns entry n of `conv_state`; one that is `alone`, all of it."""
+        self._record(LayerState.conv, (x,), {"alone": alone}, convolution)
+        old, number = self._old("conv_state"), len(self.convolutions)
+        if old is not None and not alone:
+            if number >= len(old):
+                raise ValueError(f"the cache holds {len(old)} convolution states for a layer with more convolutions")
+            old = old[number]
+        if old is not None and not torch.is_grad_enabled():
+            old = old.clone()  # the one-token route writes in place
+        y, new = convolution(x, cache=old, output_final_state=self.keep, cu_seqlens=self.batch.cu_seqlens)
+        self.convolutions.append(new)
+        self.next.state["conv_state"] = new if alone else tuple(self.convolutions)
+        return y
+
+    def recur(self, recurrence: Recurrence, *inputs: Any, **options: Any) -> Any:
+        """Runs a recurrence. Among `options`, tensors with three or more axes are per token, like `inputs`.
+
+        A parameter with that many axes must be bound into the recurrence's functions instead.
+        """
+        self._record(LayerState.recur, inputs, options, recurrence)
+        old, cu_seqlens = recurrence.read(self._old), self.batch.cu_seqlens
+        short = old is not None and not torch.is_grad_enabled() and self.batch.length <= _STEPWISE_TOKENS
+        if short and recurrence.step is not None:
+            old = map_tensors(lambda x: widen(x).contiguous() if x.is_floating_point() else x, old)
+            new = old if self.in_place else map_tensors(torch.empty_like, old)
+            o = recurrence.step(*inputs, state=old, output_state=new, cu_seqlens=cu_seqlens, **options)
+        else:
+            form = (short and recurrence.recurrent) or recurrence.chunk
+            o, new = form(*inputs, initial_state=old, output_final_state=self.keep, cu_seqlens=cu_seqlens, **options)
+        self.next.state.update(recurrence.entries(new))
+        return o
+
+    def positions(self, x: Tensor) -> Tensor:
+        """For each token of `x`, the real tokens before it in its sequence, cached ones included: [B or 1, T]."""
+        self._record(LayerState.positions, (x.flatten(2)[..., :1],), {})
+        return token_positions(x, self._count_tokens(), self.batch.cu_seqlens)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        """Causal softmax attention over the cached and the new keys. All are [B, T, heads, width]."""
+        return self.keys(k, v, window)(q)
+
+    def keys(self, k: Tensor, v: Tensor, window: int | None = None) -> Callable[[Tensor], Tensor]:
+        """The first half of `attend`: stores k and v, and returns a function that any number of queries may call."""
+        batch, history = self.batch, self._history((k, v), window)
+
+        def read(q: Tensor) -> Tensor:
+            if q.shape[1] == 0:
+                return q.new_zeros(*q.shape[:3], v.shape[3])
+            if history is not None:
+                rows = attention.attend_history(self._to_rows(q), history[0], history[1], self.next.lengths, window)
+                return self._from_rows(rows, q)
+            if torch.compiler.is_compiling() and (batch.cu_seqlens is not None or window is not None):
+                return attention.attend_compiled(q, k, v, batch.cu_seqlens, window)
+            if batch.cu_seqlens is None:
+                return attention.attend_rows(q, k, v, window)
+            return attention.attend_packed(q, k, v, batch.host_bounds, window)
+
+        return read
+
+    def attend_with(
+        self, function: RowFunction, queries: Tensors, steps: Tensors, window: int | None = None, append: bool = True
+    ) -> Tensor:
+        """Appends `steps` to the history, and returns `function(*queries, *history, first=first)` for each token.
+
+        All are [B, T, heads, ...] or None, and the result is [B, T, heads, width]. The function gets one row for each
+        sequence: see `fla.ops.softmax.varlen`. It must look back no further than `window` steps, its own included.
+        Without `append` the steps are shown but not stored, for a layer that computes its steps from the history.
+        """
+        state = self if append else self._read_only()
+        history = state._history(steps, window)
+        if history is None or queries[0].shape[1] == 0:
+            bounds = None if self.batch.cu_seqlens is None else self.batch.host_bounds
+            return on_sequences(function, queries, steps, bounds)
+        first = None if state.next.lengths is None else (history[0].shape[1] - state.next.lengths).clamp_min(0)
+        return self._from_rows(function(*each(self._to_rows, queries), *history, first=first), queries[0])
+
+    def commit(self) -> None:
+        if self.layer is None or not self.keep:
+            return
+        self.next.seen += self.batch.length
+        if self.moves is None:
+            self.next.tape = ()
+        else:
+            before = self.layer.fork()
+            before.tape = ()
+            self.next.tape += (Call(before, self.batch.mask, self.moves),)
+        self.layer.restore(self.next)
+
+    def _read_only(self) -> "LayerState":
+        return LayerState(self.batch, self.layer)
+
+    def _old(self, key: str) -> Any:
+        old = self.past.state[key]
+        if old is None and self.past.is_initialized and (key == "attn_state") != (self.past.steps > 0):
+            raise ValueError(f"the cache holds no `{key}` for this layer: another kind of layer filled it")
+        return map_tensors(self._check_sequences, old)
+
+    def _check_sequences(self, x: Tensor) -> Tensor:
+        if x.shape[0] != self.batch.sequences:
+            raise ValueError(f"the cache holds {x.shape[0]} sequences, but the input has {self.batch.sequences}")
+        return x
+
+    def _count_tokens(self) -> Tensor | int:
+        """Notes the real tokens of each sequence after this call, and returns those before it."""
+        earlier: Tensor | int = self.past.seen
+        if self.past.lengths is not None:
+            earlier = self._check_sequences(self.past.lengths)
+        elif self.batch.real_before is not None:  # steps that came through `update` carry no lengths
+            earlier = self.batch.real_before
+        if self.batch.cu_seqlens is not None:
+            self.next.lengths = earlier + self.batch.cu_seqlens.diff().long()
+        elif isinstance(earlier, Tensor):
+            self.next.lengths = earlier + self.batch.length
+        return earlier
+
+    def _history(self, steps: Tensors, window: int | None) -> list[Any] | None:
+        """Appends `steps`, and returns them behind the cached ones, or None if there are no cached ones."""
+        has_history = self._old("attn_state") is not None
+        if has_history and self.past.window not in (None, window):
+            raise ValueError(f"the cache was cut to a window of {self.past.window}, but this layer's is {window}")
+        if has_history or self.keep:
+            joined = list(self._extend(*[x.flatten(2) for x in steps if x is not None], window=window))
+        return each(lambda x: joined.pop(0).unflatten(2, x.shape[2:]), steps) if has_history else None
+
+    def _extend(self, *new: Tensor, window: int | None) -> tuple[Tensor, ...]:
+        """Appends attention steps, and returns the old and the new ones, each sequence at the end of its row."""
+        self._record(LayerState._extend, new, {"window": window})
+        self._count_tokens()
+        new, cu_seqlens = tuple(self._to_rows(x) for x in new), self.batch.cu_seqlens
+        if cu_seqlens is None or self.past.steps == 0:
+            return self.next.append(new, window)
+        # Sequences that got fewer tokens than the longest shift their history right, to close the gap.
+        self.past.check_attention(new, window)
+        total, width = self.past.steps + new[0].shape[1], new[0].shape[1]
+        column, counts = torch.arange(total, device=cu_seqlens.device), cu_seqlens.diff()[:, None]
+        source = torch.where(column >= total - counts, column, column - width + counts).clamp_min(0)
+        pairs = zip(self.past.state["attn_state"], new, strict=True)
+        joined = tuple(torch.cat(pair, 1).take_along_dim(source[:, :, None], 1) for pair in pairs)
+        self.next.keep(joined, window)
+        return joined
+
+    def _to_rows(self, x: Tensor) -> Tensor:
+        """One row for each sequence, padded with zeros on the left."""
+        cu_seqlens = self.batch.cu_seqlens
+        if cu_seqlens is None:
+            return x
+        index = cu_seqlens[1:, None] + torch.arange(-self.batch.longest, 0, device=x.device)
+        zero_then_x = F.pad(x[0], (0, 0) * (x.ndim - 2) + (1, 0))
+        return zero_then_x[torch.where(index >= cu_seqlens[:-1, None], index + 1, 0)]
+
+    def _from_rows(self, rows: Tensor, like: Tensor) -> Tensor:
+        cu_seqlens = self.batch.cu_seqlens
+        if cu_seqlens is None:
+            return rows
+        sequence, place = locate_tokens(cu_seqlens, like.shape[1])
+        column = rows.shape[1] - cu_seqlens.diff()[sequence] + place  # past the end for unused tokens
+        return F.pad(rows, (0, 0, 0, 0, 0, 1))[sequence, column.clamp_max(rows.shape[1])][None]
+
+    def _record(self, method: Callable[..., Any], inputs: tuple[Tensor, ...], options: dict, *fixed: Any) -> None:
+        if self.moves is not None:
+            per_token = {name: x for name, x in options.items() if isinstance(x, Tensor) and x.ndim >= 3}
+            settings = {name: x for name, x in options.items() if name not in per_token}
+            args, kwargs = map_tensors(self.batch.unpack, (inputs, per_token))
+            self.moves.append(Move(partial(_repeat, method, fixed, settings), args, kwargs))
+
+
+def _repeat(method: Callable[..., Any], fixed: tuple, settings: dict, state: LayerState, /, *a: Any, **k: Any) -> None:
+    method(state, *fixed, *a, **settings, **k)

@@ -1,0 +1,3 @@
+from tests.models.case import Case
+
+CASES = [Case("gated_deltanet")]

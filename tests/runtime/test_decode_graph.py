@@ -1,0 +1,269 @@
+"""Graph decoding. On the CPU a stand-in for the capture runs the step again, so all the logic around it is tested."""
+
+import copy
+import gc
+import pickle
+import threading
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fla.models.base import decode_graph
+from fla.models.base.capture import HostTraffic
+from fla.models.utils import Cache
+from tests.support.compare import assert_near
+from tests.support.tiny_models import EXACT, OLD_CACHE_KEYWORD, SOFTMAX, left_mask, tiny_model, tokens
+
+pytestmark = OLD_CACHE_KEYWORD
+SCORED = {"return_dict_in_generate": True, "output_logits": True}
+
+
+def pretend_to_capture(step, device, falls_back):
+    with HostTraffic() as traffic:
+        first = step()
+    assert not traffic.found
+    return first, step
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def graphs(request, monkeypatch):
+    """Counts captures and replays, and builds models on the device."""
+    counts = SimpleNamespace(captures=0, replays=0, device=request.param)
+    real = decode_graph.capture if request.param == "cuda" else pretend_to_capture
+
+    def capture(*arguments):
+        counts.captures += 1
+        first, replay = real(*arguments)
+        assert replay is not None, "the capture failed: see the warning"
+
+        def counted():
+            counts.replays += 1
+            return replay()
+
+        return first, counted
+
+    monkeypatch.setattr(decode_graph, "capture", capture)
+    monkeypatch.setattr(decode_graph, "GRAPH_DEVICES", {request.param})
+    head_dim = 64 if request.param == "cuda" else 16
+    counts.model = lambda *args, **kwargs: tiny_model(*args, head_dim=head_dim, **kwargs).to(request.param)
+    counts.tokens = lambda rows, length: tokens(rows, length, request.param)
+    return counts
+
+
+def assert_as_eager(model, prompt, new=6, **options):
+    eager = model.generate(prompt, max_new_tokens=new, disable_compile=True, **SCORED, **options)
+    replayed = model.generate(prompt, max_new_tokens=new, **SCORED, **options)
+    assert_near(torch.stack(replayed.logits), torch.stack(eager.logits), EXACT)
+    assert torch.equal(replayed.sequences, eager.sequences)
+    return replayed, eager
+
+
+@pytest.mark.parametrize("variant", ["recurrent", "hybrid", "attnres"])
+def test_one_capture_serves_later_calls(graphs, variant):
+    model = graphs.model(variant)
+    assert_as_eager(model, graphs.tokens(2, 12), 14, attention_mask=left_mask([3, 12], 12, graphs.device))
+    assert_as_eager(model, graphs.tokens(2, 5), 14)
+    assert (graphs.captures, graphs.replays) == (1, 2 * 13 - 1)
+
+
+def test_the_kernels_step_the_buffers_in_place(graphs, kernel_device):
+    assert_as_eager(graphs.model(num_hidden_layers=1), graphs.tokens(2, 3), 4)
+    assert graphs.replays == 2
+
+
+def test_returned_cache_outlives_the_next_call(graphs):
+    model = graphs.model("hybrid")
+    replayed, eager = assert_as_eager(
+        model, graphs.tokens(2, 6), 12, attention_mask=left_mask([2, 6], 6, graphs.device)
+    )
+    model.generate(graphs.tokens(2, 6), max_new_tokens=4)
+    more = graphs.tokens(2, 3)
+    with torch.no_grad():
+        ours, theirs = (model(more, past_key_values=out.past_key_values).logits for out in (replayed, eager))
+    assert replayed.past_key_values.get_seq_length() == 6 + 11 + 3
+    assert_near(ours, theirs, EXACT)
+
+
+def test_history_outgrows_its_buffer_and_then_fills_a_window(graphs):
+    model = graphs.model(attn={"layers": [1], "window_size": 262, **SOFTMAX})
+    assert_as_eager(model, graphs.tokens(1, 250), 20)
+    assert graphs.captures == 2
+
+
+def test_beams(graphs):
+    mask = left_mask([2, 6], 6, graphs.device)
+    assert_as_eager(graphs.model("hybrid"), graphs.tokens(2, 6), 10, num_beams=3, attention_mask=mask)
+    assert (graphs.captures, graphs.replays) == (1, 8)
+
+
+def test_weights_changed_in_place_keep_the_graph_and_replaced_ones_do_not(graphs):
+    model, prompt = graphs.model(), graphs.tokens(1, 4)
+    mixer = model.model.layers[0].attn
+    assert_as_eager(model, prompt)
+    mixer.o_proj.weight.data.mul_(2)
+    assert_as_eager(model, prompt)
+    assert graphs.captures == 1
+    changes = [
+        lambda: setattr(mixer.v_proj.weight, "data", -mixer.v_proj.weight.data),
+        lambda: setattr(mixer, "q_proj", torch.nn.Linear(64, mixer.key_dim, device=graphs.device).eval()),
+        lambda: setattr(mixer, "allow_neg_eigval", True),
+    ]
+    for number, change in enumerate(changes):
+        change()
+        assert_as_eager(model, prompt)
+        assert graphs.captures == 2 + number
+
+
+def test_adapters_never_meet_a_stale_graph(graphs):
+    peft = pytest.importorskip("peft")
+    model, prompt = graphs.model(), graphs.tokens(1, 4)
+    assert_as_eager(model, prompt)
+    lora = {"target_modules": ["v_proj", "down_proj"], "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**lora))
+    adapted.add_adapter("other", peft.LoraConfig(**lora))
+    assert_as_eager(adapted.eval(), prompt)
+    adapted.set_adapter("other")
+    assert_as_eager(adapted, prompt)
+    with adapted.disable_adapter():
+        assert_as_eager(adapted, prompt)
+    assert graphs.captures == 4
+
+
+def test_hooks_fire_at_every_step_even_if_added_midway(graphs):
+    model, calls = graphs.model(), []
+
+    def add_hook(input_ids, scores):
+        if input_ids.shape[1] == 7:
+            model.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1))
+        return scores
+
+    prompt = graphs.tokens(1, 4)
+    plain = model.generate(prompt, max_new_tokens=8)
+    assert torch.equal(model.generate(prompt, max_new_tokens=8, logits_processor=[add_hook]), plain)
+    assert len(calls) == 4
+    model.generate(prompt, max_new_tokens=8)
+    assert len(calls) == 4 + 8
+
+
+def test_what_a_graph_cannot_do_runs_eagerly(graphs):
+    model, prompt = graphs.model(), graphs.tokens(1, 4)
+    model.generate(prompt, max_new_tokens=3, disable_compile=True)
+    model.generate(prompt, max_new_tokens=3, past_key_values=Cache(offloading=True))
+    output = model.generate(prompt, max_new_tokens=3, return_dict_in_generate=True, output_hidden_states=True)
+    model.train().generate(prompt, max_new_tokens=3)
+    assert [len(states) for states in output.hidden_states] == [3, 3, 3]
+    assert graphs.captures == 0
+
+
+def test_inference_mode_and_autocast_get_their_own_graphs(graphs):
+    model, prompt = graphs.model(), graphs.tokens(1, 4)
+    with torch.inference_mode():
+        assert_as_eager(model, prompt)
+    assert_as_eager(model, prompt)
+    for _ in range(2):
+        with torch.autocast(graphs.device, torch.bfloat16):
+            assert_as_eager(model, prompt)
+    assert graphs.captures == 3
+
+
+def test_interrupted_generate_restores_the_cache(graphs):
+    model, prompt, cache = graphs.model("hybrid"), graphs.tokens(1, 9), Cache()
+    with torch.no_grad():
+        model(prompt[:, :5], past_key_values=cache)
+
+    def interrupt(input_ids, scores):
+        if input_ids.shape[1] == 13:
+            assert copy.deepcopy(cache).get_seq_length() == 13
+        if input_ids.shape[1] == 15:
+            raise KeyboardInterrupt
+        return scores
+
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(prompt, past_key_values=cache, max_new_tokens=9, logits_processor=[interrupt])
+    assert cache.get_seq_length() == 5
+    resumed = model.generate(prompt, past_key_values=cache, max_new_tokens=9)
+    assert torch.equal(resumed, model.generate(prompt, max_new_tokens=9, disable_compile=True))
+
+
+def test_threads_do_not_share_a_graph(graphs):
+    model, prompts, results = graphs.model(), [graphs.tokens(1, 4) for _ in range(2)], {}
+    expected = [model.generate(prompt, max_new_tokens=8) for prompt in prompts]
+    barrier = threading.Barrier(2, timeout=60)
+
+    def in_step(input_ids, scores):
+        barrier.wait()
+        return scores
+
+    def run(index):
+        results[index] = model.generate(prompts[index], max_new_tokens=8, logits_processor=[in_step])
+
+    threads = [threading.Thread(target=run, args=(index,)) for index in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert all(torch.equal(results[index], expected[index]) for index in range(2))
+
+
+def test_graphs_stay_out_of_copies_and_can_be_released(graphs):
+    model, prompt = graphs.model(), graphs.tokens(1, 4)
+    expected = model.generate(prompt, max_new_tokens=4)
+    assert torch.equal(pickle.loads(pickle.dumps(model)).generate(prompt, max_new_tokens=4), expected)
+    model.release_decode_graphs()
+    model.generate(prompt, max_new_tokens=4)
+    assert graphs.captures == 3
+
+
+def test_host_traffic_is_noticed():
+    x = torch.arange(4)
+    for step, needs_host in [(lambda: x[x], False), (lambda: x[x > 1], True), (lambda: int(x[1]), True)]:
+        with HostTraffic() as traffic:
+            step()
+        assert bool(traffic.found) == needs_host
+
+
+@pytest.mark.gpu
+def test_a_step_that_needs_the_host_warns_and_runs_eagerly(monkeypatch):
+    model = tiny_model(head_dim=64).cuda()
+    layer_class = type(model.model.layers[0].attn)
+    mix = layer_class.mix
+    monkeypatch.setattr(layer_class, "mix", lambda self, x, state: mix(self, x, state) / x.abs().max().item())
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        assert_as_eager(model, tokens(1, 4, "cuda"))
+
+
+@pytest.mark.gpu
+def test_a_recurrence_without_its_kernel_warns_and_runs_eagerly():
+    with pytest.warns(UserWarning, match="has no kernel"):
+        assert_as_eager(tiny_model().to("cuda", torch.float64), tokens(1, 4, "cuda"))
+
+
+@pytest.mark.gpu
+def test_another_thread_can_sample_during_a_capture():
+    x, drawn = torch.ones(4, device="cuda"), []
+    expected = [torch.rand_like(x) for _ in range(2)]
+    torch.manual_seed(0)
+
+    def step():
+        thread = threading.Thread(target=lambda: drawn.append(torch.rand_like(x)))
+        thread.start()
+        thread.join()
+        return 2 * x
+
+    _, replay = decode_graph.capture(step, x.device, lambda: False)
+    x.fill_(3)
+    assert replay().tolist() == [6] * 4
+    assert torch.equal(torch.stack(drawn), torch.stack(expected))
+
+
+@pytest.mark.gpu
+def test_a_dropped_model_frees_its_graphs():
+    model = tiny_model(head_dim=64).cuda()
+    model.generate(tokens(1, 4, "cuda"), max_new_tokens=4)
+    ((_, kept),) = [entry for owner, entry in decode_graph._idle.items() if owner is model]
+    graph = weakref.ref(*kept.values())
+    del model, kept
+    gc.collect()
+    assert graph() is None

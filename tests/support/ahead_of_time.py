@@ -1,0 +1,95 @@
+"""Compiles kernels for cards that are not here.
+
+    python -m tests.support.ahead_of_time sm_90 tests.some_module:workload
+
+runs `workload()` on CPU tensors, compiling each kernel that it launches in place of running it, and prints one JSON
+line per kernel. It needs a process of its own: the rest of the suite runs Triton's interpreter.
+With `--quick`, each kernel is compiled in its first variant only.
+"""
+
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from fla.utils import hardware
+from fla.utils.hardware import Card
+
+CARDS = {
+    "sm_80": Card(108, 163 * 1024, 80),
+    "sm_86": Card(82, 99 * 1024, 86),
+    "sm_90": Card(132, 227 * 1024, 90),
+    "sm_100": Card(148, 227 * 1024, 100),
+    "gfx942": Card(304, 64 * 1024, 0),
+}
+
+
+def compile_workload(target, workload, *flags):
+    """One dict per distinct kernel that `workload` ("module:function,...") launches on `target`."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.ahead_of_time", target, workload, *flags]
+    env["TRITON_DISABLE_LINE_INFO"] = "1"
+    result = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def registers_and_stack(cubin):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {key.lower(): int(value) for key, value in re.findall(r"(REG|STACK):(\d+)", usage)}
+
+
+def pretend(target, report, quick=False):
+    """From here on, a launch compiles for `target` and passes each new kernel and its seconds to `report`."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    card = CARDS[target]._replace(gluon=hardware.runs_gluon(CARDS[target].arch))
+
+    class Driver:
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+        def get_current_target(self):
+            return GPUTarget("cuda", card.arch, 32) if card.arch else GPUTarget("hip", target, 64)
+
+    run, seen = triton.JITFunction.run, set()
+
+    def compile_only(self, *args, warmup, **kwargs):
+        if quick and self.fn in seen:
+            return
+        start = time.perf_counter()
+        kernel = run(self, *args, warmup=True, **kwargs)
+        if kernel.hash not in seen:
+            seen.update([kernel.hash, self.fn])
+            report(kernel, time.perf_counter() - start)
+
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.run = compile_only
+    hardware.KERNEL_DEVICES = {"cpu"}
+    hardware.card = lambda device: card
+
+
+def print_resources(kernel, seconds):
+    row = {"name": kernel.name, "shared": kernel.metadata.shared, "seconds": round(seconds, 1)}
+    print(json.dumps(row | (registers_and_stack(kernel.asm["cubin"]) if "cubin" in kernel.asm else {})), flush=True)
+
+
+if __name__ == "__main__":
+    pretend(sys.argv[1], print_resources, "--quick" in sys.argv)
+    for workload in sys.argv[2].split(","):
+        module, function = workload.split(":")
+        getattr(importlib.import_module(module), function)()

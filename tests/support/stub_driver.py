@@ -1,0 +1,83 @@
+"""Triton's NVIDIA driver with no card: kernels compile for sm_90, and only its C functions are replaced.
+
+    python -m tests.support.stub_driver
+
+checks that a repeated launch hands C what Triton's own dispatch does. It needs a process without the interpreter.
+"""
+
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver
+
+from fla.kernels.common import launch
+from fla.ops import chunk_gated_delta_rule
+from fla.utils import hardware
+from tests.support.ahead_of_time import CARDS
+
+
+def install(receive):
+    """From here on, `receive` stands for the C launcher, and CPU tensors go to the kernels."""
+    card = CARDS["sm_90"]._replace(gluon=hardware.runs_gluon(90))
+    utils = SimpleNamespace(
+        launch=receive,
+        load_binary=lambda name, *_: (1, name, 0, 0, 1024),
+        unload_module=lambda module: None,
+        get_device_properties=lambda device: {"max_shared_mem": card.shared_bytes},
+        build_signature_metadata=tuple,
+        fill_tma_descriptor=lambda *fields: fields,
+    )
+    active = SimpleNamespace(
+        utils=utils,
+        launcher_cls=driver.CudaLauncher,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 77,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    driver.compile_module_from_src, driver.library_dirs = lambda **_: utils, list
+    driver.PyKernelArg = dict
+    triton.runtime.driver.set_active(active)
+    hardware.KERNEL_DEVICES, hardware.card = {"cpu"}, lambda device: card
+
+
+def as_c_reads(value):
+    """C takes a tensor for its address. With no hook installed, it has no use for them or for their metadata."""
+    if isinstance(value, tuple | list):
+        return [as_c_reads(part) for part in value]
+    if isinstance(value, triton.knobs.HookChain | triton.compiler.compiler.LazyDict):
+        return None
+    return value.data_ptr() if isinstance(value, torch.Tensor) else value
+
+
+def compare():
+    from fla.kernels.recurrence import passes
+
+    received, hooked = [], []
+    install(lambda *arguments: received.append(arguments))
+
+    def thrice(kernel, programs, *arguments, **constants):
+        received.clear()
+        kernel[(programs,)](*arguments, **constants)
+        for _ in range(2):
+            launch.launch(kernel, programs, *arguments, **constants)
+        assert not any(isinstance(value, torch.Tensor) for value in received[2])
+        assert as_c_reads(received[0]) == as_c_reads(received[1]) == as_c_reads(received[2]), kernel.__name__
+        triton.knobs.runtime.launch_exit_hook.add(hooked.append)
+        launch.launch(kernel, programs, *arguments, **constants)
+        triton.knobs.runtime.launch_exit_hook.remove(hooked.append)
+        assert any(value is triton.knobs.runtime.launch_exit_hook for value in received[3])
+        print(kernel.__name__)
+
+    passes.launch = thrice
+    if hardware.runs_gluon(90):
+        passes._hopper_passes().launch = thrice
+    size = 128 if hardware.runs_gluon(90) else 16
+    inputs = [torch.zeros(8, 70, 16, *shape, dtype=torch.bfloat16) for shape in [[size]] * 3 + [[]] * 2]
+    o, _ = chunk_gated_delta_rule(*(t.requires_grad_() for t in inputs))
+    o.backward(o)
+
+
+if __name__ == "__main__":
+    compare()

@@ -1,3 +1,0 @@
-from tests.zoo.case import Case
-
-CASES = [Case("gated_deltanet")]
