@@ -19,8 +19,18 @@ from benchmarks.pool import ROOT, Job, Library, Worker, warm
 from benchmarks.tables import LARGE, Figures
 
 SUITES = (
-    "speed", "families", "softmax", "accuracy", "first_call", "scaling", "decode", "position", "loss", "step", "patched"
-)  # fmt: skip
+    "speed",
+    "families",
+    "softmax",
+    "accuracy",
+    "first_call",
+    "scaling",
+    "decode",
+    "position",
+    "loss",
+    "step",
+    "patched",
+)
 FRESH = ("first_call", "position", "patched")  # they depend on what their process has run, or change it
 GIB = {"step": 18, "loss": 28, "patched": 28, "scaling": 28}  # where a case needs more than 5
 SLOW = "compiled|kda|gdn2|oja|precond|product|dplr|rwkv7|mesa|log_linear"  # to compile
@@ -77,9 +87,12 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression that picks cases")
     parser.add_argument("--json", type=Path, help="also write the figures here, after each row")
     parser.add_argument(
-        "--warm", type=float, default=0, metavar="SECONDS",
+        "--warm",
+        type=float,
+        default=0,
+        metavar="SECONDS",
         help="first compile and autotune the cases side by side, and leave out those that are not done by then",
-    )  # fmt: skip
+    )
     args = parser.parse_args()
     if args.peer and not (args.peer / "fla").is_dir():
         parser.error(f"--peer: {args.peer} has no folder `fla`")

@@ -41,9 +41,13 @@ class Worker:
         env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(self.library.path), str(ROOT)])}
         self.folder = tempfile.TemporaryDirectory()  # not the checkout, whose `fla` would come first
         self.process: Any = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.worker", *self.flags], env=env | dict(self.library.env),
-            cwd=self.folder.name, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True,
-        )  # fmt: skip
+            [sys.executable, "-m", "benchmarks.worker", *self.flags],
+            env=env | dict(self.library.env),
+            cwd=self.folder.name,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
 
     def kill(self) -> None:
         if self.process.returncode is None:

@@ -41,14 +41,23 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"--chat needs a chat template, and the tokenizer of {arguments.model} has none.")
     length = arguments.length or getattr(model.config, "max_position_embeddings", None) or 2048
     wrapped = HFLM(
-        model, "causal", tokenizer=tokenizer, batch_size=arguments.batch_size, max_length=length,
+        model,
+        "causal",
+        tokenizer=tokenizer,
+        batch_size=arguments.batch_size,
+        max_length=length,
         softmax_dtype="float32",
-    )  # fmt: skip
+    )
     try:
         result = simple_evaluate(
-            wrapped, tasks=arguments.tasks, task_manager=manager, num_fewshot=arguments.shots, limit=arguments.limit,
-            log_samples=arguments.samples, apply_chat_template=arguments.chat,
-        )  # fmt: skip
+            wrapped,
+            tasks=arguments.tasks,
+            task_manager=manager,
+            num_fewshot=arguments.shots,
+            limit=arguments.limit,
+            log_samples=arguments.samples,
+            apply_chat_template=arguments.chat,
+        )
     except (KeyError, OSError, YAMLError) as error:
         sys.exit(f"Cannot run {' '.join(arguments.tasks)}: {type(error).__name__}: {error}")
     write_json(arguments.output, {"settings": vars(arguments), **result})

@@ -22,9 +22,17 @@ from fla.utils.precision import widen
 
 # Mixers that look back only through convolutions, affine recurrences and plain softmax attention.
 BY_TIME = BY_HEAD | {
-    "BitAttention", "GatedDeltaProduct", "HGRN2Attention", "HGRNAttention", "Mamba", "MultiScaleRetention",
-    "PrecondGatedDeltaNet", "PrecondKDA", "RWKV7Attention", "RWKV7FeedForward",
-}  # fmt: skip
+    "BitAttention",
+    "GatedDeltaProduct",
+    "HGRN2Attention",
+    "HGRNAttention",
+    "Mamba",
+    "MultiScaleRetention",
+    "PrecondGatedDeltaNet",
+    "PrecondKDA",
+    "RWKV7Attention",
+    "RWKV7FeedForward",
+}
 
 
 def check(model: nn.Module) -> None:

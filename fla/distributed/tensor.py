@@ -17,9 +17,17 @@ from fla.modules.mlp import GatedMLP
 
 # Mixers whose heads meet only in the last projection, and do not know their own numbers. A subclass may differ.
 BY_HEAD = {
-    "Attention", "Comba", "DeltaNet", "GatedDeltaNet", "GatedDeltaNet2", "GatedLinearAttention", "KimiDeltaAttention",
-    "Mamba2", "MultiheadLatentAttention", "SimpleGatedLinearAttention",
-}  # fmt: skip
+    "Attention",
+    "Comba",
+    "DeltaNet",
+    "GatedDeltaNet",
+    "GatedDeltaNet2",
+    "GatedLinearAttention",
+    "KimiDeltaAttention",
+    "Mamba2",
+    "MultiheadLatentAttention",
+    "SimpleGatedLinearAttention",
+}
 _COUNTS = ("num_heads", "num_kv_heads", "num_v_heads", "n_groups", "intermediate_size")
 _LAST = ("o_proj", "out_proj", "down_proj")
 _JOINED = ("in_proj", "conv1d")  # Mamba-2's hold several tensors, one after another

@@ -20,13 +20,28 @@ class ABCAttention(SlotMixer):
     """
 
     def __init__(
-        self, hidden_size: int = 1024, expand_k: float = 0.5, expand_v: float = 1.0, num_heads: int = 4,
-        use_short_conv: bool = False, conv_size: int = 4, conv_bias: bool = False, num_slots: int | None = None,
-        elementwise_affine: bool = True, norm_eps: float = 1e-5, gate_low_rank_dim: int = 16,
-        gate_logit_normalizer: float = 16, use_rope: bool = True, use_input_gate: bool = False,
-        use_output_gate: bool = True, use_norm: bool = True, clamp_min: float | None = -32,
-        clamp_max: float | None = 32, layer_idx: int | None = None, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 1024,
+        expand_k: float = 0.5,
+        expand_v: float = 1.0,
+        num_heads: int = 4,
+        use_short_conv: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        num_slots: int | None = None,
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        gate_low_rank_dim: int = 16,
+        gate_logit_normalizer: float = 16,
+        use_rope: bool = True,
+        use_input_gate: bool = False,
+        use_output_gate: bool = True,
+        use_norm: bool = True,
+        clamp_min: float | None = -32,
+        clamp_max: float | None = 32,
+        layer_idx: int | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         self.s_proj = self.linear(self.num_heads * self.num_slots)
         self.rotary = RotaryEmbedding(self.head_k_dim) if use_rope else None

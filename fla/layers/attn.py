@@ -29,10 +29,19 @@ class SoftmaxMixer(Mixer):
         return super().forward(hidden_states, attention_mask, past_key_values, True, output_attentions, **kwargs)
 
     def build_heads(
-        self, hidden_size: int, num_heads: int, num_kv_heads: int | None = None, qkv_bias: bool = False,
-        window_size: int | None = None, *, head_dim: int | None = None, rope_theta: float | None = None,
-        norm: Literal["head", "wide"] | None = None, norm_eps: float = 1e-5, linear: type[nn.Linear] = nn.Linear,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int | None = None,
+        qkv_bias: bool = False,
+        window_size: int | None = None,
+        *,
+        head_dim: int | None = None,
+        rope_theta: float | None = None,
+        norm: Literal["head", "wide"] | None = None,
+        norm_eps: float = 1e-5,
+        linear: type[nn.Linear] = nn.Linear,
+    ) -> None:
         """Checks and keeps the sizes, and makes the four projections, `q_norm` and `k_norm`, and `rotary`.
 
         A "head" norm has one weight for all heads, a "wide" norm one for each channel. No `rope_theta`, no rotary.

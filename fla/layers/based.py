@@ -47,9 +47,16 @@ class BasedLinearAttention(PolynomialAttention):
     """The weights are the exponential's Taylor series up to the square. `eps` counts only if it is not `causal`."""
 
     def __init__(
-        self, hidden_size: int, feature_dim: int = 16, num_key_value_heads: int = 12, num_heads: int = 12,
-        feature_name: str = "taylor_exp", eps: float = 1e-12, causal: bool = True, mode: str = "parallel",
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        feature_dim: int = 16,
+        num_key_value_heads: int = 12,
+        num_heads: int = 12,
+        feature_name: str = "taylor_exp",
+        eps: float = 1e-12,
+        causal: bool = True,
+        mode: str = "parallel",
+    ) -> None:
         super().__init__(locals())
         self.check_choice("feature_name", ("taylor_exp",))
         self.feature_map = TaylorFeatureMap(self.feature_dim)

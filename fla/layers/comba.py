@@ -18,12 +18,24 @@ class Comba(LinearMixer):
     no_weight_decay = ("A_log", "dt_bias", "D")
 
     def __init__(
-        self, hidden_size: int = 2048, expand_v: float = 2, head_dim: int = 256, num_heads: int = 6,
-        num_v_heads: int | None = None, mode: str = "chunk", use_short_conv: bool = True, use_output_gate: bool = True,
-        use_output_correction: bool = True, use_inner_decay: bool = True, correction_factor: float = 1.0,
-        conv_size: int = 4, conv_bias: bool = False, layer_idx: int | None = None, norm_eps: float = 1e-5,
+        self,
+        hidden_size: int = 2048,
+        expand_v: float = 2,
+        head_dim: int = 256,
+        num_heads: int = 6,
+        num_v_heads: int | None = None,
+        mode: str = "chunk",
+        use_short_conv: bool = True,
+        use_output_gate: bool = True,
+        use_output_correction: bool = True,
+        use_inner_decay: bool = True,
+        correction_factor: float = 1.0,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
         **kwargs: Any,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(locals())
         self.size_by_head()
         self.add_inputs("always")

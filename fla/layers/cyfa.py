@@ -20,11 +20,22 @@ class CyclicFlowAttention(LinearMixer):
     """With M = `num_slots`, the state is the keys [N, H, K, M], the values [N, H, M, V] and the clock [N, H]."""
 
     def __init__(
-        self, hidden_size: int = 1024, expand_k: float = 1.0, expand_v: float = 1.0, head_dim: int = 256,
-        num_heads: int = 4, mode: str = "chunk", use_short_conv: bool = True, conv_size: int = 4,
-        conv_bias: bool = False, num_slots: int = 128, checkpoint_level: int = 0, layer_idx: int | None = None,
-        norm_eps: float = 1e-5, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 1024,
+        expand_k: float = 1.0,
+        expand_v: float = 1.0,
+        head_dim: int = 256,
+        num_heads: int = 4,
+        mode: str = "chunk",
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        num_slots: int = 128,
+        checkpoint_level: int = 0,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         self.size_by_head()
         self.period = 2 * whole_size("`num_slots` / 2", num_slots / 2) - 1
@@ -41,10 +52,17 @@ class CyclicFlowAttention(LinearMixer):
         g = log_decay(self.a_proj(x), self.A_log, self.dt_bias)
         delta, beta = widen(self.d_proj(x.detach())).sigmoid(), widen(self.b_proj(x)).sigmoid()
         o = state.recur(
-            CYFA, *self.project(x, state), g, delta, beta, readout=self.readout.flatten(0, 1),
-            q_norm_weight=self.q_norm.weight, k_norm_weight=self.k_norm.weight, q_norm_eps=self.q_norm.eps,
+            CYFA,
+            *self.project(x, state),
+            g,
+            delta,
+            beta,
+            readout=self.readout.flatten(0, 1),
+            q_norm_weight=self.q_norm.weight,
+            k_norm_weight=self.k_norm.weight,
+            q_norm_eps=self.q_norm.eps,
             k_norm_eps=self.k_norm.eps,
-        )  # fmt: skip
+        )
         return self.output(self.period * o, x)
 
 

@@ -42,12 +42,25 @@ class DeltaNet(DeltaMixer):
     """The delta rule with no decay. The state is [N, H, K, V]."""
 
     def __init__(
-        self, mode: str = "chunk", d_model: int | None = None, hidden_size: int = 1024, expand_k: float = 1.0,
-        expand_v: float = 1.0, num_heads: int = 4, use_beta: bool = True, use_gate: bool = False,
-        use_short_conv: bool = True, conv_size: int = 4, conv_bias: bool = False, allow_neg_eigval: bool = False,
-        layer_idx: int | None = None, qk_activation: str = "silu", qk_norm: str = "l2", norm_eps: float = 1e-5,
+        self,
+        mode: str = "chunk",
+        d_model: int | None = None,
+        hidden_size: int = 1024,
+        expand_k: float = 1.0,
+        expand_v: float = 1.0,
+        num_heads: int = 4,
+        use_beta: bool = True,
+        use_gate: bool = False,
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        allow_neg_eigval: bool = False,
+        layer_idx: int | None = None,
+        qk_activation: str = "silu",
+        qk_norm: str = "l2",
+        norm_eps: float = 1e-5,
         **kwargs: Any,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(locals())
         self.size_by_ratio()
         self.add_qkv()
@@ -60,7 +73,13 @@ class DeltaNet(DeltaMixer):
         q, k, v = self.project(x, state)
         beta = self.b_proj(x) if self.use_beta else v.new_full(v.shape[:3], 2 if self.allow_neg_eigval else 1)
         o = state.recur(
-            DELTA_RULE, q, k, v, beta, use_qk_l2norm_in_kernel=self.qk_norm == "l2",
-            use_beta_sigmoid_in_kernel=self.use_beta, allow_neg_eigval=self.use_beta and self.allow_neg_eigval,
-        )  # fmt: skip
+            DELTA_RULE,
+            q,
+            k,
+            v,
+            beta,
+            use_qk_l2norm_in_kernel=self.qk_norm == "l2",
+            use_beta_sigmoid_in_kernel=self.use_beta,
+            allow_neg_eigval=self.use_beta and self.allow_neg_eigval,
+        )
         return self.output(o, x)

@@ -16,11 +16,24 @@ class GatedDeltaProduct(LinearMixer):
     """`num_householder` steps of the delta rule for each token. The state is [N, value heads, K, V]."""
 
     def __init__(
-        self, hidden_size: int = 2048, expand_v: float = 2, head_dim: int = 256, num_heads: int = 6,
-        num_v_heads: int | None = None, mode: str = "chunk", use_output_gate: bool = True, use_short_conv: bool = True,
-        conv_size: int = 4, conv_bias: bool = False, layer_idx: int | None = None, norm_eps: float = 1e-5,
-        use_forget_gate: bool = True, allow_neg_eigval: bool = True, num_householder: int = 2, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        expand_v: float = 2,
+        head_dim: int = 256,
+        num_heads: int = 6,
+        num_v_heads: int | None = None,
+        mode: str = "chunk",
+        use_output_gate: bool = True,
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        use_forget_gate: bool = True,
+        allow_neg_eigval: bool = True,
+        num_householder: int = 2,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         self.check_sizes("num_householder")
         self.size_by_head()

@@ -15,11 +15,21 @@ class GatedDeltaNet2(LinearMixer):
     """KDA with separate gates, by channel, for what is erased and written. The state is [N, value heads, K, V]."""
 
     def __init__(
-        self, hidden_size: int = 2048, expand_v: float = 1.0, head_dim: int = 128, num_heads: int = 16,
-        num_v_heads: int | None = None, mode: str = "chunk", use_short_conv: bool = True,
-        allow_neg_eigval: bool = False, conv_size: int = 4, conv_bias: bool = False, layer_idx: int | None = None,
-        norm_eps: float = 1e-5, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        expand_v: float = 1.0,
+        head_dim: int = 128,
+        num_heads: int = 16,
+        num_v_heads: int | None = None,
+        mode: str = "chunk",
+        use_short_conv: bool = True,
+        allow_neg_eigval: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         self.size_by_head()
         self.add_inputs("always")
@@ -37,7 +47,16 @@ class GatedDeltaNet2(LinearMixer):
         group = self.num_v_heads // self.num_heads
         A_log, dt_bias = (p.view(self.num_heads, -1).repeat(1, group).flatten() for p in (self.A_log, self.dt_bias))
         o = state.recur(
-            GDN2, q, k, v, g, erase, self.w_proj(x).sigmoid().view_as(v), A_log=A_log, dt_bias=dt_bias,
-            use_gate_in_kernel=True, use_qk_l2norm_in_kernel=True,
-        )  # fmt: skip
+            GDN2,
+            q,
+            k,
+            v,
+            g,
+            erase,
+            self.w_proj(x).sigmoid().view_as(v),
+            A_log=A_log,
+            dt_bias=dt_bias,
+            use_gate_in_kernel=True,
+            use_qk_l2norm_in_kernel=True,
+        )
         return self.output(o, x)

@@ -37,13 +37,27 @@ class GatedLinearAttention(DecayingAttention):
     """Linear attention with a decay for each key channel. The state is [N, H, V, K]."""
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 1024, expand_k: float = 0.5, expand_v: float = 1.0,
-        num_heads: int = 4, num_kv_heads: int | None = None, feature_map: str | None = None,
-        use_short_conv: bool = False, conv_size: int = 4, conv_bias: bool = False, use_output_gate: bool = True,
-        gate_fn: str = "swish", elementwise_affine: bool = True, norm_eps: float = 1e-5,
-        gate_logit_normalizer: float = 16, gate_low_rank_dim: int = 16, clamp_min: float | None = None,
-        fuse_norm: bool = True, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        expand_k: float = 0.5,
+        expand_v: float = 1.0,
+        num_heads: int = 4,
+        num_kv_heads: int | None = None,
+        feature_map: str | None = None,
+        use_short_conv: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        use_output_gate: bool = True,
+        gate_fn: str = "swish",
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        gate_logit_normalizer: float = 16,
+        gate_low_rank_dim: int = 16,
+        clamp_min: float | None = None,
+        fuse_norm: bool = True,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(locals())
         self.gk_proj = self.low_rank(gate_low_rank_dim, self.num_kv_heads * self.head_k_dim, bias=True)
 

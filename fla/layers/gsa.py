@@ -39,12 +39,27 @@ class GatedSlotAttention(SlotMixer):
     """`use_output_gate`, `use_norm` and `norm_eps` have no effect: checkpoints were trained without them."""
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 1024, expand_k: float = 1.0, expand_v: float = 1.0,
-        num_heads: int = 4, num_kv_heads: int | None = None, use_short_conv: bool = False, conv_size: int = 4,
-        conv_bias: bool = False, num_slots: int | None = None, elementwise_affine: bool = True, norm_eps: float = 1e-5,
-        gate_logit_normalizer: float = 8, feature_map: str = "swish", use_output_gate: bool = False,
-        use_norm: bool = True, layer_idx: int | None = None, scale: float | None = 1.0, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        expand_k: float = 1.0,
+        expand_v: float = 1.0,
+        num_heads: int = 4,
+        num_kv_heads: int | None = None,
+        use_short_conv: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        num_slots: int | None = None,
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        gate_logit_normalizer: float = 8,
+        feature_map: str = "swish",
+        use_output_gate: bool = False,
+        use_norm: bool = True,
+        layer_idx: int | None = None,
+        scale: float | None = 1.0,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         warn_ignored(self, use_output_gate=False, use_norm=True)
         self.f_proj = self.linear(self.num_kv_heads * self.num_slots)

@@ -33,10 +33,17 @@ class HGRNAttention(FlooredMixer):
     """A gated running average of each channel. The state is [N, `hidden_size` * `expand_ratio`]."""
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 1024, expand_ratio: float = 1, use_short_conv: bool = False,
-        conv_size: int = 4, conv_bias: bool = False, elementwise_affine: bool = True, norm_eps: float = 1e-5,
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        expand_ratio: float = 1,
+        use_short_conv: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
         layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(locals())
         self.value_dim = self.input_dim = whole_size("`hidden_size` * `expand_ratio`", hidden_size * expand_ratio)
         self.shapes = dict.fromkeys("if", (self.input_dim,))

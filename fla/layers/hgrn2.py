@@ -16,10 +16,18 @@ class HGRN2Attention(FlooredMixer):
     """
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 1024, num_heads: int | None = None,
-        expand_ratio: int | None = 128, use_short_conv: bool = False, conv_size: int = 4, conv_bias: bool = False,
-        elementwise_affine: bool = True, norm_eps: float = 1e-5, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        num_heads: int | None = None,
+        expand_ratio: int | None = 128,
+        use_short_conv: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(locals())
         self.size_by_expansion(num_heads if expand_ratio is None else None)
         self.shapes |= {"f": self.shapes["k"], "i": self.shapes["v"]}

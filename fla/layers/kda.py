@@ -37,20 +37,37 @@ class KimiDeltaAttention(ChannelDecayMixer):
     """The gated delta rule with a decay for each key channel. The state is [N, value heads, V, K]."""
 
     def __init__(
-        self, hidden_size: int = 2048, expand_v: float = 1, head_dim: int = 128, num_heads: int = 16,
-        num_v_heads: int | None = None, mode: str = "chunk", use_short_conv: bool = True,
-        allow_neg_eigval: bool = False, safe_gate: bool = False, lower_bound: float | None = None, conv_size: int = 4,
-        conv_bias: bool = False, layer_idx: int | None = None, norm_eps: float = 1e-5, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        expand_v: float = 1,
+        head_dim: int = 128,
+        num_heads: int = 16,
+        num_v_heads: int | None = None,
+        mode: str = "chunk",
+        use_short_conv: bool = True,
+        allow_neg_eigval: bool = False,
+        safe_gate: bool = False,
+        lower_bound: float | None = None,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         self.b_proj = self.linear(self.num_v_heads)
         self.add_low_rank_output()
 
     def mix(self, x: Tensor, state: LayerState) -> Tensor:
         o = state.recur(
-            KDA, *self.project(x, state), beta=self.b_proj(x), allow_neg_eigval=self.allow_neg_eigval,
-            state_v_first=True, **self.raw_decay(x), **RAW_INPUTS,
-        )  # fmt: skip
+            KDA,
+            *self.project(x, state),
+            beta=self.b_proj(x),
+            allow_neg_eigval=self.allow_neg_eigval,
+            state_v_first=True,
+            **self.raw_decay(x),
+            **RAW_INPUTS,
+        )
         return self.output(o, x)
 
 

@@ -16,11 +16,19 @@ class LightNetAttention(LinearMixer):
     """
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 1024, num_heads: int | None = None,
-        expand_ratio: int | None = 128, use_short_conv: bool = False, conv_size: int = 4, conv_bias: bool = False,
-        gate_low_rank_dim: int = 128, elementwise_affine: bool = True, norm_eps: float = 1e-5,
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        num_heads: int | None = None,
+        expand_ratio: int | None = 128,
+        use_short_conv: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        gate_low_rank_dim: int = 128,
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
         layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(locals())
         self.size_by_expansion(num_heads)
         self.add_inputs("always", "q")

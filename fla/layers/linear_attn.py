@@ -17,12 +17,24 @@ class LinearAttention(LinearMixer):
     """Linear attention on features of q and k. The state is [N, H, features, V], or (S, z) if it is normalised."""
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 1024, expand_k: float = 1.0, expand_v: float = 1.0,
-        num_heads: int = 8, num_kv_heads: int | None = None, feature_map: str = "elementwise_product",
-        tie_feature_map_qk: bool = False, output_norm: str = "rmsnorm", norm_q: bool = False, norm_k: bool = False,
-        do_feature_map_norm: bool = False, elementwise_affine: bool = True, norm_eps: float = 1e-5,
-        layer_idx: int | None = None, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        expand_k: float = 1.0,
+        expand_v: float = 1.0,
+        num_heads: int = 8,
+        num_kv_heads: int | None = None,
+        feature_map: str = "elementwise_product",
+        tie_feature_map_qk: bool = False,
+        output_norm: str = "rmsnorm",
+        norm_q: bool = False,
+        norm_k: bool = False,
+        do_feature_map_norm: bool = False,
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        layer_idx: int | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         self.check_choice("feature_map", ("elementwise_product", "hedgehog", "t2r", "dpfp", "elu", "relu", "identity"))
         self.check_choice("output_norm", ("rmsnorm", "identity"))

@@ -22,19 +22,52 @@ class LogLinearMamba2(Mamba2):
     levels = 15
 
     def __init__(
-        self, num_heads: int, head_dim: int = 64, hidden_size: int = 2048, state_size: int = 128, expand: float = 2,
-        n_groups: int = 1, conv_kernel: int = 4, conv_init: float | None = None, use_conv_bias: bool = False,
-        hidden_act: str = "silu", rmsnorm: bool = True, D_has_hdim: bool = False, norm_before_gate: bool = False,
-        chunk_size: int = 64, dt_limit: Sequence[float] = (0.0, math.inf), dt_min: float = 0.001, dt_max: float = 0.1,
-        dt_init_floor: float = 1e-4, use_bias: bool = True, norm_eps: float = 1e-5, layer_idx: int | None = None,
+        self,
+        num_heads: int,
+        head_dim: int = 64,
+        hidden_size: int = 2048,
+        state_size: int = 128,
+        expand: float = 2,
+        n_groups: int = 1,
+        conv_kernel: int = 4,
+        conv_init: float | None = None,
+        use_conv_bias: bool = False,
+        hidden_act: str = "silu",
+        rmsnorm: bool = True,
+        D_has_hdim: bool = False,
+        norm_before_gate: bool = False,
+        chunk_size: int = 64,
+        dt_limit: Sequence[float] = (0.0, math.inf),
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init_floor: float = 1e-4,
+        use_bias: bool = True,
+        norm_eps: float = 1e-5,
+        layer_idx: int | None = None,
         backend: str = "cuda",
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(
-            num_heads, head_dim, hidden_size, state_size, expand, n_groups, conv_kernel, conv_init, use_conv_bias,
-            hidden_act, D_has_hdim=D_has_hdim, rmsnorm=rmsnorm, norm_before_gate=norm_before_gate, dt_min=dt_min,
-            dt_max=dt_max, dt_init_floor=dt_init_floor, dt_limit=dt_limit, use_bias=use_bias, norm_eps=norm_eps,
+            num_heads,
+            head_dim,
+            hidden_size,
+            state_size,
+            expand,
+            n_groups,
+            conv_kernel,
+            conv_init,
+            use_conv_bias,
+            hidden_act,
+            D_has_hdim=D_has_hdim,
+            rmsnorm=rmsnorm,
+            norm_before_gate=norm_before_gate,
+            dt_min=dt_min,
+            dt_max=dt_max,
+            dt_init_floor=dt_init_floor,
+            dt_limit=dt_limit,
+            use_bias=use_bias,
+            norm_eps=norm_eps,
             layer_idx=layer_idx,
-        )  # fmt: skip
+        )
 
     @property
     def longest_sequence(self) -> int:

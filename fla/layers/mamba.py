@@ -40,11 +40,23 @@ class Mamba(ConvolvingMixer):
     """Each inner channel has `state_size` states with their own decays: float32 [N, intermediate_size, state_size]."""
 
     def __init__(
-        self, hidden_size: int = 2048, state_size: int = 16, conv_kernel: int = 4, use_conv_bias: bool = True,
-        intermediate_size: int = 2048, dt_rank: int | str = "auto", dt_min: float = 0.001, dt_max: float = 0.1,
-        dt_init: str = "random", dt_scale: float = 1.0, dt_init_floor: float = 1e-4, use_bias: bool = False,
-        hidden_act: str = "silu", layer_idx: int | None = None, backend: str = "cuda",
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        state_size: int = 16,
+        conv_kernel: int = 4,
+        use_conv_bias: bool = True,
+        intermediate_size: int = 2048,
+        dt_rank: int | str = "auto",
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init: str = "random",
+        dt_scale: float = 1.0,
+        dt_init_floor: float = 1e-4,
+        use_bias: bool = False,
+        hidden_act: str = "silu",
+        layer_idx: int | None = None,
+        backend: str = "cuda",
+    ) -> None:
         super().__init__(locals())
         self.check_choice("dt_init", ("random", "constant"))
         self.check_sizes("intermediate_size")

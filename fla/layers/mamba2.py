@@ -30,14 +30,31 @@ class Mamba2(ConvolvingMixer):
     levels: ClassVar[int] = 0  # further outputs of `in_proj` for each head, which go to `scan`
 
     def __init__(
-        self, num_heads: int | None = None, head_dim: int = 64, hidden_size: int = 2048, state_size: int = 128,
-        expand: float = 2, n_groups: int = 1, conv_kernel: int = 4, conv_init: float | None = None,
-        use_conv_bias: bool = True, hidden_act: str = "silu", A_init_range: Sequence[float] = (1, 16),
-        D_has_hdim: bool = False, rmsnorm: bool = True, norm_before_gate: bool = False, dt_min: float = 0.001,
-        dt_max: float = 0.1, dt_init_floor: float = 1e-4, dt_limit: Sequence[float] = (0.0, math.inf),
-        use_bias: bool = False, norm_eps: float = 1e-5, chunk_size: int = 256, layer_idx: int | None = None,
+        self,
+        num_heads: int | None = None,
+        head_dim: int = 64,
+        hidden_size: int = 2048,
+        state_size: int = 128,
+        expand: float = 2,
+        n_groups: int = 1,
+        conv_kernel: int = 4,
+        conv_init: float | None = None,
+        use_conv_bias: bool = True,
+        hidden_act: str = "silu",
+        A_init_range: Sequence[float] = (1, 16),
+        D_has_hdim: bool = False,
+        rmsnorm: bool = True,
+        norm_before_gate: bool = False,
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init_floor: float = 1e-4,
+        dt_limit: Sequence[float] = (0.0, math.inf),
+        use_bias: bool = False,
+        norm_eps: float = 1e-5,
+        chunk_size: int = 256,
+        layer_idx: int | None = None,
         backend: str = "cuda",
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(locals())
         inner, heads = count_heads(hidden_size, expand, head_dim, n_groups, state_size)
         if num_heads not in (None, heads):

@@ -28,12 +28,27 @@ class Mamba3(Mixer):
     forward_order = "hidden_states attention_mask past_key_values use_cache output_attentions cu_seqlens"
 
     def __init__(
-        self, hidden_size: int = 2048, state_size: int = 128, expand: float = 2, head_dim: int = 64, n_groups: int = 1,
-        rope_fraction: float = 0.5, dt_min: float = 0.001, dt_max: float = 0.1, dt_init_floor: float = 1e-4,
-        A_floor: float = 1e-4, is_outproj_norm: bool = False, is_mimo: bool = False, mimo_rank: int = 4,
-        chunk_size: int = 64, use_bias: bool = False, norm_eps: float = 1e-5, layer_idx: int | None = None,
-        device: Device = None, dtype: torch.dtype | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        state_size: int = 128,
+        expand: float = 2,
+        head_dim: int = 64,
+        n_groups: int = 1,
+        rope_fraction: float = 0.5,
+        dt_min: float = 0.001,
+        dt_max: float = 0.1,
+        dt_init_floor: float = 1e-4,
+        A_floor: float = 1e-4,
+        is_outproj_norm: bool = False,
+        is_mimo: bool = False,
+        mimo_rank: int = 4,
+        chunk_size: int = 64,
+        use_bias: bool = False,
+        norm_eps: float = 1e-5,
+        layer_idx: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(layer_idx)
         inner, heads = count_heads(hidden_size, expand, head_dim, n_groups, state_size)
         if rope_fraction not in (0.5, 1):

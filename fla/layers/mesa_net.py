@@ -23,11 +23,22 @@ class MesaNet(LinearMixer):
     no_weight_decay = ("lambda_params",)
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 16, head_dim: int = 128, mode: str = "chunk",
-        use_output_gate: bool = False, use_short_conv: bool = True, conv_size: int = 4, conv_bias: bool = False,
-        layer_idx: int | None = None, norm_eps: float = 1e-5, lambda_lower_bound: float = 0.25,
-        max_cg_step_training: int = 30, max_cg_step_decoding: int = 30, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 16,
+        head_dim: int = 128,
+        mode: str = "chunk",
+        use_output_gate: bool = False,
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        lambda_lower_bound: float = 0.25,
+        max_cg_step_training: int = 30,
+        max_cg_step_decoding: int = 30,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         if not 0 <= lambda_lower_bound < 1:
             raise ValueError(f"`lambda_lower_bound` must lie in [0, 1), got {lambda_lower_bound}")
@@ -45,7 +56,13 @@ class MesaNet(LinearMixer):
         g, beta = F.logsigmoid(widen(self.a_proj(x))), widen(self.b_proj(x)).sigmoid()
         ridge = F.softplus(widen(self.lambda_params)).view(self.shapes["k"]) + self.lambda_lower_bound
         o = state.recur(
-            MESA_NET, *self.project(x, state), self.v_proj(x).unflatten(-1, self.shapes["v"]), g, beta, lamb=ridge,
-            max_CG_iteration=self.max_cg_step_training, decoding_iterations=self.max_cg_step_decoding,
-        )  # fmt: skip
+            MESA_NET,
+            *self.project(x, state),
+            self.v_proj(x).unflatten(-1, self.shapes["v"]),
+            g,
+            beta,
+            lamb=ridge,
+            max_CG_iteration=self.max_cg_step_training,
+            decoding_iterations=self.max_cg_step_decoding,
+        )
         return self.output(o, x)

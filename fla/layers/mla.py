@@ -22,11 +22,21 @@ class MultiheadLatentAttention(SoftmaxMixer):
     """
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 16, q_lora_rank: int | None = 1536, qk_rope_head_dim: int = 64,
-        kv_lora_rank: int = 512, v_head_dim: int = 128, qk_nope_head_dim: int = 128, qk_head_dim: int | None = 192,
-        window_size: int | None = None, rope_theta: float = 10000.0, max_position_embeddings: int | None = None,
-        rope_scaling: dict | None = None, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 16,
+        q_lora_rank: int | None = 1536,
+        qk_rope_head_dim: int = 64,
+        kv_lora_rank: int = 512,
+        v_head_dim: int = 128,
+        qk_nope_head_dim: int = 128,
+        qk_head_dim: int | None = 192,
+        window_size: int | None = None,
+        rope_theta: float = 10000.0,
+        max_position_embeddings: int | None = None,
+        rope_scaling: dict | None = None,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(layer_idx)
         for name, size in {"q_lora_rank": q_lora_rank, "kv_lora_rank": kv_lora_rank, "v_head_dim": v_head_dim}.items():
             whole_size(f"`{name}`", 1 if size is None else size)

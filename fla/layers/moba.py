@@ -19,11 +19,21 @@ class MoBA(SoftmaxMixer):
     replayable = False
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 32, num_kv_heads: int | None = None, qkv_bias: bool = False,
-        qk_norm: bool = False, window_size: int | None = None, rope_theta: float = 10000.0,
-        max_position_embeddings: int | None = None, layer_idx: int | None = None, moba_chunk_size: int = 256,
-        moba_topk: int = 4, use_output_gate: bool = False, use_flash_moba: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 32,
+        num_kv_heads: int | None = None,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        window_size: int | None = None,
+        rope_theta: float = 10000.0,
+        max_position_embeddings: int | None = None,
+        layer_idx: int | None = None,
+        moba_chunk_size: int = 256,
+        moba_topk: int = 4,
+        use_output_gate: bool = False,
+        use_flash_moba: bool = False,
+    ) -> None:
         super().__init__(layer_idx)
         if window_size is not None:
             raise ValueError(f"`window_size` must be None, as MoBA chooses among all blocks, got {window_size}")

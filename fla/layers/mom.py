@@ -27,11 +27,25 @@ class MomAttention(LinearMixer):
     extra_outputs = ("router_logits",)
 
     def __init__(
-        self, hidden_size: int = 2048, head_dim: int = 256, num_heads: int = 4, expand_v: float = 2,
-        mode: str = "chunk", use_output_gate: bool = True, use_short_conv: bool = True, conv_size: int = 4,
-        conv_bias: bool = False, layer_idx: int | None = None, norm_eps: float = 1e-5, num_memories: int = 8,
-        topk: int = 2, capacity: float = 1.0, shared_mem: bool = False, single_kv_proj: bool = False, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        head_dim: int = 256,
+        num_heads: int = 4,
+        expand_v: float = 2,
+        mode: str = "chunk",
+        use_output_gate: bool = True,
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        num_memories: int = 8,
+        topk: int = 2,
+        capacity: float = 1.0,
+        shared_mem: bool = False,
+        single_kv_proj: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         if not use_short_conv:
             raise ValueError("`use_short_conv` must be True: MomAttention always has convolutions")
@@ -56,9 +70,14 @@ class MomAttention(LinearMixer):
                 init.starts_as(module, weight=init.fan_in)
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor | None = None, past_key_values: Any = None,
-        use_cache: bool | None = False, output_attentions: bool | None = False, **kwargs: Any,
-    ) -> tuple[Any, ...]:  # fmt: skip
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        past_key_values: Any = None,
+        use_cache: bool | None = False,
+        output_attentions: bool | None = False,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
         *usual, logits = super().forward(hidden_states, attention_mask, past_key_values, use_cache, False, **kwargs)
         return *usual, logits if "state" in kwargs else logits.flatten(0, 1)  # a decoder unpacks them first
 
@@ -71,9 +90,13 @@ class MomAttention(LinearMixer):
         else:
             routed = [_chosen_outputs(getattr(self, f"{name}_proj"), x, chosen) for name in "kvab"]
         outputs = state.recur(
-            _MEMORIES, q.unflatten(-1, self.shapes["q"]), chosen, routed, shared if self.shared_mem else None,
+            _MEMORIES,
+            q.unflatten(-1, self.shapes["q"]),
+            chosen,
+            routed,
+            shared if self.shared_mem else None,
             layer=self,
-        )  # fmt: skip
+        )
         o = (outputs[0] * best.softmax(-1).to(q.dtype)[..., None, None]).sum(2, dtype=q.dtype)
         return self.output(o + outputs[1] if self.shared_mem else o, x), logits
 
@@ -84,10 +107,16 @@ class MomAttention(LinearMixer):
             for name, y, past in zip("qkv", inputs, old[1:], strict=False)
         ]
         o, new = op(
-            *(y.unflatten(-1, self.shapes[name]) for name, (y, _) in zip("qkv", results, strict=True)), g=inputs[3],
-            beta=inputs[4], A_log=self.A_log, dt_bias=self.dt_bias, initial_state=old[0], state_v_first=True,
-            **RAW_INPUTS, **layout,
-        )  # fmt: skip
+            *(y.unflatten(-1, self.shapes[name]) for name, (y, _) in zip("qkv", results, strict=True)),
+            g=inputs[3],
+            beta=inputs[4],
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            initial_state=old[0],
+            state_v_first=True,
+            **RAW_INPUTS,
+            **layout,
+        )
         return o, [new, *(window for _, window in results)]
 
 
@@ -98,9 +127,17 @@ def _chosen_outputs(projections: nn.ModuleList, x: Tensor, chosen: Tensor) -> Te
 
 
 def _run_memories(
-    op: Callable[..., Any], q: Tensor, chosen: Tensor, routed: list[Tensor], shared: list[Tensor] | None, *,
-    layer: MomAttention, initial_state: Any, output_final_state: bool, cu_seqlens: Tensor | None,
-) -> tuple[list[Tensor], Any]:  # fmt: skip
+    op: Callable[..., Any],
+    q: Tensor,
+    chosen: Tensor,
+    routed: list[Tensor],
+    shared: list[Tensor] | None,
+    *,
+    layer: MomAttention,
+    initial_state: Any,
+    output_final_state: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[list[Tensor], Any]:
     """Sorts the choices into one packed batch, with a sequence for each pair of a sequence and a memory."""
     (rows, length, topk), memories, device = chosen.shape, layer.num_memories, q.device
     if cu_seqlens is None:

@@ -23,13 +23,31 @@ class MomentumDeltaNet(DeltaMixer):
     replayable = False  # its op runs in PyTorch, from a schedule made on the host
 
     def __init__(
-        self, mode: str = "chunk", d_model: int | None = None, hidden_size: int = 1024, expand_k: float = 1.0,
-        expand_v: float = 2.0, num_heads: int = 4, head_dim: int = 256, num_v_heads: int | None = None,
-        use_beta: bool = True, use_gate: bool = True, use_short_conv: bool = True, conv_size: int = 4,
-        conv_bias: bool = False, allow_neg_eigval: bool = False, layer_idx: int | None = None,
-        qk_activation: str = "silu", qk_norm: str = "l2", norm_eps: float = 1e-5, use_p_times_alpha: bool = True,
-        use_output_correction: bool = True, min_log_mu: float | None = -2.0, tau_factor: float = 1, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        mode: str = "chunk",
+        d_model: int | None = None,
+        hidden_size: int = 1024,
+        expand_k: float = 1.0,
+        expand_v: float = 2.0,
+        num_heads: int = 4,
+        head_dim: int = 256,
+        num_v_heads: int | None = None,
+        use_beta: bool = True,
+        use_gate: bool = True,
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        allow_neg_eigval: bool = False,
+        layer_idx: int | None = None,
+        qk_activation: str = "silu",
+        qk_norm: str = "l2",
+        norm_eps: float = 1e-5,
+        use_p_times_alpha: bool = True,
+        use_output_correction: bool = True,
+        min_log_mu: float | None = -2.0,
+        tau_factor: float = 1,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         self.size_by_head()
         self.add_qkv()
@@ -64,7 +82,14 @@ class MomentumDeltaNet(DeltaMixer):
         log_mu = log_decay(self.m_proj(x), Mu_log, self.mu_bias)
         log_mu = log_mu if self.min_log_mu is None else log_mu.clamp_min(self.min_log_mu)
         o = state.recur(
-            MOMENTUM_DELTA_RULE, *repeat_heads(self.num_v_heads, q, k), v, log_alpha, log_mu, beta=beta, eta=eta,
-            use_qk_l2norm_in_kernel=self.qk_norm == "l2", use_p_times_alpha=self.use_p_times_alpha,
-        )  # fmt: skip
+            MOMENTUM_DELTA_RULE,
+            *repeat_heads(self.num_v_heads, q, k),
+            v,
+            log_alpha,
+            log_mu,
+            beta=beta,
+            eta=eta,
+            use_qk_l2norm_in_kernel=self.qk_norm == "l2",
+            use_p_times_alpha=self.use_p_times_alpha,
+        )
         return self.output(o, x)

@@ -18,10 +18,19 @@ class NativeSparseAttention(SoftmaxMixer):
     replayable = False
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 64, num_kv_heads: int | None = 4, head_dim: int = 64,
-        qkv_bias: bool = False, block_size: int = 64, block_counts: int = 16, window_size: int | None = 512,
-        rope_theta: float = 10000.0, max_position_embeddings: int | None = None, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 64,
+        num_kv_heads: int | None = 4,
+        head_dim: int = 64,
+        qkv_bias: bool = False,
+        block_size: int = 64,
+        block_counts: int = 16,
+        window_size: int | None = 512,
+        rope_theta: float = 10000.0,
+        max_position_embeddings: int | None = None,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(layer_idx)
         sizes = (hidden_size, num_heads, num_kv_heads, qkv_bias, window_size or None)
         self.build_heads(*sizes, head_dim=head_dim, rope_theta=rope_theta)

@@ -16,10 +16,17 @@ class Parallax(SoftmaxMixer):
     replayable = False
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 32, num_kv_heads: int | None = None, qkv_bias: bool = False,
-        qk_norm: bool = False, window_size: int | None = None, rope_theta: float = 10000.0,
-        max_position_embeddings: int | None = None, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 32,
+        num_kv_heads: int | None = None,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        window_size: int | None = None,
+        rope_theta: float = 10000.0,
+        max_position_embeddings: int | None = None,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(layer_idx)
         sizes = (hidden_size, num_heads, num_kv_heads, qkv_bias, window_size)
         self.build_heads(*sizes, rope_theta=rope_theta, norm="head" if qk_norm else None)

@@ -22,10 +22,18 @@ class PaTHAttention(SoftmaxMixer):
     replayable = False
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 32, num_kv_heads: int | None = None,
-        use_forget_gate: bool = False, use_qk_norm: bool = False, layer_idx: int | None = None,
-        use_low_rank_w: bool = True, use_w_shortconv: bool = True, conv_size: int = 3, conv_bias: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 32,
+        num_kv_heads: int | None = None,
+        use_forget_gate: bool = False,
+        use_qk_norm: bool = False,
+        layer_idx: int | None = None,
+        use_low_rank_w: bool = True,
+        use_w_shortconv: bool = True,
+        conv_size: int = 3,
+        conv_bias: bool = False,
+    ) -> None:
         super().__init__(layer_idx)
         self.build_heads(hidden_size, num_heads, num_kv_heads)
         self.use_forget_gate, self.use_w_shortconv = use_forget_gate, use_w_shortconv

@@ -25,22 +25,39 @@ class Preconditioned(LinearMixer):
     def preconditioner(self, x: Tensor, decay_proj: nn.Module) -> dict[str, Any]:
         """The op's keywords, but for those of the memory's decay."""
         return {
-            "g_atk": log_decay(decay_proj(x), self.A_log_atk, self.dt_bias_atk), "x": self.squash_x,
-            "beta_atk": widen(self.b_atk_proj(x)).sigmoid(), "eps": self.squash_eps,
-            "log_atk_scale": self.log_atk_scale, "allow_neg_eigval": self.allow_neg_eigval, **RAW_INPUTS,
-        }  # fmt: skip
+            "g_atk": log_decay(decay_proj(x), self.A_log_atk, self.dt_bias_atk),
+            "x": self.squash_x,
+            "beta_atk": widen(self.b_atk_proj(x)).sigmoid(),
+            "eps": self.squash_eps,
+            "log_atk_scale": self.log_atk_scale,
+            "allow_neg_eigval": self.allow_neg_eigval,
+            **RAW_INPUTS,
+        }
 
 
 class PrecondGatedDeltaNet(Preconditioned):
     """The state is the memory [N, value heads, K, V] and the curvature [N, H, K]."""
 
     def __init__(
-        self, hidden_size: int = 2048, expand_v: float = 2, head_dim: int = 256, num_heads: int = 6,
-        num_v_heads: int | None = None, mode: str = "chunk", use_gate: bool = True, use_short_conv: bool = True,
-        allow_neg_eigval: bool = False, conv_size: int = 4, conv_bias: bool = False, layer_idx: int | None = None,
-        norm_eps: float = 1e-5, squash_x: float = 1.5, squash_eps: float = 1e-6, log_atk_scale_init: float = -0.2,
+        self,
+        hidden_size: int = 2048,
+        expand_v: float = 2,
+        head_dim: int = 256,
+        num_heads: int = 6,
+        num_v_heads: int | None = None,
+        mode: str = "chunk",
+        use_gate: bool = True,
+        use_short_conv: bool = True,
+        allow_neg_eigval: bool = False,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        squash_x: float = 1.5,
+        squash_eps: float = 1e-6,
+        log_atk_scale_init: float = -0.2,
         **kwargs: Any,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(locals())
         self.size_by_head()
         self.add_inputs("always")
@@ -53,7 +70,12 @@ class PrecondGatedDeltaNet(Preconditioned):
 
     def mix(self, x: Tensor, state: LayerState) -> Tensor:
         o = state.recur(
-            PRECOND_GATED_DELTA_RULE, *self.project(x, state), self.a_proj(x), self.b_proj(x), A_log=self.A_log,
-            dt_bias=self.dt_bias, **self.preconditioner(x, self.a_atk_proj),
-        )  # fmt: skip
+            PRECOND_GATED_DELTA_RULE,
+            *self.project(x, state),
+            self.a_proj(x),
+            self.b_proj(x),
+            A_log=self.A_log,
+            dt_bias=self.dt_bias,
+            **self.preconditioner(x, self.a_atk_proj),
+        )
         return self.output(o, x)

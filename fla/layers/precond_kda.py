@@ -18,12 +18,26 @@ class PrecondKDA(Preconditioned, ChannelDecayMixer):
     """The state is the memory [N, value heads, K, V] and the curvature [N, value heads, K]."""
 
     def __init__(
-        self, hidden_size: int = 2048, expand_v: float = 1, head_dim: int = 128, num_heads: int = 16,
-        num_v_heads: int | None = None, mode: str = "chunk", use_short_conv: bool = True,
-        allow_neg_eigval: bool = False, safe_gate: bool = False, lower_bound: float | None = None, conv_size: int = 4,
-        conv_bias: bool = False, layer_idx: int | None = None, norm_eps: float = 1e-5, squash_x: float = 1.5,
-        squash_eps: float = 1e-6, log_atk_scale_init: float = -0.2, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        expand_v: float = 1,
+        head_dim: int = 128,
+        num_heads: int = 16,
+        num_v_heads: int | None = None,
+        mode: str = "chunk",
+        use_short_conv: bool = True,
+        allow_neg_eigval: bool = False,
+        safe_gate: bool = False,
+        lower_bound: float | None = None,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        layer_idx: int | None = None,
+        norm_eps: float = 1e-5,
+        squash_x: float = 1.5,
+        squash_eps: float = 1e-6,
+        log_atk_scale_init: float = -0.2,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         init.starts_as(self, dt_bias=Tensor.zero_)
         self.a_proj, self.b_proj = self.linear(self.num_v_heads), self.linear(self.num_heads)

@@ -21,15 +21,35 @@ class Raven(SlotMixer):
     """Slots that a token does not select neither decay nor change. `max_position_embeddings` limits nothing."""
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 1024, expand_k: float = 1.0, expand_v: float = 1.0,
-        num_heads: int = 4, num_kv_heads: int | None = None, num_slots: int | None = None,
-        elementwise_affine: bool = True, norm_eps: float = 1e-5, gate_logit_normalizer: float = 8,
-        feature_map: str = "swish", use_output_gate: bool = False, gate_fn: str = "swish", layer_idx: int | None = None,
-        scale: float | None = 1.0, decay_type: str = "Mamba2", topk: int = 32, bias_rmm: bool = False,
-        add_gumbel_noise: bool = True, router_score: str = "sigmoid", router_type: str = "lin", use_rope: bool = False,
-        rope_theta: float = 10000.0, max_position_embeddings: int | None = None, use_short_conv: bool = False,
-        fuse_norm: bool = True, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        expand_k: float = 1.0,
+        expand_v: float = 1.0,
+        num_heads: int = 4,
+        num_kv_heads: int | None = None,
+        num_slots: int | None = None,
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        gate_logit_normalizer: float = 8,
+        feature_map: str = "swish",
+        use_output_gate: bool = False,
+        gate_fn: str = "swish",
+        layer_idx: int | None = None,
+        scale: float | None = 1.0,
+        decay_type: str = "Mamba2",
+        topk: int = 32,
+        bias_rmm: bool = False,
+        add_gumbel_noise: bool = True,
+        router_score: str = "sigmoid",
+        router_type: str = "lin",
+        use_rope: bool = False,
+        rope_theta: float = 10000.0,
+        max_position_embeddings: int | None = None,
+        use_short_conv: bool = False,
+        fuse_norm: bool = True,
+        **kwargs: Any,
+    ) -> None:
         if use_short_conv:
             raise NotImplementedError("`use_short_conv` must be False: Raven has no convolution")
         super().__init__(locals())

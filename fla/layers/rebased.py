@@ -16,10 +16,21 @@ class ReBasedLinearAttention(PolynomialAttention):
     """The weights are squares, after a layer norm. `eps` counts only in the mode "parallel"; `l_max` limits nothing."""
 
     def __init__(
-        self, hidden_size: int, l_max: int = 2048, feature_dim: int = 16, num_key_value_heads: int = 16,
-        num_heads: int = 16, use_gamma: bool = True, use_beta: bool = True, normalize: bool = True, causal: bool = True,
-        eps: float = 1e-5, mode: str = "parallel", layer_idx: int | None = None, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        l_max: int = 2048,
+        feature_dim: int = 16,
+        num_key_value_heads: int = 16,
+        num_heads: int = 16,
+        use_gamma: bool = True,
+        use_beta: bool = True,
+        normalize: bool = True,
+        causal: bool = True,
+        eps: float = 1e-5,
+        mode: str = "parallel",
+        layer_idx: int | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         self.feature_map = RebasedFeatureMap(self.feature_dim, use_gamma, use_beta, normalize)
 

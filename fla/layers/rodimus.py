@@ -31,11 +31,20 @@ class RodimusAttention(LinearMixer):
     """
 
     def __init__(
-        self, block_type: str = "rodimus", mode: str = "chunk", hidden_size: int = 1024,
-        input_gate_low_rank: int | str = "auto", expand_ratio: int = 64, use_short_conv: bool = True,
-        conv_size: int = 4, conv_bias: bool = True, norm_eps: float = 1e-5, k_norm_eps: float | None = None,
-        residual_in_fp32: bool = True, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        block_type: str = "rodimus",
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        input_gate_low_rank: int | str = "auto",
+        expand_ratio: int = 64,
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = True,
+        norm_eps: float = 1e-5,
+        k_norm_eps: float | None = None,
+        residual_in_fp32: bool = True,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(locals())
         self.check_choice("block_type", ("rodimus", "rodimus_plus"))
         self.k_norm_eps = 1e-12 if k_norm_eps is None else k_norm_eps
@@ -71,9 +80,14 @@ class RodimusAttention(LinearMixer):
         )
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor | None = None, past_key_values: Any = None,
-        use_cache: bool | None = False, output_attentions: bool | None = False, **kwargs: Any,
-    ) -> tuple[Any, ...]:  # fmt: skip
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        past_key_values: Any = None,
+        use_cache: bool | None = False,
+        output_attentions: bool | None = False,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
         cache, hands_over = past_key_values, self.block_type == "rodimus_plus" and "state" not in kwargs
         index: Any = self.layer_idx
         before = cache._layer(index).fork() if hands_over and isinstance(cache, StateStore) else None
@@ -89,10 +103,16 @@ class SlidingWindowSharedKeyAttention(Attention):
     """Softmax attention whose heads have their own values, and one key between them."""
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 32, qkv_bias: bool = False, qk_norm: bool = False,
-        window_size: int | None = 2048, rope_theta: float = 10000.0, max_position_embeddings: int | None = None,
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 32,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        window_size: int | None = 2048,
+        rope_theta: float = 10000.0,
+        max_position_embeddings: int | None = None,
         layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(
             hidden_size, num_heads, None, qkv_bias, qk_norm, window_size, rope_theta, max_position_embeddings, layer_idx
         )

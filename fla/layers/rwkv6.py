@@ -44,11 +44,21 @@ class RWKV6Attention(LinearMixer):
     forward_order = "hidden_states attention_mask past_key_values use_cache output_attentions cu_seqlens"
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 1024, expand_k: float = 0.5, expand_v: float = 1.0,
-        num_heads: int = 4, gate_fn: str = "swish", proj_low_rank_dim: int = 32, gate_low_rank_dim: int = 64,
-        fuse_norm: bool = True, elementwise_affine: bool = True, norm_eps: float = 1e-5, layer_idx: int | None = None,
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        expand_k: float = 0.5,
+        expand_v: float = 1.0,
+        num_heads: int = 4,
+        gate_fn: str = "swish",
+        proj_low_rank_dim: int = 32,
+        gate_low_rank_dim: int = 64,
+        fuse_norm: bool = True,
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        layer_idx: int | None = None,
         **kwargs: Any,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(locals())
         self.check_choice("gate_fn", self.activations)
         self.check_sizes("num_heads", "proj_low_rank_dim", "gate_low_rank_dim")
@@ -86,9 +96,13 @@ class RWKV6Attention(LinearMixer):
 
 class RWKV6FeedForward(FeedForward):
     def __init__(
-        self, hidden_size: int, hidden_ratio: float | None = None, intermediate_size: int | None = None,
-        hidden_act: str = "sqrelu", layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        hidden_ratio: float | None = None,
+        intermediate_size: int | None = None,
+        hidden_act: str = "sqrelu",
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(locals(), default_ratio=3.5)
         linear = partial(nn.Linear, hidden_size, bias=False)
         self.key = Lerp(linear(self.intermediate_size), hidden_size)

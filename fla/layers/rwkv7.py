@@ -33,12 +33,25 @@ class RWKV7Attention(LinearMixer):
     forward_order = "hidden_states attention_mask past_key_values use_cache output_attentions v_first cu_seqlens"
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 1024, head_dim: int | None = 64, num_heads: int | None = None,
-        decay_low_rank_dim: int | None = None, gate_low_rank_dim: int | None = None, a_low_rank_dim: int | None = None,
-        v_low_rank_dim: int | None = None, elementwise_affine: bool = True, norm_eps: float = 1e-5,
-        layer_idx: int | None = None, fuse_norm: bool = False, value_dim: int | None = None,
-        num_hidden_layers: int | None = None, *, first_layer_idx: int = 0, **kwargs: Any,
-    ) -> None:  # fmt: skip
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        head_dim: int | None = 64,
+        num_heads: int | None = None,
+        decay_low_rank_dim: int | None = None,
+        gate_low_rank_dim: int | None = None,
+        a_low_rank_dim: int | None = None,
+        v_low_rank_dim: int | None = None,
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        layer_idx: int | None = None,
+        fuse_norm: bool = False,
+        value_dim: int | None = None,
+        num_hidden_layers: int | None = None,
+        *,
+        first_layer_idx: int = 0,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(locals())
         self.num_heads = heads = count_heads(hidden_size, head_dim, num_heads)
         self.head_dim, self.value_dim = hidden_size // heads, hidden_size if value_dim is None else value_dim
@@ -99,9 +112,14 @@ class RWKV7Attention(LinearMixer):
 
 class RWKV7FeedForward(FeedForward):
     def __init__(
-        self, hidden_size: int, hidden_ratio: float | None = None, intermediate_size: int | None = None,
-        hidden_act: str = "sqrelu", layer_idx: int | None = None, num_hidden_layers: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        hidden_ratio: float | None = None,
+        intermediate_size: int | None = None,
+        hidden_act: str = "sqrelu",
+        layer_idx: int | None = None,
+        num_hidden_layers: int | None = None,
+    ) -> None:
         super().__init__(locals(), default_ratio=4)
         self.power = (1 - (layer_idx or 0) / (num_hidden_layers or (layer_idx or 0) + 1)) ** 4
         self.x_k = nn.Parameter(torch.empty(hidden_size))

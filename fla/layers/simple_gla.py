@@ -15,12 +15,24 @@ class SimpleGatedLinearAttention(DecayingAttention):
     """The state is [N, H, V, K]."""
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 1024, expand_k: float = 1.0, expand_v: float = 1.0,
-        num_heads: int = 4, num_kv_heads: int | None = None, feature_map: str | None = None,
-        use_short_conv: bool = True, conv_size: int = 4, conv_bias: bool = False, gate_fn: str = "swish",
-        elementwise_affine: bool = True, norm_eps: float = 1e-5, gate_logit_normalizer: float = 16,
-        fuse_norm: bool = True, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 1024,
+        expand_k: float = 1.0,
+        expand_v: float = 1.0,
+        num_heads: int = 4,
+        num_kv_heads: int | None = None,
+        feature_map: str | None = None,
+        use_short_conv: bool = True,
+        conv_size: int = 4,
+        conv_bias: bool = False,
+        gate_fn: str = "swish",
+        elementwise_affine: bool = True,
+        norm_eps: float = 1e-5,
+        gate_logit_normalizer: float = 16,
+        fuse_norm: bool = True,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(locals())
         self.gk_proj = self.linear(self.num_heads, bias=True)
 

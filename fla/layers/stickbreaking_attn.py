@@ -15,9 +15,16 @@ class StickBreakingAttention(SoftmaxMixer):
     replayable = False
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 32, num_kv_heads: int | None = None, qkv_bias: bool = False,
-        qk_norm: bool = False, attend_current: bool = False, norm_eps: float = 1e-6, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 32,
+        num_kv_heads: int | None = None,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        attend_current: bool = False,
+        norm_eps: float = 1e-6,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(layer_idx)
         sizes = (hidden_size, num_heads, num_kv_heads, qkv_bias)
         self.build_heads(*sizes, norm="head" if qk_norm else None, norm_eps=norm_eps)

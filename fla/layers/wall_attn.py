@@ -20,10 +20,18 @@ class WallAttention(SoftmaxMixer):
     replayable = False
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 32, num_kv_heads: int | None = None, qkv_bias: bool = False,
-        qk_norm: bool = False, window_size: int | None = None, use_output_gate: bool = False,
-        use_scalar_gate: bool = False, gate_init_bias: float = 8.0, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 32,
+        num_kv_heads: int | None = None,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        window_size: int | None = None,
+        use_output_gate: bool = False,
+        use_scalar_gate: bool = False,
+        gate_init_bias: float = 8.0,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(layer_idx)
         self.build_heads(hidden_size, num_heads, num_kv_heads, qkv_bias, window_size, norm="wide" if qk_norm else None)
         self.use_output_gate, self.use_scalar_gate = use_output_gate, use_scalar_gate

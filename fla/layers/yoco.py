@@ -39,10 +39,18 @@ class YOCOGatedRetention(Mixer):
     """Linear attention with rotary positions and one learned decay for each head. The state is [N, H, V, K]."""
 
     def __init__(
-        self, mode: str = "chunk", hidden_size: int = 2048, num_heads: int = 32, rope_theta: float = 10000.0,
-        rope_inv_freq: str = "fla", max_position_embeddings: int | None = None, gate_logit_normalizer: float = 16.0,
-        norm_eps: float = 1e-6, fuse_norm: bool = True, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        mode: str = "chunk",
+        hidden_size: int = 2048,
+        num_heads: int = 32,
+        rope_theta: float = 10000.0,
+        rope_inv_freq: str = "fla",
+        max_position_embeddings: int | None = None,
+        gate_logit_normalizer: float = 16.0,
+        norm_eps: float = 1e-6,
+        fuse_norm: bool = True,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(layer_idx)
         if mode not in ("chunk", "fused_recurrent"):
             raise ValueError(f"`mode` must be 'chunk' or 'fused_recurrent', got {mode!r}")
@@ -70,10 +78,18 @@ class YOCOSharedKVBuilder(SoftmaxMixer):
     extra_outputs = ("shared_v",)
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 32, num_kv_heads: int | None = None, qkv_bias: bool = False,
-        rope_theta: float = 10000.0, rope_inv_freq: str = "fla", max_position_embeddings: int | None = None,
-        norm_eps: float = 1e-6, fuse_norm: bool = True, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 32,
+        num_kv_heads: int | None = None,
+        qkv_bias: bool = False,
+        rope_theta: float = 10000.0,
+        rope_inv_freq: str = "fla",
+        max_position_embeddings: int | None = None,
+        norm_eps: float = 1e-6,
+        fuse_norm: bool = True,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(layer_idx)
         self.kv_norm = RMSNorm(hidden_size, eps=norm_eps)
         self.build_heads(hidden_size, num_heads, num_kv_heads, qkv_bias)
@@ -89,9 +105,13 @@ class YOCOSharedKVBuilder(SoftmaxMixer):
         return pair
 
     def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, attention_mask: Tensor | None = None, past_key_values: Any = None,
-        use_cache: bool | None = False, **kwargs: Any,
-    ) -> tuple[Any, ...]:  # fmt: skip
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        past_key_values: Any = None,
+        use_cache: bool | None = False,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
         """Returns k and v [B, cached + T, heads, d], in the columns of the mask, and the cache."""
         if "positions" in kwargs:  # the model has packed the tokens, and stores the result
             return *self.keys_and_values(hidden_states, kwargs["positions"]), None
@@ -108,27 +128,45 @@ class YOCOCrossAttention(SoftmaxMixer):
     """Causal attention to the keys and values of `YOCOSharedKVBuilder`, whose last positions the queries are."""
 
     def __init__(
-        self, hidden_size: int = 2048, num_heads: int = 32, num_kv_heads: int | None = None, qkv_bias: bool = False,
-        qk_norm: bool = False, window_size: int | None = None, rope_theta: float = 10000.0, rope_inv_freq: str = "fla",
-        max_position_embeddings: int | None = None, layer_idx: int | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 32,
+        num_kv_heads: int | None = None,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        window_size: int | None = None,
+        rope_theta: float = 10000.0,
+        rope_inv_freq: str = "fla",
+        max_position_embeddings: int | None = None,
+        layer_idx: int | None = None,
+    ) -> None:
         super().__init__(layer_idx)
         self.build_heads(hidden_size, num_heads, num_kv_heads, qkv_bias, window_size, norm="head" if qk_norm else None)
         del self.k_proj, self.v_proj, self.k_norm
         self.rotary: YOCORotaryEmbedding = YOCORotaryEmbedding(self.head_dim, rope_theta, rope_inv_freq)
 
     def mix(  # type: ignore[override]
-        self, x: Tensor, state: LayerState, shared_k: Tensor, shared_v: Tensor, positions: Tensor,
+        self,
+        x: Tensor,
+        state: LayerState,
+        shared_k: Tensor,
+        shared_v: Tensor,
+        positions: Tensor,
         read: Callable[[Tensor], Tensor] | None = None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """`read` attends to a history that is stored elsewhere."""
         q = self.rotary.rotate_one(self.split_heads(self.q_proj(x), self.q_norm), positions)
         return self.o_proj((read or state.keys(shared_k, shared_v, self.window_size))(q).flatten(-2))
 
     def forward(  # type: ignore[override]
-        self, hidden_states: Tensor, shared_k: Tensor, shared_v: Tensor, attention_mask: Tensor | None = None,
-        output_attentions: bool | None = False, **kwargs: Any,
-    ) -> tuple[Any, ...]:  # fmt: skip
+        self,
+        hidden_states: Tensor,
+        shared_k: Tensor,
+        shared_v: Tensor,
+        attention_mask: Tensor | None = None,
+        output_attentions: bool | None = False,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
         """Returns the output and None."""
         if "state" in kwargs:
             return super().forward(hidden_states, shared_k=shared_k, shared_v=shared_v, **kwargs)

@@ -10,9 +10,13 @@ from fla.modules.mlp import GatedMLP
 
 __all__ = ["SambaBlock", "SambaConfig", "SambaForCausalLM", "SambaModel"]
 _ATTENTION: dict[str, Any] = {
-    "layers": tuple(range(1, 18, 2)), "num_heads": 18, "num_kv_heads": 18, "qkv_bias": False, "window_size": 2048,
+    "layers": tuple(range(1, 18, 2)),
+    "num_heads": 18,
+    "num_kv_heads": 18,
+    "qkv_bias": False,
+    "window_size": 2048,
     "rope_theta": 10000.0,
-}  # fmt: skip
+}
 
 
 class SambaConfig(BackboneConfig):
@@ -58,10 +62,16 @@ class SambaBlock(BackboneBlock):
 
     def build_mixer(self, config: SambaConfig, layer_idx: int) -> Mamba:
         return config.build(
-            Mamba, layer_idx, omit=("use_conv_bias", "hidden_act"), dt_rank=config.time_step_rank,
-            dt_min=config.time_step_min, dt_max=config.time_step_max, dt_init=config.time_step_init_scheme,
-            dt_scale=config.time_step_scale, dt_init_floor=config.time_step_floor,
-        )  # fmt: skip
+            Mamba,
+            layer_idx,
+            omit=("use_conv_bias", "hidden_act"),
+            dt_rank=config.time_step_rank,
+            dt_min=config.time_step_min,
+            dt_max=config.time_step_max,
+            dt_init=config.time_step_init_scheme,
+            dt_scale=config.time_step_scale,
+            dt_init_floor=config.time_step_floor,
+        )
 
     def build_mlp(self, config: SambaConfig, layer_idx: int) -> GatedMLP:
         return GatedMLP(config.hidden_size, config.hidden_ratio, None, config.hidden_act, config.fuse_swiglu)

@@ -57,9 +57,13 @@ class StickBreakingAttentionForCausalLM(CausalLM):
     """
 
     def forward(  # type: ignore[override]
-        self, labels: Tensor | None = None, logits_to_keep: int | Tensor | None = 0, cu_seqlens: Tensor | None = None,
-        num_items_in_batch: int | Tensor | None = None, **kwargs: Any,
-    ) -> Any:  # fmt: skip
+        self,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor | None = 0,
+        cu_seqlens: Tensor | None = None,
+        num_items_in_batch: int | Tensor | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """No token predicts the first of the next sequence in `cu_seqlens`."""
         if labels is not None and cu_seqlens is not None:
             check_tensor("labels", labels, (1, "T"), dtypes=INTEGERS)

@@ -25,13 +25,23 @@ __all__ = ["YOCOBlock", "YOCOConfig", "YOCOForCausalLM", "YOCOModel"]
 
 _BOTH = {"qkv_bias": False, "rope_theta": 10000.0, "rope_inv_freq": "fla"}
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "self_decoder_attn": _BOTH | {
-        "type": "gated_deltanet", "mode": "chunk", "num_heads": 6, "num_v_heads": None, "head_dim": 256,
-        "expand_v": 2.0, "use_gate": True, "use_short_conv": True, "conv_size": 4, "allow_neg_eigval": False,
-        "gate_logit_normalizer": 16.0, "window_size": None,
+    "self_decoder_attn": _BOTH
+    | {
+        "type": "gated_deltanet",
+        "mode": "chunk",
+        "num_heads": 6,
+        "num_v_heads": None,
+        "head_dim": 256,
+        "expand_v": 2.0,
+        "use_gate": True,
+        "use_short_conv": True,
+        "conv_size": 4,
+        "allow_neg_eigval": False,
+        "gate_logit_normalizer": 16.0,
+        "window_size": None,
     },
     "cross_decoder_attn": _BOTH | {"num_heads": 32, "num_kv_heads": None, "qk_norm": False},
-}  # fmt: skip
+}
 _SELF_MIXERS = {"gated_deltanet": GatedDeltaNet, "gated_retention": YOCOGatedRetention, "swa": Attention}
 
 
@@ -178,9 +188,14 @@ class YOCOForCausalLM(CausalLM):
         return _forward(self, *args, **kwargs)
 
     def prepare_inputs_for_generation(  # type: ignore[override]
-        self, input_ids: Tensor | None = None, past_key_values: Any = None, attention_mask: Tensor | None = None,
-        inputs_embeds: Tensor | None = None, *args: Any, **kwargs: Any,
-    ) -> dict[str, Any]:  # fmt: skip
+        self,
+        input_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
         given = (input_ids, past_key_values, attention_mask, inputs_embeds)  # `generate` looks for these names
         inputs = super().prepare_inputs_for_generation(*given, *args, **kwargs)
         tokens, keep = inputs.get("inputs_embeds", inputs["input_ids"]), inputs.get("logits_to_keep")

@@ -43,9 +43,15 @@ def allocate_gradients(x: Tensor, weight: Tensor, dtype: torch.dtype, wide: bool
 
 
 def through_head(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, wide: bool, wanted: Sequence[bool],
-    chunks: int, visit: Callable[[Tensor, slice], None],
-) -> tuple[Tensor | None, ...]:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    wide: bool,
+    wanted: Sequence[bool],
+    chunks: int,
+    visit: Callable[[Tensor, slice], None],
+) -> tuple[Tensor | None, ...]:
     """Calls `visit(logits, rows)` for each block. If a gradient is wanted, it must leave that of the logits in them."""
     dx, dweight, dbias = allocate_gradients(x, weight, dtype, wide, wanted)
     (count, _), classes = x.shape, weight.shape[0]

@@ -137,9 +137,15 @@ class Objective:
         return torch.where(self.counted, self.mass * lse - linear + z_loss, 0), z_loss
 
     def gradient(
-        self, logits: Tensor, out: Tensor, rows: slice, lse: Tensor, upstream: Tensor,
-        peaks: Tensor | None = None, dpeak: Tensor | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        logits: Tensor,
+        out: Tensor,
+        rows: slice,
+        lse: Tensor,
+        upstream: Tensor,
+        peaks: Tensor | None = None,
+        dpeak: Tensor | None = None,
+    ) -> None:
         """Writes the gradient of sum(upstream * loss) to `out`, with `dpeak` added at the classes `peaks`."""
         (_, _, scale, cap, z_scale, _), counted, place = self.settings, self.counted[rows], self.place[rows]
         dlse = self.mass[rows] + 2 * z_scale * lse if z_scale else self.mass[rows]

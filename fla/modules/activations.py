@@ -14,9 +14,23 @@ from fla.utils.hardware import uses_kernels
 from fla.utils.precision import product_dtype, widen
 
 __all__ = [
-    "ACT2FN", "bias_gelu_impl", "elu_p1", "fast_gelu_impl", "glu", "glu_linear", "logsigmoid", "powglu",
-    "powglu_linear", "sigmoid", "sigmoidglu", "sigmoidglu_linear", "sqrelu", "swiglu", "swiglu_linear", "swish",
-]  # fmt: skip
+    "ACT2FN",
+    "bias_gelu_impl",
+    "elu_p1",
+    "fast_gelu_impl",
+    "glu",
+    "glu_linear",
+    "logsigmoid",
+    "powglu",
+    "powglu_linear",
+    "sigmoid",
+    "sigmoidglu",
+    "sigmoidglu_linear",
+    "sqrelu",
+    "swiglu",
+    "swiglu_linear",
+    "swish",
+]
 
 
 def sigmoid(x: Tensor) -> Tensor:

@@ -155,17 +155,29 @@ def _used_rows(offsets: Tensor, length: int) -> Tensor:
 
 
 def _allocate_outputs(
-    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, state: Tensor | None,
-    offsets: Tensor | None, silu: bool, keep_state: bool,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    state: Tensor | None,
+    offsets: Tensor | None,
+    silu: bool,
+    keep_state: bool,
+) -> tuple[Tensor, Tensor | None]:
     sequences = x.shape[0] if offsets is None else offsets.shape[0] - 1
     return allocate_like(x), x.new_empty(sequences, *weight.shape) if keep_state else None
 
 
 def _allocate_gradients(
-    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, offsets: Tensor | None,
-    dy: Tensor, dfinal: Tensor | None, silu: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    offsets: Tensor | None,
+    dy: Tensor,
+    dfinal: Tensor | None,
+    silu: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """Those of x, of the taps with the bias as a last row, and of the state. Channels come last in all."""
     dparameters = x.new_empty(weight.shape[1] + int(bias is not None), x.shape[2], dtype=torch.float32)
     return allocate_like(x), dparameters, None if state is None else allocate_like(state.mT)

@@ -8,9 +8,16 @@ from fla.modules.activations import elu_p1
 from fla.utils.precision import widen
 
 __all__ = [
-    "DPFPFeatureMap", "ELUFeatureMap", "HadamardFeatureMap", "HedgehogFeatureMap", "ReLUFeatureMap",
-    "RebasedFeatureMap", "SwishFeatureMap", "T2RFeatureMap", "TaylorFeatureMap",
-]  # fmt: skip
+    "DPFPFeatureMap",
+    "ELUFeatureMap",
+    "HadamardFeatureMap",
+    "HedgehogFeatureMap",
+    "ReLUFeatureMap",
+    "RebasedFeatureMap",
+    "SwishFeatureMap",
+    "T2RFeatureMap",
+    "TaylorFeatureMap",
+]
 
 
 class ReLUFeatureMap(nn.ReLU):
@@ -117,8 +124,10 @@ def _squares(x: Tensor) -> Tensor:
 
 def named_feature_map(name: str, head_dim: int) -> nn.Module:
     sized = {
-        "elementwise_product": HadamardFeatureMap, "hedgehog": HedgehogFeatureMap, "t2r": T2RFeatureMap,
+        "elementwise_product": HadamardFeatureMap,
+        "hedgehog": HedgehogFeatureMap,
+        "t2r": T2RFeatureMap,
         "dpfp": DPFPFeatureMap,
-    }  # fmt: skip
+    }
     plain = {"elu": ELUFeatureMap, "relu": ReLUFeatureMap, "swish": SwishFeatureMap, "identity": nn.Identity}
     return sized[name](head_dim) if name in sized else plain[name]()

@@ -71,9 +71,13 @@ class _Linears(torch.autograd.Function):
 
 
 def _allocate_joined(
-    x: Tensor, gradients: list[Tensor], inputs: list[Tensor], taps: list[Tensor], offsets: Tensor | None,
+    x: Tensor,
+    gradients: list[Tensor],
+    inputs: list[Tensor],
+    taps: list[Tensor],
+    offsets: Tensor | None,
     silu: list[bool],
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     width = sum(gradient.shape[2] for gradient in gradients)
     width += -width % 16  # rows that are not aligned would get slow stores and products
     return x.new_empty(*x.shape[:2], width), x.new_empty(sum(weight.numel() for weight in taps), dtype=torch.float32)
@@ -143,9 +147,15 @@ def norm_two_linears(norm: Any, x: Tensor, residual: Tensor, first: Any, second:
 
 
 def _run(
-    x: Tensor, residual: Tensor | None, gate: Tensor | None, weight: Tensor | None, first: Tensor,
-    second: Tensor | None, eps: float, gating: str,
-) -> Any:  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    first: Tensor,
+    second: Tensor | None,
+    eps: float,
+    gating: str,
+) -> Any:
     y, total = _norm.FORWARD.run(
         x, residual, gate, weight, None, eps, gating, False, 1, getattr(residual, "dtype", None)
     )

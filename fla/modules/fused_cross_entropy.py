@@ -30,9 +30,15 @@ def cross_entropy_loss(
 
 
 def cross_entropy(
-    logits: Tensor, target: Tensor, settings: Settings, reduction: str, inplace: bool, group: Any,
-    class_weight: Tensor | None = None, returned: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    logits: Tensor,
+    target: Tensor,
+    settings: Settings,
+    reduction: str,
+    inplace: bool,
+    group: Any,
+    class_weight: Tensor | None = None,
+    returned: bool = False,
+) -> tuple[Tensor, Tensor]:
     """`returned` says that the caller's result holds the logits too."""
     check_tensor("logits", logits)
     if logits.ndim == 0 or logits.shape[-1] == 0:
@@ -63,9 +69,14 @@ def _fake_forward(logits: Tensor, target: Tensor, class_weight: Any, inplace: bo
 
 
 def _backward(
-    logits: Tensor, target: Tensor, class_weight: Tensor | None, lse: Tensor, upstream: Tensor, *settings: Any,
+    logits: Tensor,
+    target: Tensor,
+    class_weight: Tensor | None,
+    lse: Tensor,
+    upstream: Tensor,
+    *settings: Any,
     out: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     out = allocate_like(logits) if out is None else out
     objective = Objective(target, class_weight, logits.shape[1], logits, Settings(*settings))
     objective.gradient(logits, out, slice(None), lse, upstream)
@@ -92,13 +103,17 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *unused: Any) -> tuple[Ten
 
 _ROWS = "Tensor logits, Tensor target, Tensor? class_weight"
 _FORWARD = Op(
-    "cross_entropy", f"({_ROWS}, bool inplace, bool early, {SETTINGS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
-    _forward, _fake_forward,
-)  # fmt: skip
+    "cross_entropy",
+    f"({_ROWS}, bool inplace, bool early, {SETTINGS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
 _BACKWARD = Op(
-    "cross_entropy_backward", f"({_ROWS}, Tensor lse, Tensor upstream, {SETTINGS_SCHEMA}) -> Tensor", _backward,
+    "cross_entropy_backward",
+    f"({_ROWS}, Tensor lse, Tensor upstream, {SETTINGS_SCHEMA}) -> Tensor",
+    _backward,
     lambda logits, *rest: allocate_like(logits),
-)  # fmt: skip
+)
 _FORWARD.register_autograd(_differentiate, _save)
 
 

@@ -14,9 +14,13 @@ _CHUNKS = 16  # each block has several float32 temporaries
 
 
 def fused_kl_div_loss(
-    x: Tensor, target_x: Tensor, weight: Tensor, target_weight: Tensor, reduction: str = "batchmean",
+    x: Tensor,
+    target_x: Tensor,
+    weight: Tensor,
+    target_weight: Tensor,
+    reduction: str = "batchmean",
     accumulate_grad_in_fp32: bool = True,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """The mean over rows of KL(softmax(target_x target_weight^T) || softmax(x weight^T))."""
     _check_reduction(reduction)
     dtype, teacher_dtype = check_head(x, weight, None), check_head(target_x, target_weight, None, "target_")
@@ -36,9 +40,14 @@ def _check_reduction(reduction: str) -> None:
 
 
 def _run(
-    x: Tensor, weight: Tensor, target_x: Tensor, target_weight: Tensor, wanted: list[bool], dtype: torch.dtype,
+    x: Tensor,
+    weight: Tensor,
+    target_x: Tensor,
+    target_weight: Tensor,
+    wanted: list[bool],
+    dtype: torch.dtype,
     wide: bool,
-) -> Any:  # fmt: skip
+) -> Any:
     total = x.new_zeros((), dtype=torch.promote_types(dtype, torch.float32))
 
     def visit(logits: Tensor, rows: slice) -> None:

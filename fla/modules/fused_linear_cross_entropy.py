@@ -83,10 +83,21 @@ def token_log_probs(
 
 
 def _run(
-    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, class_weight: Tensor | None,
-    upstream: Tensor | None, warp: Tensor | None, wanted: list[bool], summed: bool, accuracy: bool,
-    dtype: torch.dtype, wide: bool, chunks: int, *settings: Any,
-) -> Any:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+    upstream: Tensor | None,
+    warp: Tensor | None,
+    wanted: list[bool],
+    summed: bool,
+    accuracy: bool,
+    dtype: torch.dtype,
+    wide: bool,
+    chunks: int,
+    *settings: Any,
+) -> Any:
     objective = Objective(target, class_weight, weight.shape[0], x, Settings(*settings))
     upstream = torch.ones_like(objective.hard) if upstream is None else upstream
     statistics, hits = [], torch.zeros_like(target, dtype=torch.bool)
@@ -174,8 +185,22 @@ class FusedLinearCrossEntropyLoss(nn.Module):
 
     def forward(self, x: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         return fused_linear_cross_entropy_loss(
-            x, target, weight, bias, self.ignore_index, self.label_smoothing, self.logit_scale, self.logit_softcapping,
-            self.num_chunks, self.reduction, self.use_l2warp, self.l2_penalty_factor, self.accumulate_grad_in_fp32,
-            self.process_group, class_weight=self.class_weight, lse_square_scale=self.lse_square_scale,
-            return_z_loss=self.return_z_loss, return_token_accuracy=self.return_token_accuracy,
-        )  # fmt: skip
+            x,
+            target,
+            weight,
+            bias,
+            self.ignore_index,
+            self.label_smoothing,
+            self.logit_scale,
+            self.logit_softcapping,
+            self.num_chunks,
+            self.reduction,
+            self.use_l2warp,
+            self.l2_penalty_factor,
+            self.accumulate_grad_in_fp32,
+            self.process_group,
+            class_weight=self.class_weight,
+            lse_square_scale=self.lse_square_scale,
+            return_z_loss=self.return_z_loss,
+            return_token_accuracy=self.return_token_accuracy,
+        )

@@ -14,9 +14,15 @@ __all__ = ["LayerNormGated", "RMSNormGated", "layernorm_fn", "rmsnorm_fn"]
 
 
 def layernorm_fn(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, z: Tensor | None = None, eps: float = 1e-6,
-    group_size: int | None = None, norm_before_gate: bool = True, is_rms_norm: bool = False,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    z: Tensor | None = None,
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    is_rms_norm: bool = False,
+) -> Tensor:
     """norm(x) * silu(z), or norm(x * silu(z)) without `norm_before_gate`."""
     check_tensor("x", x)
     if z is not None:
@@ -47,9 +53,14 @@ class RMSNormGated(_GatedGroupNorm):
     """norm(x * silu(z)), or norm(x) * silu(z) with `norm_before_gate`."""
 
     def __init__(
-        self, hidden_size: int, eps: float = 1e-5, group_size: int | None = None, norm_before_gate: bool = False,
-        device: Device = None, dtype: torch.dtype | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        group_size: int | None = None,
+        norm_before_gate: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(_count_groups(hidden_size, group_size), hidden_size, True, False, eps, True, device, dtype)
         self.group_size, self.norm_before_gate = group_size, norm_before_gate
 
@@ -58,8 +69,13 @@ class LayerNormGated(_GatedGroupNorm):
     """`RMSNormGated` with the mean removed and a bias. Here the gate comes after the norm by default."""
 
     def __init__(
-        self, hidden_size: int, eps: float = 1e-5, group_size: int | None = None, norm_before_gate: bool = True,
-        device: Device = None, dtype: torch.dtype | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        group_size: int | None = None,
+        norm_before_gate: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(_count_groups(hidden_size, group_size), hidden_size, True, True, eps, False, device, dtype)
         self.group_size, self.norm_before_gate = group_size, norm_before_gate

@@ -24,9 +24,18 @@ class Router(nn.Module):
     zeroed_buffers = ("correction_bias",)
 
     def __init__(
-        self, hidden_size: int, num_experts: int, top_k: int, scoring: str, num_groups: int, top_groups: int,
-        correction_bias: bool, normalize: bool, routed_scale: float, initializer_range: float,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        scoring: str,
+        num_groups: int,
+        top_groups: int,
+        correction_bias: bool,
+        normalize: bool,
+        routed_scale: float,
+        initializer_range: float,
+    ) -> None:
         super().__init__()
         if scoring not in ("softmax", "sigmoid"):
             raise ValueError(f"`scoring` must be 'softmax' or 'sigmoid', got {scoring!r}")
@@ -114,11 +123,23 @@ class MoE(nn.Module):
     """
 
     def __init__(
-        self, hidden_size: int, num_experts: int, top_k: int, intermediate_size: int, *, scoring: str = "softmax",
-        num_groups: int = 1, top_groups: int = 1, correction_bias: bool = False, normalize: bool = True,
-        routed_scale: float = 1.0, shared_size: int = 0, shared_gate: bool = False, swiglu_limit: float | None = None,
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        intermediate_size: int,
+        *,
+        scoring: str = "softmax",
+        num_groups: int = 1,
+        top_groups: int = 1,
+        correction_bias: bool = False,
+        normalize: bool = True,
+        routed_scale: float = 1.0,
+        shared_size: int = 0,
+        shared_gate: bool = False,
+        swiglu_limit: float | None = None,
         initializer_range: float = 0.02,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__()
         counts = {"num_experts": num_experts, "top_k": top_k, "intermediate_size": intermediate_size}
         counts |= {"num_groups": num_groups, "top_groups": top_groups, "shared_size": shared_size or 1}

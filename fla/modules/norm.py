@@ -12,12 +12,31 @@ from fla.ops.nn.norm import check_groups, normalize
 from fla.utils.checks import check_tensor
 
 __all__ = [
-    "FusedLayerNormGated", "FusedLayerNormGatedLinear", "FusedLayerNormSwishGate", "FusedLayerNormSwishGateLinear",
-    "FusedRMSNormGated", "FusedRMSNormGatedLinear", "FusedRMSNormSwishGate", "FusedRMSNormSwishGateLinear", "GroupNorm",
-    "GroupNormLinear", "LayerNorm", "LayerNormLinear", "RMSNorm", "RMSNormLinear", "group_norm", "group_norm_linear",
-    "layer_norm", "layer_norm_gated", "layer_norm_linear", "layer_norm_swish_gate_linear", "rms_norm", "rms_norm_gated",
-    "rms_norm_linear", "rms_norm_swish_gate_linear",
-]  # fmt: skip
+    "FusedLayerNormGated",
+    "FusedLayerNormGatedLinear",
+    "FusedLayerNormSwishGate",
+    "FusedLayerNormSwishGateLinear",
+    "FusedRMSNormGated",
+    "FusedRMSNormGatedLinear",
+    "FusedRMSNormSwishGate",
+    "FusedRMSNormSwishGateLinear",
+    "GroupNorm",
+    "GroupNormLinear",
+    "LayerNorm",
+    "LayerNormLinear",
+    "RMSNorm",
+    "RMSNormLinear",
+    "group_norm",
+    "group_norm_linear",
+    "layer_norm",
+    "layer_norm_gated",
+    "layer_norm_linear",
+    "layer_norm_swish_gate_linear",
+    "rms_norm",
+    "rms_norm_gated",
+    "rms_norm_linear",
+    "rms_norm_swish_gate_linear",
+]
 
 
 def rms_norm(
@@ -66,10 +85,18 @@ def group_norm(
 
 
 def layer_norm_gated(
-    x: Tensor, g: Tensor, weight: Tensor | None, bias: Tensor | None = None, activation: str = "swish",
-    residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False, eps: float = 1e-6,
-    *, is_rms_norm: bool = False,
-) -> Any:  # fmt: skip
+    x: Tensor,
+    g: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None = None,
+    activation: str = "swish",
+    residual: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    eps: float = 1e-6,
+    *,
+    is_rms_norm: bool = False,
+) -> Any:
     """`layer_norm`, with y multiplied by `activation` of the gate `g`."""
     _check_activation(activation)
     check_tensor("x", x)
@@ -92,20 +119,37 @@ def _finish_with_linear(result: Any, weight: Tensor | None, bias: Tensor | None)
 
 
 def layer_norm_linear(
-    x: Tensor, norm_weight: Tensor | None, norm_bias: Tensor | None, linear_weight: Tensor, linear_bias: Tensor | None,
-    residual: Tensor | None = None, eps: float = 1e-5, prenorm: bool = False, residual_in_fp32: bool = False,
-    is_rms_norm: bool = False, num_groups: int = 1,
-) -> Any:  # fmt: skip
+    x: Tensor,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    residual: Tensor | None = None,
+    eps: float = 1e-5,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    is_rms_norm: bool = False,
+    num_groups: int = 1,
+) -> Any:
     """`group_norm`, with a linear map applied to y."""
     result = group_norm(x, norm_weight, norm_bias, residual, eps, prenorm, residual_in_fp32, is_rms_norm, num_groups)
     return _finish_with_linear(result, linear_weight, linear_bias)
 
 
 def layer_norm_swish_gate_linear(
-    x: Tensor, g: Tensor, norm_weight: Tensor | None, norm_bias: Tensor | None, linear_weight: Tensor,
-    linear_bias: Tensor | None, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False,
-    eps: float = 1e-6, *, is_rms_norm: bool = False,
-) -> Any:  # fmt: skip
+    x: Tensor,
+    g: Tensor,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    residual: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    eps: float = 1e-6,
+    *,
+    is_rms_norm: bool = False,
+) -> Any:
     """`layer_norm_gated` with silu, with a linear map applied to y."""
     options = (residual, prenorm, residual_in_fp32, eps)
     result = layer_norm_gated(x, g, norm_weight, norm_bias, "swish", *options, is_rms_norm=is_rms_norm)
@@ -204,9 +248,14 @@ class _ThenLinear(nn.Module):
     """Follows a norm by the linear map that the call brings."""
 
     def forward(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None = None, prenorm: bool = False,
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None = None,
+        prenorm: bool = False,
         residual_in_fp32: bool = False,
-    ) -> Any:  # fmt: skip
+    ) -> Any:
         return _finish_with_linear(super().forward(x, residual, prenorm, residual_in_fp32), weight, bias)
 
 
@@ -227,9 +276,13 @@ class _GatedNorm(_Norm):
     is_rms_norm = False
 
     def forward(
-        self, x: Tensor, g: Tensor, residual: Tensor | None = None, prenorm: bool = False,
+        self,
+        x: Tensor,
+        g: Tensor,
+        residual: Tensor | None = None,
+        prenorm: bool = False,
         residual_in_fp32: bool = False,
-    ) -> Any:  # fmt: skip
+    ) -> Any:
         options = (self.activation, residual, prenorm, residual_in_fp32, self.eps)
         return layer_norm_gated(x, g, self.weight, self.bias, *options, is_rms_norm=self.is_rms_norm)
 
@@ -245,9 +298,15 @@ class FusedLayerNormGated(_GatedNorm):
     """`layer_norm_gated` with a learned weight."""
 
     def __init__(
-        self, hidden_size: int, elementwise_affine: bool = True, bias: bool = False, activation: str = "swish",
-        eps: float = 1e-5, device: Device = None, dtype: torch.dtype | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        elementwise_affine: bool = True,
+        bias: bool = False,
+        activation: str = "swish",
+        eps: float = 1e-5,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         _check_activation(activation)
         super().__init__(hidden_size, elementwise_affine, bias, eps, device, dtype)
         self.activation = activation
@@ -259,9 +318,14 @@ class FusedRMSNormGated(FusedLayerNormGated):
     is_rms_norm = True
 
     def __init__(
-        self, hidden_size: int, elementwise_affine: bool = True, eps: float = 1e-5, activation: str = "swish",
-        device: Device = None, dtype: torch.dtype | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        hidden_size: int,
+        elementwise_affine: bool = True,
+        eps: float = 1e-5,
+        activation: str = "swish",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(hidden_size, elementwise_affine, False, activation, eps, device, dtype)
 
 
@@ -269,9 +333,13 @@ class FusedRMSNormSwishGate(FusedRMSNormGated):
     """`FusedRMSNormGated` with silu."""
 
     def __init__(
-        self, hidden_size: int, elementwise_affine: bool = True, eps: float = 1e-5, device: Device = None,
+        self,
+        hidden_size: int,
+        elementwise_affine: bool = True,
+        eps: float = 1e-5,
+        device: Device = None,
         dtype: torch.dtype | None = None,
-    ) -> None:  # fmt: skip
+    ) -> None:
         super().__init__(hidden_size, elementwise_affine, eps, "swish", device, dtype)
 
 
@@ -279,9 +347,15 @@ class FusedRMSNormSwishGateLinear(FusedRMSNormSwishGate):
     """The gated norm, followed by the linear map that the call brings."""
 
     def forward(  # type: ignore[override]
-        self, x: Tensor, g: Tensor, weight: Tensor | None = None, bias: Tensor | None = None,
-        residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False,
-    ) -> Any:  # fmt: skip
+        self,
+        x: Tensor,
+        g: Tensor,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        prenorm: bool = False,
+        residual_in_fp32: bool = False,
+    ) -> Any:
         return _finish_with_linear(super().forward(x, g, residual, prenorm, residual_in_fp32), weight, bias)
 
 

@@ -18,19 +18,30 @@ def _linear(frequencies: Tensor, base: float, factor: float) -> tuple[Tensor, fl
 
 
 def _llama3(
-    frequencies: Tensor, base: float, factor: float, original_max_position_embeddings: int, low_freq_factor: float,
+    frequencies: Tensor,
+    base: float,
+    factor: float,
+    original_max_position_embeddings: int,
+    low_freq_factor: float,
     high_freq_factor: float,
-) -> tuple[Tensor, float]:  # fmt: skip
+) -> tuple[Tensor, float]:
     turns = frequencies * (original_max_position_embeddings / math.tau)
     kept = ((turns - low_freq_factor) / max(high_freq_factor - low_freq_factor, 1e-9)).clamp(0, 1)
     return (frequencies / factor).lerp(frequencies, kept), 1.0
 
 
 def _yarn(
-    frequencies: Tensor, base: float, factor: float, original_max_position_embeddings: int, beta_fast: float = 32,
-    beta_slow: float = 1, truncate: bool = True, attention_factor: float | None = None, mscale: float = 0,
+    frequencies: Tensor,
+    base: float,
+    factor: float,
+    original_max_position_embeddings: int,
+    beta_fast: float = 32,
+    beta_slow: float = 1,
+    truncate: bool = True,
+    attention_factor: float | None = None,
+    mscale: float = 0,
     mscale_all_dim: float = 0,
-) -> tuple[Tensor, float]:  # fmt: skip
+) -> tuple[Tensor, float]:
     pairs, turns = len(frequencies), original_max_position_embeddings / math.tau
     # The pairs of channels that make `beta_fast` and `beta_slow` turns in the original context.
     low, high = (pairs * math.log(turns / beta) / math.log(base) for beta in (beta_fast, beta_slow))

@@ -38,9 +38,13 @@ class TokenShift:
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, cu_seqlens: Tensor | None = None, cache: Tensor | None = None, output_cache: bool = False,
+        ctx: Any,
+        x: Tensor,
+        cu_seqlens: Tensor | None = None,
+        cache: Tensor | None = None,
+        output_cache: bool = False,
         chunk_indices: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    ) -> tuple[Tensor, Tensor | None]:
         result = token_shift(x, cu_seqlens, cache, output_cache)
         return result if output_cache else (result, None)
 

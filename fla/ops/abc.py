@@ -11,9 +11,15 @@ __all__ = ["ABC", "chunk_abc"]
 
 
 def chunk_abc(
-    q: Tensor, k: Tensor, v: Tensor, s: Tensor, initial_state: State | None = None, output_final_state: bool = False,
-    *, cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, State | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    s: Tensor,
+    initial_state: State | None = None,
+    output_final_state: bool = False,
+    *,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, State | None]:
     """Returns o and, if asked, the state (X, Y, z). An initial state of two parts starts the softmax afresh."""
     o, state = chunk_gsa(q, k, v, s, None, None, initial_state, output_final_state, cu_seqlens=cu_seqlens)
     return o, tuple(state) if output_final_state else None

@@ -17,10 +17,17 @@ __all__ = ["chunk_atk_bwd", "chunk_atk_fwd", "recompute_atk_fwd"]
 
 
 def chunk_atk_fwd(
-    k: Tensor, beta: Tensor, log_g: Tensor | None = None, chunk_size: int = 64, initial_A_state: Tensor | None = None,
-    output_final_state: bool = True, cu_seqlens: Tensor | None = None, x: float = 1.5, eps: float = 1e-6,
+    k: Tensor,
+    beta: Tensor,
+    log_g: Tensor | None = None,
+    chunk_size: int = 64,
+    initial_A_state: Tensor | None = None,
+    output_final_state: bool = True,
+    cu_seqlens: Tensor | None = None,
+    x: float = 1.5,
+    eps: float = 1e-6,
     log_atk_scale: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None]:
     """Returns `(m k, final A)`. It is differentiable, so the other two functions are never needed."""
     operands = (k, log_g, beta, log_atk_scale, initial_A_state, cu_seqlens, x, eps)
     scaled, state, _ = precondition(*operands, False, ("log_g", "beta"), lean=True)
@@ -28,19 +35,37 @@ def chunk_atk_fwd(
 
 
 def recompute_atk_fwd(
-    k: Tensor, beta: Tensor, log_g: Tensor | None, chunk_size: int = 64, initial_A_state: Tensor | None = None,
-    cu_seqlens: Tensor | None = None, x: float = 1.5, eps: float = 1e-6, log_atk_scale: Tensor | None = None,
-) -> tuple[Tensor, None, None, None]:  # fmt: skip
+    k: Tensor,
+    beta: Tensor,
+    log_g: Tensor | None,
+    chunk_size: int = 64,
+    initial_A_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    x: float = 1.5,
+    eps: float = 1e-6,
+    log_atk_scale: Tensor | None = None,
+) -> tuple[Tensor, None, None, None]:
     """Returns m k, and the workspaces `ac`, `a` and `sa` for `chunk_atk_bwd`, which here needs none."""
     scaled, _ = chunk_atk_fwd(k, beta, log_g, chunk_size, initial_A_state, False, cu_seqlens, x, eps, log_atk_scale)
     return scaled, None, None, None
 
 
 def chunk_atk_bwd(
-    k: Tensor, g_raw: Tensor, beta: Tensor, dk_precond: Tensor, ac: Tensor | None, a: Tensor | None, sa: Tensor | None,
-    chunk_size: int = 64, initial_A_state: Tensor | None = None, cu_seqlens: Tensor | None = None, x: float = 1.5,
-    eps: float = 1e-6, log_atk_scale: Tensor | None = None, dat: Tensor | None = None,
-) -> tuple[Tensor | None, ...]:  # fmt: skip
+    k: Tensor,
+    g_raw: Tensor,
+    beta: Tensor,
+    dk_precond: Tensor,
+    ac: Tensor | None,
+    a: Tensor | None,
+    sa: Tensor | None,
+    chunk_size: int = 64,
+    initial_A_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    x: float = 1.5,
+    eps: float = 1e-6,
+    log_atk_scale: Tensor | None = None,
+    dat: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
     """From the gradients of m k and of the final A, those of k, beta, g, `log_atk_scale` and any initial A."""
     check_tensor("k", k, ("B", "T", "H", "K"))
     check_tensor("dk_precond", dk_precond, k.shape, k.device)

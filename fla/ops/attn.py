@@ -16,9 +16,17 @@ __all__ = ["attn_decoding_one_step", "naive_parallel_attn", "parallel_attn"]
 
 
 def gated_rows(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, first: Tensor | None = None, scale: float | None = None,
-    window: int | None = None, sink_bias: Tensor | None = None, causal: bool = True, with_max: bool = False,
-) -> Any:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    first: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    sink_bias: Tensor | None = None,
+    causal: bool = True,
+    with_max: bool = False,
+) -> Any:
     if g is None and sink_bias is None and not with_max:
         if causal and first is None and q.shape[1] == k.shape[1] <= (window or k.shape[1]):
             return fused(q, k, v, causal=True, scale=resolved_scale(scale, q)).to(q.dtype)
@@ -33,9 +41,15 @@ def gated_rows(
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, window_size: int | None, cu_seqlens: Any,
-    sink_bias: Tensor | None, **options: Any,
-) -> Any:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    window_size: int | None,
+    cu_seqlens: Any,
+    sink_bias: Tensor | None,
+    **options: Any,
+) -> Any:
     q, k, v = checked_heads(q, k, v)
     check_optional(q, (*k.shape[:2], q.shape[2]), g=g)
     check_optional(q, (q.shape[2],), sink_bias=sink_bias)
@@ -44,10 +58,17 @@ def _attend(
 
 
 def parallel_attn(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, scale: float | None = None,
-    window_size: int | None = None, cu_seqlens: Tensor | None = None, chunk_indices: Tensor | None = None, *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    window_size: int | None = None,
+    cu_seqlens: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    *,
     sink_bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """The softmax of scale * q_t . k_s + g_{s+1} + ... + g_t over the last `window_size` keys up to t.
 
     q is [B, T, H, K], k and v are [B, S, H_kv, ·] and g is [B, S, H]. The queries are the last T of the S tokens.
@@ -57,17 +78,31 @@ def parallel_attn(
 
 
 def naive_parallel_attn(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, window_size: int | None = None, causal: bool = True,
-    *, g: Tensor | None = None, sink_bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    window_size: int | None = None,
+    causal: bool = True,
+    *,
+    g: Tensor | None = None,
+    sink_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     """Also returns each query's largest logit, [B, T, H]. Without `causal` there is no window either."""
     return _attend(q, k, v, g, window_size, None, sink_bias, scale=scale, causal=causal, with_max=True)
 
 
 def attn_decoding_one_step(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, scale: float | None = None,
-    cu_seqlens: Tensor | None = None, do_gate_scale: bool = False, *, sink_bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    do_gate_scale: bool = False,
+    *,
+    sink_bias: Tensor | None = None,
+) -> Tensor:
     """One query for each packed sequence of keys: q is [1, N, H, K]. `do_gate_scale` multiplies g by `scale`."""
     q, k, v = checked_heads(q, k, v)
     if cu_seqlens is None or check_offsets(cu_seqlens, k) != q.shape[1]:

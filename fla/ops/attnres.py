@@ -15,9 +15,14 @@ __all__ = ["fused_attnres", "naive_attnres"]
 
 
 def naive_attnres(
-    query: Tensor, residuals: Sequence[Tensor], rms_weight: Tensor, output_rms_weight: Tensor | None = None,
-    rms_eps: float = 1e-6, scale: float = 1.0, return_weights: bool = False,
-) -> Any:  # fmt: skip
+    query: Tensor,
+    residuals: Sequence[Tensor],
+    rms_weight: Tensor,
+    output_rms_weight: Tensor | None = None,
+    rms_eps: float = 1e-6,
+    scale: float = 1.0,
+    return_weights: bool = False,
+) -> Any:
     """sum_j p_j z_j over the residuals z_j [..., D], with p = softmax_j(scale * query . RMSNorm(z_j)), in float32.
 
     `output_rms_weight` normalises the result. `return_weights` adds p [residuals, ...], without a gradient.
@@ -26,9 +31,15 @@ def naive_attnres(
 
 
 def fused_attnres(
-    query: Tensor, residuals: Sequence[Tensor], rms_weight: Tensor, output_rms_weight: Tensor | None = None,
-    rms_eps: float = 1e-6, scale: float = 1.0, return_weights: bool = False, checkpoint_level: int = 1,
-) -> Any:  # fmt: skip
+    query: Tensor,
+    residuals: Sequence[Tensor],
+    rms_weight: Tensor,
+    output_rms_weight: Tensor | None = None,
+    rms_eps: float = 1e-6,
+    scale: float = 1.0,
+    return_weights: bool = False,
+    checkpoint_level: int = 1,
+) -> Any:
     """`naive_attnres`. With `checkpoint_level=1` it keeps nothing but its inputs for the backward pass."""
     if len(residuals) == 0:
         raise ValueError("`residuals` must hold at least one tensor")

@@ -26,9 +26,14 @@ _MOST_PAIRED = 2**15  # tokens of an average sequence
 
 
 def fused_chunk_based(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, use_norm: bool = True, *,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    use_norm: bool = True,
+    *,
     cu_seqlens: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Returns o alone. `use_norm` divides it by the sum of the weights."""
     x, scale = checked(_KIND.name, q, k, v, cu_seqlens, scale=scale)
     if goes_by_pairs(x):
@@ -76,9 +81,17 @@ def _allocate_outputs(
 
 
 def _allocate_gradients(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, o: Tensor, totals: Tensor, do: Tensor, d_totals: Tensor,
-    terms: Sequence[float], eps: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor | None,
+    o: Tensor,
+    totals: Tensor,
+    do: Tensor,
+    d_totals: Tensor,
+    terms: Sequence[float],
+    eps: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
     return blank_like(q, offsets), blank_like(k, offsets), blank_like(v, offsets)
 
 

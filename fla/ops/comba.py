@@ -23,53 +23,127 @@ _RECURRENT = Kind("fused_recurrent_comba", erase=True, stepwise=True, probe_firs
 
 
 def chunk_comba(
-    q: Tensor, k: Tensor, v: Tensor, p: Tensor | None, g: Tensor, beta: Tensor | None = None,
-    scale: float | None = None, initial_state: Tensor | None = None, output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False, cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    g: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None]:
     """The form for training and prompts. It also takes the gate keywords of `chunk_gated_delta_rule`."""
     return _attend(
-        run, _CHUNK, q, k, v, p, g, beta, use_qk_l2norm_in_kernel, scale=scale, initial_state=initial_state,
-        output_final_state=output_final_state, cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu, **kwargs,
-    )  # fmt: skip
+        run,
+        _CHUNK,
+        q,
+        k,
+        v,
+        p,
+        g,
+        beta,
+        use_qk_l2norm_in_kernel,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
+        **kwargs,
+    )
 
 
 def fused_recurrent_comba(
-    q: Tensor, k: Tensor, p: Tensor | None, v: Tensor, g: Tensor, beta: Tensor | None = None,
-    scale: float | None = None, initial_state: Tensor | None = None, output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False, cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    p: Tensor | None,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
     """The form for a few tokens. Here p comes before v, and beta may be shaped like v."""
     return _attend(
-        run, _RECURRENT, q, k, v, p, g, beta, use_qk_l2norm_in_kernel, scale=scale, initial_state=initial_state,
-        output_final_state=output_final_state, cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+        run,
+        _RECURRENT,
+        q,
+        k,
+        v,
+        p,
+        g,
+        beta,
+        use_qk_l2norm_in_kernel,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+    )
 
 
 def naive_chunk_comba(
-    q: Tensor, k: Tensor, v: Tensor, p: Tensor | None, g: Tensor, beta: Tensor, chunk_size: int = 64,
-    scale: float | None = None, initial_state: Tensor | None = None, output_final_state: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    g: Tensor,
+    beta: Tensor,
+    chunk_size: int = 64,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     """Plain PyTorch on any device."""
     return _attend(
-        run_in_pytorch, _CHUNK, q, k, v, p, g, beta, chunk_size=chunk_size, scale=scale, initial_state=initial_state,
+        run_in_pytorch,
+        _CHUNK,
+        q,
+        k,
+        v,
+        p,
+        g,
+        beta,
+        chunk_size=chunk_size,
+        scale=scale,
+        initial_state=initial_state,
         output_final_state=output_final_state,
-    )  # fmt: skip
+    )
 
 
 def naive_recurrent_comba(
-    q: Tensor, k: Tensor, v: Tensor, p: Tensor | None, beta: Tensor, g: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    beta: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     """Plain PyTorch, token by token. Here beta comes before g."""
     return naive_chunk_comba(q, k, v, p, g, beta, 1, scale, initial_state, output_final_state)
 
 
 def _attend(
-    form: Callable[..., Any], kind: Kind, q: Tensor, k: Tensor, v: Tensor, p: Tensor | None, g: Tensor,
-    beta: Tensor | None = None, use_qk_l2norm_in_kernel: bool = False, **keywords: Any,
-) -> Any:  # fmt: skip
+    form: Callable[..., Any],
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    g: Tensor,
+    beta: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    **keywords: Any,
+) -> Any:
     q, k, v, p = autocast(q, k, v, p)
     check_tensor("q", q, ("B", "T", "H", "K"))
     check_tensor("k", k, q.shape, q.device, (q.dtype,))

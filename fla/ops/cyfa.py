@@ -30,24 +30,60 @@ _RECURRENT = Kind("fused_recurrent_cyfa", stepwise=True)
 
 
 def chunk_cyfa(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, delta: Tensor, beta: Tensor, readout: Tensor, q_norm_weight: Tensor,
-    k_norm_weight: Tensor, q_norm_eps: float, k_norm_eps: float, scale: float | None = None,
-    initial_state: State | None = None, output_final_state: bool = False, cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None, checkpoint_level: int = 0,
-) -> tuple[Tensor, State | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    delta: Tensor,
+    beta: Tensor,
+    readout: Tensor,
+    q_norm_weight: Tensor,
+    k_norm_weight: Tensor,
+    q_norm_eps: float,
+    k_norm_eps: float,
+    scale: float | None = None,
+    initial_state: State | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    checkpoint_level: int = 0,
+) -> tuple[Tensor, State | None]:
     """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
     q, k = _normalize("q", q, q_norm_weight, q_norm_eps), _normalize("k", k, k_norm_weight, k_norm_eps)
     return _attend(
-        _CHUNK, q, k, v, g, delta, beta, readout, initial_state, output_final_state, cu_seqlens, scale=scale,
+        _CHUNK,
+        q,
+        k,
+        v,
+        g,
+        delta,
+        beta,
+        readout,
+        initial_state,
+        output_final_state,
+        cu_seqlens,
+        scale=scale,
         cu_seqlens_cpu=cu_seqlens_cpu,
-    )  # fmt: skip
+    )
 
 
 def fused_recurrent_cyfa(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, delta: Tensor, beta: Tensor, readout: Tensor, q_norm_weight: Tensor,
-    k_norm_weight: Tensor, q_norm_eps: float, k_norm_eps: float, scale: float | None = None,
-    initial_state: State | None = None, output_final_state: bool = False, cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, State | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    delta: Tensor,
+    beta: Tensor,
+    readout: Tensor,
+    q_norm_weight: Tensor,
+    k_norm_weight: Tensor,
+    q_norm_eps: float,
+    k_norm_eps: float,
+    scale: float | None = None,
+    initial_state: State | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, State | None]:
     """The form for a few tokens."""
     q, k = _normalize("q", q, q_norm_weight, q_norm_eps), _normalize("k", k, k_norm_weight, k_norm_eps)
     return _attend(
@@ -62,9 +98,19 @@ def _normalize(name: str, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _attend(
-    kind: Kind, q: Tensor, k: Tensor, v: Tensor, g: Tensor, delta: Tensor, beta: Tensor, readout: Tensor,
-    state: State | None, keep: bool, offsets: Tensor | None, **keywords: Any,
-) -> tuple[Tensor, State | None]:  # fmt: skip
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    delta: Tensor,
+    beta: Tensor,
+    readout: Tensor,
+    state: State | None,
+    keep: bool,
+    offsets: Tensor | None,
+    **keywords: Any,
+) -> tuple[Tensor, State | None]:
     x, scale = checked(kind.name, q, k, v, offsets, **keywords)
     check_tensor("v", v, (*q.shape[:3], "V"))
     for name, gate in (("g", g), ("delta", delta), ("beta", beta)):

@@ -38,9 +38,14 @@ def _rows(q: Tensor, beta: Tensor | None, k: Tensor, v: Tensor, first: None, siz
 
 
 def deltaformer_attn(
-    q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None = None, attention_mask: Tensor | None = None,
-    cu_seqlens: Tensor | None = None, C: int = 512,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    C: int = 512,
+) -> Tensor:
     """Attention to u_t = v_t - beta_t * (the attention of q_t to the u before t), solved `C` tokens at a time.
 
     beta is [B, T, H], or 1. The pads of `attention_mask` [B, T] are left out and give 0; `cu_seqlens` overrides it.

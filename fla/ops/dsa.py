@@ -15,9 +15,14 @@ __all__ = ["naive_dsa", "naive_dsa_indexer"]
 
 @torch.no_grad()
 def naive_dsa_indexer(
-    q_idx: Tensor, k_idx: Tensor, w_idx: Tensor | None = None, topk: int = 2048, scale: float | None = None,
-    cu_seqlens: Tensor | None = None, activation: str | None = None,
-) -> Tensor:  # fmt: skip
+    q_idx: Tensor,
+    k_idx: Tensor,
+    w_idx: Tensor | None = None,
+    topk: int = 2048,
+    scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
     """The `topk` positions s <= t with the largest sum over heads of w_t * activation(scale * q_t . k_s).
 
     q_idx is [B, T, H, D], k_idx [B, T, D] and w_idx [B, T, H]. The result [B, T, topk] has the best first, then -1.
@@ -42,10 +47,18 @@ def _formula(block: Block, q: Tensor, indices: Tensor, k: Tensor, v: Tensor) -> 
 
 
 def naive_dsa(
-    q: Tensor, k: Tensor, v: Tensor, q_idx: Any, k_idx: Any, w_idx: Tensor | None = None,
-    indices: Tensor | None = None, topk: int = 2048, scale: float | None = None, cu_seqlens: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_idx: Any,
+    k_idx: Any,
+    w_idx: Tensor | None = None,
+    indices: Tensor | None = None,
+    topk: int = 2048,
+    scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
     return_indices: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     """Attention to the set `indices` [B, T, topk] of positions, by default those of the indexer under a ReLU."""
     q, k, v = checked_heads(q, k, v, history=False)
     if indices is None:

@@ -9,9 +9,14 @@ __all__ = ["naive_forgetting_attn", "parallel_forgetting_attn"]
 
 
 def parallel_forgetting_attn(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scale: float | None = None, window_size: int | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+    window_size: int | None = None,
     cu_seqlens: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """`parallel_attn` with the log forget gate g [B, T, H]."""
     check_tensor("g", g)
     return parallel_attn(q, k, v, g, scale, window_size, cu_seqlens)

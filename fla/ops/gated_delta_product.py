@@ -23,22 +23,51 @@ _RECURRENT = _CHUNK._replace(stepwise=True)
 
 
 def chunk_gated_delta_product(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, num_householder: int,
-    scale: float | None = None, initial_state: Tensor | None = None, output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False, cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    num_householder: int,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
     cp_context: Any = None,
-) -> tuple[Tensor, Any]:  # fmt: skip
+) -> tuple[Tensor, Any]:
     """Returns `(o, final_state)`, the second None unless asked for."""
     return _attend(
-        _CHUNK, q, k, v, g, beta, num_householder, cu_seqlens, cu_seqlens_cpu, scale=scale, initial_state=initial_state,
-        output_final_state=output_final_state, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, cp_context=cp_context,
-    )  # fmt: skip
+        _CHUNK,
+        q,
+        k,
+        v,
+        g,
+        beta,
+        num_householder,
+        cu_seqlens,
+        cu_seqlens_cpu,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        cp_context=cp_context,
+    )
 
 
 def _attend(
-    kind: Kind, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, num_householder: int,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None, **keywords: Any,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    num_householder: int,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, Any]:
     check_counts(num_householder=num_householder)
     check_tensor("q", q, ("B", "T", "H", "K"))
     if (context := keywords.get("cp_context")) is not None:

@@ -58,12 +58,30 @@ def chunk_gated_delta_rule(
 ) -> tuple[Any, ...]:
     """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
     return run(
-        _CHUNK, q, k, v, g, beta, scale=scale, initial_state=initial_state, output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, use_gate_in_kernel=use_gate_in_kernel, A_log=A_log,
-        dt_bias=dt_bias, use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first, cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu, cp_context=cp_context,
-        lower_bound=lower_bound, safe_gate=safe_gate, transpose_state_layout=transpose_state_layout, **kwargs,
-    )  # fmt: skip
+        _CHUNK,
+        q,
+        k,
+        v,
+        g,
+        beta,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
+        cp_context=cp_context,
+        lower_bound=lower_bound,
+        safe_gate=safe_gate,
+        transpose_state_layout=transpose_state_layout,
+        **kwargs,
+    )
 
 
 def fused_recurrent_gated_delta_rule(
@@ -95,13 +113,32 @@ def fused_recurrent_gated_delta_rule(
 ) -> tuple[Any, ...]:
     """The form for a few tokens. It also takes decays per key and value channel, and a beta shaped like v."""
     return run(
-        _RECURRENT, q, k, v, g, beta, gk=gk, gv=gv,
-        scale=scale, initial_state=initial_state, output_final_state=output_final_state,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, use_gate_in_kernel=use_gate_in_kernel, A_log=A_log,
-        dt_bias=dt_bias, use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
-        state_v_first=state_v_first, cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu, cp_context=cp_context,
-        lower_bound=lower_bound, safe_gate=safe_gate, transpose_state_layout=transpose_state_layout, **kwargs,
-    )  # fmt: skip
+        _RECURRENT,
+        q,
+        k,
+        v,
+        g,
+        beta,
+        gk=gk,
+        gv=gv,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
+        cp_context=cp_context,
+        lower_bound=lower_bound,
+        safe_gate=safe_gate,
+        transpose_state_layout=transpose_state_layout,
+        **kwargs,
+    )
 
 
 def fused_gdn_gate(
@@ -129,9 +166,17 @@ def naive_chunk_gated_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """The chunked algorithm in plain PyTorch, on any device."""
     return run_in_pytorch(
-        _CHUNK, q, k, v, g, beta, chunk_size=chunk_size, scale=scale, initial_state=initial_state,
+        _CHUNK,
+        q,
+        k,
+        v,
+        g,
+        beta,
+        chunk_size=chunk_size,
+        scale=scale,
+        initial_state=initial_state,
         output_final_state=output_final_state,
-    )  # fmt: skip
+    )
 
 
 def naive_recurrent_gated_delta_rule(

@@ -20,11 +20,22 @@ __all__ = ["chunk_gated_oja_rule", "fused_recurrent_gated_oja_rule"]
 
 
 def chunk_gated_oja_rule(
-    q: Tensor, k: Tensor, v: Tensor, gv: Tensor | None, beta: Tensor | None, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, use_q_l2norm: bool = False,
-    use_k_l2norm: bool = False, cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None, *,
-    use_qk_l2norm_in_kernel: bool = False, **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gv: Tensor | None,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_q_l2norm: bool = False,
+    use_k_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    *,
+    use_qk_l2norm_in_kernel: bool = False,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
     """Returns `(o, final_state)`, the second None unless asked for. `use_qk_l2norm_in_kernel` sets both norms."""
     warn_others("chunk_gated_oja_rule", kwargs)
     x, scale = checked("chunk_gated_oja_rule", q, k, v, cu_seqlens, scale=scale, cu_seqlens_cpu=cu_seqlens_cpu)
@@ -42,10 +53,19 @@ def chunk_gated_oja_rule(
 
 
 def fused_recurrent_gated_oja_rule(
-    q: Tensor, k: Tensor, v: Tensor, gv: Tensor | None = None, beta: Tensor | None = None, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, use_q_l2norm: bool = False,
-    use_k_l2norm: bool = False, cu_seqlens: Tensor | None = None, **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_q_l2norm: bool = False,
+    use_k_l2norm: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
     """Runs the chunked algorithm too."""
     return chunk_gated_oja_rule(
         q, k, v, gv, beta, scale, initial_state, output_final_state, use_q_l2norm, use_k_l2norm, cu_seqlens, **kwargs

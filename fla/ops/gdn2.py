@@ -24,58 +24,152 @@ _RECURRENT = Kind("fused_recurrent_gdn2", erase=True, by_channel=True, stepwise=
 
 
 def chunk_gdn2(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
-    use_gate_in_kernel: bool = False, cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
-    safe_gate: bool = False, lower_bound: float | None = None, disable_recompute: bool = False,
-    return_intermediate_states: bool = False, state_v_first: bool = False, cp_context: Any = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cp_context: Any = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """The form for training and prompts. Returns `(o, final_state)`, and the intermediate states if asked."""
     return _attend(
-        run, _CHUNK, q, k, v, g, b, w, use_qk_l2norm_in_kernel, scale=scale, initial_state=initial_state,
-        output_final_state=output_final_state, use_gate_in_kernel=use_gate_in_kernel, cu_seqlens=cu_seqlens,
-        cu_seqlens_cpu=cu_seqlens_cpu, safe_gate=safe_gate, lower_bound=lower_bound, state_v_first=state_v_first,
-        return_intermediate_states=return_intermediate_states, cp_context=cp_context, **kwargs,
-    )  # fmt: skip
+        run,
+        _CHUNK,
+        q,
+        k,
+        v,
+        g,
+        b,
+        w,
+        use_qk_l2norm_in_kernel,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_gate_in_kernel=use_gate_in_kernel,
+        cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
+        safe_gate=safe_gate,
+        lower_bound=lower_bound,
+        state_v_first=state_v_first,
+        return_intermediate_states=return_intermediate_states,
+        cp_context=cp_context,
+        **kwargs,
+    )
 
 
 def fused_recurrent_gdn2(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None, scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False, use_gate_in_kernel: bool = False,
-    lower_bound: float | None = None, state_v_first: bool = False, cu_seqlens: Tensor | None = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """The form for a few tokens."""
     return _attend(
-        run, _RECURRENT, q, k, v, g, b, w, use_qk_l2norm_in_kernel, A_log=A_log, dt_bias=dt_bias, scale=scale,
-        initial_state=initial_state, output_final_state=output_final_state, use_gate_in_kernel=use_gate_in_kernel,
-        lower_bound=lower_bound, state_v_first=state_v_first, cu_seqlens=cu_seqlens, **kwargs,
-    )  # fmt: skip
+        run,
+        _RECURRENT,
+        q,
+        k,
+        v,
+        g,
+        b,
+        w,
+        use_qk_l2norm_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        use_gate_in_kernel=use_gate_in_kernel,
+        lower_bound=lower_bound,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        **kwargs,
+    )
 
 
 def naive_chunk_gdn2(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, chunk_size: int = 64,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    chunk_size: int = 64,
+) -> tuple[Tensor, Tensor | None]:
     """Plain PyTorch on any device."""
     return _attend(
-        run_in_pytorch, _CHUNK, q, k, v, g, b, w, chunk_size=chunk_size, scale=scale, initial_state=initial_state,
+        run_in_pytorch,
+        _CHUNK,
+        q,
+        k,
+        v,
+        g,
+        b,
+        w,
+        chunk_size=chunk_size,
+        scale=scale,
+        initial_state=initial_state,
         output_final_state=output_final_state,
-    )  # fmt: skip
+    )
 
 
 def naive_recurrent_gdn2(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     """Plain PyTorch, token by token."""
     return naive_chunk_gdn2(q, k, v, g, b, w, scale, initial_state, output_final_state, 1)
 
 
 def _attend(
-    form: Callable[..., Any], kind: Kind, q: Tensor, k: Tensor, v: Tensor, g: Tensor, b: Tensor, w: Tensor,
-    use_qk_l2norm_in_kernel: bool = False, **keywords: Any,
-) -> Any:  # fmt: skip
+    form: Callable[..., Any],
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    b: Tensor,
+    w: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    **keywords: Any,
+) -> Any:
     q, k, v = checked(kind.name, q, k, v)[0][:3]
     check_tensor("b", b, (*v.shape[:3], k.shape[3]), q.device)
     check_tensor("w", w, v.shape, q.device)

@@ -20,30 +20,68 @@ _RECURRENT = Kind("fused_recurrent_gla", by_channel=True, stepwise=True)
 
 
 def chunk_gla(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, state_v_first: bool = False, cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
     return run(
-        _CHUNK, q, k, v, g, scale=scale, initial_state=initial_state, output_final_state=output_final_state,
-        state_v_first=state_v_first, cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu, **kwargs,
-    )  # fmt: skip
+        _CHUNK,
+        q,
+        k,
+        v,
+        g,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
+        **kwargs,
+    )
 
 
 def fused_recurrent_gla(
-    q: Tensor, k: Tensor, v: Tensor, gk: Tensor | None = None, gv: Tensor | None = None, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, reverse: bool = False,
-    state_v_first: bool = False, cu_seqlens: Tensor | None = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """The form for a few tokens. Here g is called `gk`, and `gv` [B, T, HV, V] also decays the state's columns."""
     check_tensor("q", q, ("B", "T", "H", "K"))
     check_tensor("v", v, (*q.shape[:2], "HV", "V"))
     check_optional("gk", gk, (*v.shape[:3], q.shape[3]), q.device)
     return run(  # as `g`, its gradient comes from the chunked kernels
-        _RECURRENT, q, k, v, gk, gv=gv, scale=scale, initial_state=initial_state, reverse=reverse,
-        output_final_state=output_final_state, state_v_first=state_v_first, cu_seqlens=cu_seqlens, **kwargs,
-    )  # fmt: skip
+        _RECURRENT,
+        q,
+        k,
+        v,
+        gk,
+        gv=gv,
+        scale=scale,
+        initial_state=initial_state,
+        reverse=reverse,
+        output_final_state=output_final_state,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        **kwargs,
+    )
 
 
 fused_chunk_gla = chunk_gla

@@ -29,28 +29,54 @@ State = Sequence[Tensor | None]
 
 
 def chunk_gsa(
-    q: Tensor, k: Tensor, v: Tensor, s: Tensor, g: Tensor | None = None, scale: float | None = None,
-    initial_state: State | None = None, output_final_state: bool = False, checkpoint_level: int = 2,
-    cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None, **kwargs: Any,
-) -> tuple[Tensor, State]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    s: Tensor,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: State | None = None,
+    output_final_state: bool = False,
+    checkpoint_level: int = 2,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, State]:
     """The form for training and prompts. Returns `(o, final_state)`, the second [None, None] unless asked for."""
     warn_others(_CHUNK.name, kwargs)
     return _attend(_CHUNK, q, k, v, s, g, scale, initial_state, output_final_state, False, cu_seqlens, cu_seqlens_cpu)
 
 
 def fused_recurrent_gsa(
-    q: Tensor, k: Tensor, v: Tensor, s: Tensor, g: Tensor | None = None, scale: float | None = None,
-    initial_state: State | None = None, output_final_state: bool = False, reverse: bool = False,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    s: Tensor,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: State | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, State]:  # fmt: skip
+) -> tuple[Tensor, State]:
     """The form for a few tokens."""
     return _attend(_RECURRENT, q, k, v, s, g, scale, initial_state, output_final_state, reverse, cu_seqlens, None)
 
 
 def _attend(
-    kind: Kind, q: Tensor, k: Tensor, v: Tensor, s: Tensor, g: Tensor | None, scale: float | None, state: State | None,
-    keep: bool, reverse: bool, offsets: Tensor | None, offsets_cpu: Tensor | None,
-) -> tuple[Tensor, State]:  # fmt: skip
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    s: Tensor,
+    g: Tensor | None,
+    scale: float | None,
+    state: State | None,
+    keep: bool,
+    reverse: bool,
+    offsets: Tensor | None,
+    offsets_cpu: Tensor | None,
+) -> tuple[Tensor, State]:
     q, k, v, s = autocast(q, k, v, s)
     check_tensor("q", q, ("B", "T", "HQ", "K"))
     check_tensor("k", k, (*q.shape[:2], "H", q.shape[3]), q.device, (q.dtype,))

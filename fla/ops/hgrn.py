@@ -11,17 +11,24 @@ __all__ = ["HGRN", "chunk_hgrn", "fused_recurrent_hgrn"]
 
 
 def chunk_hgrn(
-    x: Tensor, g: Tensor, initial_state: Tensor | None = None, output_final_state: bool = False, *,
+    x: Tensor,
+    g: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    *,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None]:
     """Returns `(o, final_state)`."""
     return fused_recurrent_hgrn(x, g, initial_state, output_final_state, cu_seqlens)
 
 
 def fused_recurrent_hgrn(
-    x: Tensor, g: Tensor, initial_state: Tensor | None = None, output_final_state: bool = False,
+    x: Tensor,
+    g: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None]:
     """The same as `chunk_hgrn`, and as fast at any length."""
     check_tensor("x", x, ("B", "T", "D"))
     check_tensor("g", g, x.shape, x.device)

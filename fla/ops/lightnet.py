@@ -22,18 +22,30 @@ State = tuple[Tensor | None, Tensor | None]
 
 
 def chunk_lightnet(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: State | None = None,
-    output_final_state: bool = False, state_v_first: bool = False, cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, State]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: State | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, State]:
     """The form for training and prompts. Returns `(o, (S, z))`."""
     keywords = {"scale": scale, "output_final_state": output_final_state, "state_v_first": state_v_first}
     return _attend(_CHUNK, q, k, v, initial_state, cu_seqlens, keywords)
 
 
 def fused_recurrent_lightnet(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: State | None = None,
-    output_final_state: bool = False, state_v_first: bool = False, cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, State]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: State | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, State]:
     """The form for a few tokens."""
     keywords = {"scale": scale, "output_final_state": output_final_state, "state_v_first": state_v_first}
     return _attend(_RECURRENT, q, k, v, initial_state, cu_seqlens, keywords)

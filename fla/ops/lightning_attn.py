@@ -12,10 +12,17 @@ __all__ = ["chunk_lightning_attn", "fused_recurrent_lightning_attn"]
 
 
 def chunk_lightning_attn(
-    q: Tensor, k: Tensor, v: Tensor, layer_idx: int, num_layers: int, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, cu_seqlens: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layer_idx: int,
+    num_layers: int,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+) -> tuple[Any, ...]:
     """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
     decay = _decay(v, layer_idx, num_layers)
     return chunk_simple_gla(
@@ -24,10 +31,18 @@ def chunk_lightning_attn(
 
 
 def fused_recurrent_lightning_attn(
-    q: Tensor, k: Tensor, v: Tensor, layer_idx: int, num_layers: int, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, reverse: bool = False,
-    cu_seqlens: Tensor | None = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layer_idx: int,
+    num_layers: int,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """The form for a few tokens."""
     decay = _decay(v, layer_idx, num_layers)
     return fused_recurrent_simple_gla(

@@ -26,17 +26,30 @@ State = Tensor | tuple[Tensor | None, Tensor | None] | None
 
 
 def chunk_linear_attn(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: State = None,
-    output_final_state: bool = False, normalize: bool = True, cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: State = None,
+    output_final_state: bool = False,
+    normalize: bool = True,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Any]:
     """The form for training and prompts. Returns `(o, final_state)`."""
     return _attend(_CHUNK, q, k, v, initial_state, output_final_state, normalize, cu_seqlens, scale=scale)
 
 
 def fused_recurrent_linear_attn(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: State = None,
-    output_final_state: bool = False, reverse: bool = False, normalize: bool = False, cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: State = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    normalize: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Any]:
     """The form for a few tokens. Note that here `normalize` is off by default."""
     return _attend(
         _RECURRENT, q, k, v, initial_state, output_final_state, normalize, cu_seqlens, scale=scale, reverse=reverse
@@ -44,9 +57,16 @@ def fused_recurrent_linear_attn(
 
 
 def _attend(
-    kind: Kind, q: Tensor, k: Tensor, v: Tensor, state: Any, keep: bool, normalize: bool, offsets: Tensor | None,
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Any,
+    keep: bool,
+    normalize: bool,
+    offsets: Tensor | None,
     **keywords: Any,
-) -> Any:  # fmt: skip
+) -> Any:
     if not normalize:
         return run(kind, q, k, v, initial_state=state, output_final_state=keep, cu_seqlens=offsets, **keywords)
     x, _ = checked(kind.name, q, k, v, offsets)

@@ -40,10 +40,16 @@ class LogLinearAttentionState(NamedTuple):
 
 
 def chunk_log_linear_attn(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, level_scales: Tensor,
-    initial_state: LogLinearAttentionState | None = None, output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None, scale: float | None = 1.0,
-) -> tuple[Tensor, LogLinearAttentionState | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    level_scales: Tensor,
+    initial_state: LogLinearAttentionState | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = 1.0,
+) -> tuple[Tensor, LogLinearAttentionState | None]:
     """Returns `(o, final_state)`. Sequences of up to 2^(levels - 1) tokens fit, cached ones included."""
     x, inputs, scale = _checked(q, k, v, g, level_scales, cu_seqlens, scale)
     if initial_state is None and q.numel() > 0:
@@ -72,10 +78,16 @@ def _in_pytorch(inputs: list[Tensor], initial_state: Any, offsets: Tensor | None
 
 
 def _few_tokens(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, level_scales: Tensor,
-    initial_state: LogLinearAttentionState | None = None, output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None, scale: float | None = 1.0,
-) -> tuple[Tensor, LogLinearAttentionState | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    level_scales: Tensor,
+    initial_state: LogLinearAttentionState | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = 1.0,
+) -> tuple[Tensor, LogLinearAttentionState | None]:
     """The same for up to a chunk of tokens in each row, with the same steps whatever the rows have seen."""
     x, inputs, scale = _checked(q, k, v, g, level_scales, cu_seqlens, scale)
     if cu_seqlens is not None or not 0 < q.shape[1] <= _CHUNK or q.shape[0] == 0:

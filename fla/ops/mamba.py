@@ -21,9 +21,16 @@ __all__ = ["MAMBA", "mamba_scan"]
 
 
 def mamba_scan(
-    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
     """`delta` is the step size itself, after any softplus. Returns `(y, final_state)`, y in the dtype of `u`."""
     check_tensor("u", u, ("B", "T", "E"))
     check_tensor("delta", delta, u.shape, u.device)
@@ -38,9 +45,15 @@ def mamba_scan(
 
 
 def _in_pytorch(
-    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    state: Tensor | None,
     offsets: Tensor | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     sequences, x = locate(u, offsets), widen(u)
     tokens = (x[..., None], delta[..., None], B[:, :, None], C[:, :, None])
     x, delta, B, C = (sequences.used(t).to(x.dtype) for t in tokens)
@@ -50,9 +63,15 @@ def _in_pytorch(
 
 
 def _allocate(
-    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    state: Tensor | None,
     offsets: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor]:
     from fla.kernels.families.linear_scan import allocate_entering
     from fla.kernels.families.mamba import CHUNK
 
@@ -60,9 +79,18 @@ def _allocate(
 
 
 def _allocate_gradients(
-    dy: Tensor, d_final: Tensor | None, entering: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor,
-    D: Tensor | None, state: Tensor | None, offsets: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    dy: Tensor,
+    d_final: Tensor | None,
+    entering: Tensor,
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    state: Tensor | None,
+    offsets: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     dA, dB, dC, dD = (t.new_empty(t.shape, dtype=torch.float32) for t in (A, B, C, A[:, 0]))
     return allocate_like(u), allocate_like(delta), dA, dB, dC, dD, allocate_state(u, offsets, A.shape[1])
 

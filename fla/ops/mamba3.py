@@ -24,9 +24,20 @@ from fla.utils.precision import widen
 
 
 def _advance(
-    attend: Callable[..., Any], u: Tensor, q: Tensor, k: Tensor, turn: Tensor, g: Tensor, earlier: Tensor,
-    current: Tensor, *, spread: Tensor | None, initial_state: Any, output_final_state: bool, cu_seqlens: Tensor | None,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    attend: Callable[..., Any],
+    u: Tensor,
+    q: Tensor,
+    k: Tensor,
+    turn: Tensor,
+    g: Tensor,
+    earlier: Tensor,
+    current: Tensor,
+    *,
+    spread: Tensor | None,
+    initial_state: Any,
+    output_final_state: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Any]:
     """Without `spread` there is one rank, and neighbouring channels form the turned pairs."""
     angle, state, last_k, last_u = state_parts(initial_state, "angles", "state", "last k", "last u")
     sequences, rank = locate(u, cu_seqlens), q.shape[3]
@@ -46,9 +57,13 @@ def _advance(
     write, current = (current[..., None] + sequences.following(earlier))[..., None], current[..., None, None]
     steps = (q, k, (write * v).to(u.dtype), F.pad(g[..., None], (0, rank - 1)))
     o, state = attend(
-        *(x.transpose(2, 3).flatten(1, 2) for x in steps), scale=1.0, initial_state=state, state_v_first=True,
-        output_final_state=output_final_state, cu_seqlens=None if cu_seqlens is None else cu_seqlens * rank,
-    )  # fmt: skip
+        *(x.transpose(2, 3).flatten(1, 2) for x in steps),
+        scale=1.0,
+        initial_state=state,
+        state_v_first=True,
+        output_final_state=output_final_state,
+        cu_seqlens=None if cu_seqlens is None else cu_seqlens * rank,
+    )
     o = o.unflatten(1, (u.shape[1], rank)).transpose(2, 3)
     excess = write * u.new_ones(rank, rank).tril() - current
     if rank == 1:

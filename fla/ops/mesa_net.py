@@ -28,9 +28,12 @@ from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen
 
 __all__ = [
-    "MESA_NET", "chunk_mesa_net", "mesa_net_decoding_one_step", "naive_mesa_net_decoding_one_step",
+    "MESA_NET",
+    "chunk_mesa_net",
+    "mesa_net_decoding_one_step",
+    "naive_mesa_net_decoding_one_step",
     "naive_mesa_net_exact",
-]  # fmt: skip
+]
 _CHUNK = Kind("chunk_mesa_net")
 _DAMPING = 1e-5
 _GRADIENT_DAMPING = 1e-10  # for a gradient scaled to at most 1. A fixed damping would erase small ones.
@@ -38,10 +41,20 @@ Result = tuple[Tensor, Any, Any]
 
 
 def chunk_mesa_net(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, lamb: Tensor, h_kk_init: Tensor | None = None,
-    h_kv_init: Tensor | None = None, output_final_state: bool = False, max_CG_iteration: int = 30,
-    use_qk_l2norm_in_kernel: bool = False, cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
-) -> Result:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    lamb: Tensor,
+    h_kk_init: Tensor | None = None,
+    h_kv_init: Tensor | None = None,
+    output_final_state: bool = False,
+    max_CG_iteration: int = 30,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> Result:
     """The form for training and prompts. Returns `(o, C, S)`, the states None unless asked for."""
     x, _ = checked(_CHUNK.name, q, k, v, cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)
     _check(x, g, beta, lamb, h_kk_init=h_kk_init, h_kv_init=h_kv_init)
@@ -64,25 +77,45 @@ def chunk_mesa_net(
 
 
 def mesa_net_decoding_one_step(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, lamb: Tensor, beta: Tensor, prev_h_kk: Tensor, prev_h_kv: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    lamb: Tensor,
+    beta: Tensor,
+    prev_h_kk: Tensor,
+    prev_h_kv: Tensor,
     max_CG_iteration: int = 30,
-) -> Result:  # fmt: skip
+) -> Result:
     """One token, with no time axis. Returns `(o, C, S)`. Note that `lamb` comes before beta."""
     return _decode(q, k, v, g, lamb, beta, prev_h_kk, prev_h_kv, max_CG_iteration, _DAMPING)
 
 
 def naive_mesa_net_decoding_one_step(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, lamb: Tensor, beta: Tensor, prev_h_kk: Tensor, prev_h_kv: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    lamb: Tensor,
+    beta: Tensor,
+    prev_h_kk: Tensor,
+    prev_h_kv: Tensor,
     max_CG_iteration: int = 30,
-) -> Result:  # fmt: skip
+) -> Result:
     """The same, except that the first guess is not damped."""
     return _decode(q, k, v, g, lamb, beta, prev_h_kk, prev_h_kv, max_CG_iteration, 0.0)
 
 
 def naive_mesa_net_exact(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, lamb: Tensor, beta: Tensor, h_kk_init: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    lamb: Tensor,
+    beta: Tensor,
+    h_kk_init: Tensor | None = None,
     h_kv_init: Tensor | None = None,
-) -> Result:  # fmt: skip
+) -> Result:
     """One token at a time in plain PyTorch, with an exact solve. Returns `(o, C, S)`."""
     x, _ = checked("naive_mesa_net_exact", q, k, v)
     _check(x, g, beta, lamb, h_kk_init=h_kk_init, h_kv_init=h_kv_init)
@@ -96,10 +129,19 @@ def naive_mesa_net_exact(
 
 
 def _prompt(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, lamb: Tensor, initial_state: Any = None,
-    output_final_state: bool = False, cu_seqlens: Tensor | None = None, max_CG_iteration: int = 30,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    lamb: Tensor,
+    initial_state: Any = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    max_CG_iteration: int = 30,
     decoding_iterations: int = 30,
-) -> tuple[Tensor, Any]:  # fmt: skip
+) -> tuple[Tensor, Any]:
     """For layers: q and k are normalised, and the state is `(C, S)`."""
     h_kk, h_kv = state_parts(initial_state, "C", "S")
     o, *state = chunk_mesa_net(
@@ -109,15 +151,32 @@ def _prompt(
 
 
 def _few_tokens(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *, lamb: Tensor, initial_state: Any = None,
-    output_final_state: bool = False, cu_seqlens: Tensor | None = None, max_CG_iteration: int = 30,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    lamb: Tensor,
+    initial_state: Any = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    max_CG_iteration: int = 30,
     decoding_iterations: int = 30,
-) -> tuple[Tensor, Any]:  # fmt: skip
+) -> tuple[Tensor, Any]:
     if q.shape[1] != 1 or initial_state is None or cu_seqlens is not None:
         return _prompt(
-            q, k, v, g, beta, lamb=lamb, initial_state=initial_state, output_final_state=output_final_state,
-            cu_seqlens=cu_seqlens, max_CG_iteration=max_CG_iteration,
-        )  # fmt: skip
+            q,
+            k,
+            v,
+            g,
+            beta,
+            lamb=lamb,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            cu_seqlens=cu_seqlens,
+            max_CG_iteration=max_CG_iteration,
+        )
     q, k, v, g, beta = (t[:, 0] for t in (unit(q), unit(k), v, g, beta))
     # Where the damping stalls depends on the start. Given a prompt's steps, a token starts from zero as a prompt does.
     damping = torch.inf if decoding_iterations == max_CG_iteration else _DAMPING
@@ -127,16 +186,29 @@ def _few_tokens(
 
 
 def _read(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, state: Tensor | None, offsets: Tensor | None, keep: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    state: Tensor | None,
+    offsets: Tensor | None,
+    keep: bool,
     scale: float = 1.0,
-) -> tuple[Any, ...]:  # fmt: skip
+) -> tuple[Any, ...]:
     return run(_CHUNK, q, k, v, g, scale=scale, initial_state=state, output_final_state=keep, cu_seqlens=offsets)
 
 
 def _solve(
-    target: Tensor, k: Tensor, g: Tensor, beta: Tensor, lamb: Tensor, first: Tensor | None, offsets: Tensor | None,
-    steps: int, relative: bool,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    target: Tensor,
+    k: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    lamb: Tensor,
+    first: Tensor | None,
+    offsets: Tensor | None,
+    steps: int,
+    relative: bool,
+) -> tuple[Tensor, Any]:
     """Returns the solutions and the final C. With `relative`, each target is first divided by its largest number."""
     damping = _GRADIENT_DAMPING if relative else _DAMPING
     if has_own_kernels(k, k):
@@ -177,15 +249,28 @@ def _check(x: Inputs, g: Tensor, beta: Tensor, lamb: Tensor, **states: Tensor | 
 
 
 def _decode(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, lamb: Tensor, beta: Tensor, h_kk: Tensor, h_kv: Tensor, steps: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    lamb: Tensor,
+    beta: Tensor,
+    h_kk: Tensor,
+    h_kv: Tensor,
+    steps: int,
     damping: float,
-) -> Result:  # fmt: skip
+) -> Result:
     check_tensor("q", q, ("B", "H", "K"))
     square = (*q.shape, q.shape[2])
     for name, tensor, shape in (
-        ("k", k, q.shape), ("v", v, q.shape), ("g", g, q.shape[:2]), ("lamb", lamb, q.shape[1:]),
-        ("beta", beta, q.shape[:2]), ("prev_h_kk", h_kk, square), ("prev_h_kv", h_kv, square),
-    ):  # fmt: skip
+        ("k", k, q.shape),
+        ("v", v, q.shape),
+        ("g", g, q.shape[:2]),
+        ("lamb", lamb, q.shape[1:]),
+        ("beta", beta, q.shape[:2]),
+        ("prev_h_kk", h_kk, square),
+        ("prev_h_kv", h_kv, square),
+    ):
         check_tensor(name, tensor, shape, q.device)
     check_counts(0, max_CG_iteration=steps)
     h_kk, h_kv = _write(k, v, g, beta, widen(h_kk), widen(h_kv))

@@ -27,11 +27,22 @@ __all__ = [
 
 
 def chunk_momentum_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, log_mu: Tensor, p: Tensor | None = None,
-    beta: Tensor | None = None, eta: Tensor | None = None, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, cu_seqlens: Tensor | None = None,
-    use_qk_l2norm_in_kernel: bool = True, use_p_times_alpha: bool = True, chunk_size: int = 64,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_alpha: Tensor,
+    log_mu: Tensor,
+    p: Tensor | None = None,
+    beta: Tensor | None = None,
+    eta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = True,
+    use_p_times_alpha: bool = True,
+    chunk_size: int = 64,
+) -> tuple[Tensor, Tensor | None]:
     """`p` defaults to k, and `beta` and `eta` to 1. q, k and p are normalised, and then p is multiplied by alpha."""
     q, k, v = autocast(q, k, v)
     check_qkv(q, k, v, square=False)
@@ -52,25 +63,56 @@ def chunk_momentum_delta_rule(
 
 
 def chunk_momentum_delta_rule_ref(
-    q: Tensor, k: Tensor, v: Tensor, p: Tensor | None, log_alpha: Tensor, log_mu: Tensor, beta: Tensor | None,
-    eta: Tensor | None, scale: float | None = None, initial_S: Tensor | None = None, initial_M: Tensor | None = None,
-    output_final_state: bool = False, chunk_size: int = 64,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    log_alpha: Tensor,
+    log_mu: Tensor,
+    beta: Tensor | None,
+    eta: Tensor | None,
+    scale: float | None = None,
+    initial_S: Tensor | None = None,
+    initial_M: Tensor | None = None,
+    output_final_state: bool = False,
+    chunk_size: int = 64,
+) -> tuple[Tensor, Tensor | None]:
     """Takes q, k and p as they are, and S and U (`initial_M`) apart. Note that p comes before the decays."""
     check_qkv(q, k, v, square=False)
     shape = (q.shape[0], *q.shape[2:], v.shape[3])
     S, U = state_or_zeros("initial_S", initial_S, shape, q), state_or_zeros("initial_M", initial_M, shape, q)
     return chunk_momentum_delta_rule(
-        q, k, v, log_alpha, log_mu, p, beta, eta, scale, torch.stack([S, U]), output_final_state,
-        use_qk_l2norm_in_kernel=False, use_p_times_alpha=False, chunk_size=chunk_size,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        log_alpha,
+        log_mu,
+        p,
+        beta,
+        eta,
+        scale,
+        torch.stack([S, U]),
+        output_final_state,
+        use_qk_l2norm_in_kernel=False,
+        use_p_times_alpha=False,
+        chunk_size=chunk_size,
+    )
 
 
 def recurrent_momentum_delta_rule_ref(
-    q: Tensor, k: Tensor, v: Tensor, log_alpha: Tensor, log_mu: Tensor, p: Tensor | None, beta: Tensor | None = None,
-    eta: Tensor | None = None, scale: float | None = None, initial_S: Tensor | None = None,
-    initial_M: Tensor | None = None, output_final_state: bool = False,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_alpha: Tensor,
+    log_mu: Tensor,
+    p: Tensor | None,
+    beta: Tensor | None = None,
+    eta: Tensor | None = None,
+    scale: float | None = None,
+    initial_S: Tensor | None = None,
+    initial_M: Tensor | None = None,
+    output_final_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     """`chunk_momentum_delta_rule_ref`, one token at a time."""
     return chunk_momentum_delta_rule_ref(
         q, k, v, p, log_alpha, log_mu, beta, eta, scale, initial_S, initial_M, output_final_state, chunk_size=1
@@ -78,9 +120,19 @@ def recurrent_momentum_delta_rule_ref(
 
 
 def _advance(
-    scale: float, normalize: bool, decay_p: bool, q: Tensor, k: Tensor, v: Tensor, p: Tensor, log_alpha: Tensor,
-    log_mu: Tensor, beta: Tensor, eta: Tensor, state: Tensor,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    scale: float,
+    normalize: bool,
+    decay_p: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor,
+    log_alpha: Tensor,
+    log_mu: Tensor,
+    beta: Tensor,
+    eta: Tensor,
+    state: Tensor,
+) -> tuple[Tensor, Tensor]:
     if normalize:
         q, k, p = (x * (x.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt() for x in (q, k, p))
     alpha = log_alpha.exp()

@@ -17,10 +17,22 @@ __all__ = ["naive_nsa", "parallel_nsa"]
 
 
 def nsa_rows(
-    q: Tensor, g_cmp: Tensor | None, g_slc: Tensor | None, g_swa: Tensor | None, indices: Tensor | None,
-    quotas: Tensor | None, k: Tensor, v: Tensor, first: Tensor | None = None, *, count: int, size: int,
-    window: int | None, scale: float | None = None, with_indices: bool = False,
-) -> Any:  # fmt: skip
+    q: Tensor,
+    g_cmp: Tensor | None,
+    g_slc: Tensor | None,
+    g_swa: Tensor | None,
+    indices: Tensor | None,
+    quotas: Tensor | None,
+    k: Tensor,
+    v: Tensor,
+    first: Tensor | None = None,
+    *,
+    count: int,
+    size: int,
+    window: int | None,
+    scale: float | None = None,
+    with_indices: bool = False,
+) -> Any:
     """`count` is the largest of the `quotas`. The indices that it returns are one too high, so that 0 is none."""
     means = [] if g_cmp is None else [block_means(x, first, size) for x in (k, v)]
 
@@ -53,11 +65,20 @@ def nsa_rows(
 
 
 def naive_nsa(
-    q: Tensor, k: Tensor, v: Tensor, g_cmp: Tensor | None = None, g_slc: Tensor | None = None,
-    g_swa: Tensor | None = None, block_indices: Tensor | None = None, block_counts: Tensor | int = 16,
-    block_size: int = 64, window_size: int | None = 0, scale: float | None = None, cu_seqlens: Any = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g_cmp: Tensor | None = None,
+    g_slc: Tensor | None = None,
+    g_swa: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_counts: Tensor | int = 16,
+    block_size: int = 64,
+    window_size: int | None = 0,
+    scale: float | None = None,
+    cu_seqlens: Any = None,
     return_block_indices: bool = False,
-) -> Any:  # fmt: skip
+) -> Any:
     """`parallel_nsa`, which can also return the chosen blocks: [B, T, H_kv, count], best first and then -1."""
     q, k, v = checked_heads(q, k, v)
     check_optional(q, q.shape[:3], g_cmp=g_cmp, g_slc=g_slc, g_swa=g_swa)
@@ -83,10 +104,19 @@ def naive_nsa(
 
 
 def parallel_nsa(
-    q: Tensor, k: Tensor, v: Tensor, g_cmp: Tensor | None = None, g_slc: Tensor | None = None,
-    g_swa: Tensor | None = None, block_indices: Tensor | None = None, block_counts: Tensor | int = 16,
-    block_size: int = 64, window_size: int | None = 0, scale: float | None = None, cu_seqlens: Any = None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g_cmp: Tensor | None = None,
+    g_slc: Tensor | None = None,
+    g_swa: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    block_counts: Tensor | int = 16,
+    block_size: int = 64,
+    window_size: int | None = 0,
+    scale: float | None = None,
+    cu_seqlens: Any = None,
+) -> Tensor:
     """The sum of three attentions, each times its gate [B, T, H]. A missing `g_slc` is 1.
 
     Each key head of a token reads its first, its last two and then its most attended blocks, `block_counts` in all,

@@ -31,27 +31,42 @@ def _checked(q: Tensor, r: Tensor, k: Tensor, v: Tensor, window_size: int | None
 
 
 def parallel_parallax(
-    q: Tensor, r: Tensor, k: Tensor, v: Tensor, scale: float | None = None, window_size: int | None = None,
+    q: Tensor,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    window_size: int | None = None,
     cu_seqlens: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """The sum of p_s (1 + mean(a) - a_s) v_s, where p is the attention of q, a_s = r . k_s, and p weighs the mean."""
     rows = parallax_rows(scale=scale, window=window_size)
     return run(rows, *_checked(q, r, k, v, window_size), cu_seqlens)
 
 
 def naive_parallax(
-    q: Tensor, r: Tensor, k: Tensor, v: Tensor, scale: float | None = None, window_size: int | None = None,
+    q: Tensor,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    window_size: int | None = None,
     causal: bool = True,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Without `causal` there is no window either."""
     rows = parallax_rows(scale=scale, window=window_size, causal=causal)
     return run(rows, *_checked(q, r, k, v, window_size))
 
 
 def parallax_decode(
-    q: Tensor, r: Tensor, k: Tensor, v: Tensor, scale: float | None = None, window_size: int | None = None,
+    q: Tensor,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    window_size: int | None = None,
     cache_start: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """For the last queries of rows whose keys begin at column `cache_start` [B]. A query before that gives 0."""
     queries, steps = _checked(q, r, k, v, window_size)
     rows = parallax_rows(scale=scale, window=window_size)

@@ -57,9 +57,15 @@ def _formula(block: Block, q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Ten
 
 
 def path_rows(
-    q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor | None, first: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    beta: Tensor,
+    g: Tensor | None,
+    first: Tensor | None = None,
     scale: float | None = None,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     return walk(_formula, (q,), (k, v, w, beta, g), first, scale)
 
 
@@ -69,9 +75,16 @@ def _final_keys(k: Tensor, w: Tensor, beta: Tensor, first: None) -> Tensor:
 
 
 def parallel_path_attn(
-    q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor | None = None, scale: float | None = None,
-    cu_seqlens: Tensor | None = None, use_cache: bool = False,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    beta: Tensor,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    use_cache: bool = False,
+) -> tuple[Tensor, Any]:
     """The softmax of scale * (q_t^T M_t ... M_{s+1} k_s + g_{s+1} + ... + g_t), with M = I - beta w w^T.
 
     w is shaped like k, beta is [B, T, H_kv] and g is [B, T, H]. The second result is None, or with `use_cache`
@@ -89,9 +102,15 @@ parallel_path_attention = parallel_path_attn
 
 
 def naive_path_attn(
-    q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor | None, scale: float | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    beta: Tensor,
+    g: Tensor | None,
+    scale: float | None,
     chunk_size: int = 64,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """The output alone. It does not depend on `chunk_size`."""
     check_counts(chunk_size=chunk_size)
     return parallel_path_attn(q, k, v, w, beta, g, scale)[0]

@@ -27,49 +27,141 @@ _RECURRENT = Kind("fused_recurrent_precond_gated_delta_rule", erase=True, stepwi
 
 
 def chunk_precond_gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g_atk: Tensor, g: Tensor, beta_atk: Tensor, beta: Tensor | None,
-    scale: float | None = None, initial_state: Tensor | None = None, initial_A_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = True, cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None, cp_context: Any = None, transpose_state_layout: bool = False,
-    x: float = 1.5, eps: float = 1e-6, log_atk_scale: Tensor | None = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g_atk: Tensor,
+    g: Tensor,
+    beta_atk: Tensor,
+    beta: Tensor | None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_A_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = True,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: Any = None,
+    transpose_state_layout: bool = False,
+    x: float = 1.5,
+    eps: float = 1e-6,
+    log_atk_scale: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """The form for training and prompts. It also takes the gate keywords of `chunk_gated_delta_rule`."""
     return attend(
-        _CHUNK, q, k, v, g, beta, g_atk, beta_atk, initial_A_state, use_qk_l2norm_in_kernel, transpose_state_layout,
-        x, eps, log_atk_scale, scale=scale, initial_state=initial_state, output_final_state=output_final_state,
-        cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu, cp_context=cp_context, **kwargs,
-    )  # fmt: skip
+        _CHUNK,
+        q,
+        k,
+        v,
+        g,
+        beta,
+        g_atk,
+        beta_atk,
+        initial_A_state,
+        use_qk_l2norm_in_kernel,
+        transpose_state_layout,
+        x,
+        eps,
+        log_atk_scale,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
+        cp_context=cp_context,
+        **kwargs,
+    )
 
 
 def fused_recurrent_precond_gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, gk: Tensor | None = None, gv: Tensor | None = None,
-    beta: Tensor | None = None, g_atk: Tensor | None = None, beta_atk: Tensor | None = None,
-    scale: float | None = None, initial_state: Tensor | None = None, initial_A_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = True, cu_seqlens: Tensor | None = None,
-    transpose_state_layout: bool = False, x: float = 1.5, eps: float = 1e-6, log_atk_scale: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    g_atk: Tensor | None = None,
+    beta_atk: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_A_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = True,
+    cu_seqlens: Tensor | None = None,
+    transpose_state_layout: bool = False,
+    x: float = 1.5,
+    eps: float = 1e-6,
+    log_atk_scale: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+) -> tuple[Any, ...]:
     """The form for a few tokens. It also takes decays by key and by value channel, and a beta shaped like v."""
     return attend(
-        _RECURRENT, q, k, v, g, beta, g_atk, beta_atk, initial_A_state, use_qk_l2norm_in_kernel,
-        transpose_state_layout, x, eps, log_atk_scale, gk=gk, gv=gv, scale=scale, initial_state=initial_state,
-        output_final_state=output_final_state, cu_seqlens=cu_seqlens, **kwargs,
-    )  # fmt: skip
+        _RECURRENT,
+        q,
+        k,
+        v,
+        g,
+        beta,
+        g_atk,
+        beta_atk,
+        initial_A_state,
+        use_qk_l2norm_in_kernel,
+        transpose_state_layout,
+        x,
+        eps,
+        log_atk_scale,
+        gk=gk,
+        gv=gv,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        **kwargs,
+    )
 
 
 def naive_recurrent_precond_gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g_atk: Tensor, g: Tensor, beta_atk: Tensor, beta: Tensor,
-    scale: float | None = None, initial_state: Tensor | None = None, initial_A_state: Tensor | None = None,
-    output_final_state: bool = False, x: float = 1.5, eps: float = 1e-6, log_atk_scale: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g_atk: Tensor,
+    g: Tensor,
+    beta_atk: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_A_state: Tensor | None = None,
+    output_final_state: bool = False,
+    x: float = 1.5,
+    eps: float = 1e-6,
+    log_atk_scale: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Any, ...]:  # fmt: skip
+) -> tuple[Any, ...]:
     """The recurrent form, with q and k always normalised, as x / max(|x|, 1e-12)."""
     q, k, v = checked("naive_recurrent_precond_gated_delta_rule", q, k, v)[0][:3]
     q, k = (F.normalize(widen(t), dim=-1).to(t.dtype) for t in (q, k))
     return attend(
-        _RECURRENT, q, k, v, g, beta, g_atk, beta_atk, initial_A_state, False, False, x, eps, log_atk_scale,
-        scale=scale, initial_state=initial_state, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+        _RECURRENT,
+        q,
+        k,
+        v,
+        g,
+        beta,
+        g_atk,
+        beta_atk,
+        initial_A_state,
+        False,
+        False,
+        x,
+        eps,
+        log_atk_scale,
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+    )
 
 
 PRECOND_GATED_DELTA_RULE = paired(

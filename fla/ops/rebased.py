@@ -11,9 +11,16 @@ __all__ = ["parallel_rebased"]
 
 
 def parallel_rebased(
-    q: Tensor, k: Tensor, v: Tensor, eps: float = 1e-5, use_scale: bool = True, use_normalize: bool = True,
-    return_both: bool = False, *, cu_seqlens: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    eps: float = 1e-5,
+    use_scale: bool = True,
+    use_normalize: bool = True,
+    return_both: bool = False,
+    *,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
     """Returns o, or with `return_both` its numerator [B, HV, T, V] and its denominator [B, HV, T]."""
     x, scale = checked("parallel_rebased", q, k, v, cu_seqlens, scale=None if use_scale else 1.0)
     if goes_by_pairs(x):

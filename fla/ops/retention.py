@@ -12,9 +12,15 @@ __all__ = ["RETENTION", "chunk_retention", "fused_chunk_retention", "fused_recur
 
 
 def chunk_retention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, cu_seqlens: Tensor | None = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
     return chunk_simple_gla(
         q, k, v, None, _decay(v), scale, initial_state, output_final_state, cu_seqlens=cu_seqlens, **kwargs
@@ -22,10 +28,17 @@ def chunk_retention(
 
 
 def fused_recurrent_retention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: Tensor | None = None,
-    output_final_state: bool = False, reverse: bool = False, state_v_first: bool = False,
-    cu_seqlens: Tensor | None = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """The form for a few tokens."""
     return fused_recurrent_simple_gla(
         q, k, v, None, _decay(v), scale, initial_state, output_final_state, reverse, state_v_first, cu_seqlens, **kwargs
@@ -33,9 +46,13 @@ def fused_recurrent_retention(
 
 
 def parallel_retention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, output_attentions: bool = False,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    output_attentions: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None]:
     """Has no state. Returns o and, if asked, the weights [B, HV, T, T] that it gives to the values."""
     return parallel_simple_gla(q, k, v, _decay(v).expand(v.shape[:3]), scale, output_attentions, cu_seqlens)
 

@@ -64,9 +64,16 @@ def _allocate(
 
 
 def _allocate_gradients(
-    do: Tensor, d_final: Tensor, final: Tensor, entering: Tensor, w: Tensor, u: Tensor, k: Tensor, v: Tensor,
+    do: Tensor,
+    d_final: Tensor,
+    final: Tensor,
+    entering: Tensor,
+    w: Tensor,
+    u: Tensor,
+    k: Tensor,
+    v: Tensor,
     offsets: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Each sequence has its own row of the gradients of w and u."""
     dw, du = allocate_state(v, offsets), allocate_state(v, offsets)
     return dw, du, allocate_like(k), allocate_like(v), allocate_like(final)

@@ -26,28 +26,53 @@ _RECURRENT = Kind("fused_recurrent_rwkv6", by_channel=True, stepwise=True)
 
 
 def chunk_rwkv6(
-    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None, **kwargs: Any,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Any]:
     """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
     warn_others(_CHUNK.name, kwargs)
     return _attend(_CHUNK, r, k, v, w, u, scale, initial_state, output_final_state, False, cu_seqlens, cu_seqlens_cpu)
 
 
 def fused_recurrent_rwkv6(
-    r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = False, reverse: bool = False,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Any]:  # fmt: skip
+) -> tuple[Tensor, Any]:
     """The form for a few tokens."""
     return _attend(_RECURRENT, r, k, v, w, u, scale, initial_state, output_final_state, reverse, cu_seqlens, None)
 
 
 def _attend(
-    kind: Kind, r: Tensor, k: Tensor, v: Tensor, w: Tensor, u: Tensor, scale: float | None, state: Tensor | None,
-    keep: bool, reverse: bool, offsets: Tensor | None, offsets_cpu: Tensor | None,
-) -> tuple[Tensor, Any]:  # fmt: skip
+    kind: Kind,
+    r: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    u: Tensor,
+    scale: float | None,
+    state: Tensor | None,
+    keep: bool,
+    reverse: bool,
+    offsets: Tensor | None,
+    offsets_cpu: Tensor | None,
+) -> tuple[Tensor, Any]:
     check_tensor("r", r, ("B", "T", "H", "K"))
     check_tensor("v", v, (*r.shape[:3], "V"), r.device)
     check_tensor("w", w, r.shape, r.device)
@@ -61,9 +86,16 @@ def _attend(
         r, k, v = map(sequences.used, (r, k, v))
     # The state after one token is the one that the next reads.
     early, final = run(
-        kind, _SHIFT(r, offsets, 1) if fused else sequences.following(r), k, v, flip(w), scale=scale,
-        initial_state=state, output_final_state=keep, cu_seqlens=offsets,
-    )  # fmt: skip
+        kind,
+        _SHIFT(r, offsets, 1) if fused else sequences.following(r),
+        k,
+        v,
+        flip(w),
+        scale=scale,
+        initial_state=state,
+        output_final_state=keep,
+        cu_seqlens=offsets,
+    )
     if fused:
         o = _BONUS(early, r, k, v, u, offsets, scale)
     else:

@@ -18,42 +18,85 @@ __all__ = ["RWKV7", "chunk_rwkv7", "fused_mul_recurrent_rwkv7", "fused_recurrent
 
 
 def chunk_rwkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, scale: float | None = 1.0,
-    initial_state: Tensor | None = None, output_final_state: bool = False, cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None, safe_gate: bool = False, chunk_size: int | None = None,
-    disable_recompute: bool = False, cp_context: Any = None, lower_bound: float | None = None,
-) -> tuple[Any, ...]:  # fmt: skip
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    safe_gate: bool = False,
+    chunk_size: int | None = None,
+    disable_recompute: bool = False,
+    cp_context: Any = None,
+    lower_bound: float | None = None,
+) -> tuple[Any, ...]:
     """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
     return run_low_rank(
-        "chunk_rwkv7", dict(r=r, k=k, v=v, a=a, b=b, w=w), scale=scale, initial_state=initial_state,
-        output_final_state=output_final_state, cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu,
-        cp_context=cp_context, lower_bound=lower_bound,
-    )  # fmt: skip
+        "chunk_rwkv7",
+        dict(r=r, k=k, v=v, a=a, b=b, w=w),
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
+        cp_context=cp_context,
+        lower_bound=lower_bound,
+    )
 
 
 def fused_recurrent_rwkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, scale: float | None = None,
-    initial_state: Tensor | None = None, output_final_state: bool = True, cu_seqlens: Tensor | None = None,
-) -> tuple[Any, ...]:  # fmt: skip
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = True,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Any, ...]:
     """The form for a few tokens. Its default scale is K^-1/2, not 1."""
     return run_low_rank(
-        "fused_recurrent_rwkv7", dict(r=r, k=k, v=v, a=a, b=b, w=w), scale=scale, initial_state=initial_state,
-        output_final_state=output_final_state, cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+        "fused_recurrent_rwkv7",
+        dict(r=r, k=k, v=v, a=a, b=b, w=w),
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+    )
 
 
 def fused_mul_recurrent_rwkv7(
-    r: Tensor, w: Tensor, k: Tensor, v: Tensor, kk: Tensor, a: Tensor, scale: float | None = 1.0,
-    initial_state: Tensor | None = None, output_final_state: bool = False, reverse: bool = False,
+    r: Tensor,
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kk: Tensor,
+    a: Tensor,
+    scale: float | None = 1.0,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Any, ...]:  # fmt: skip
+) -> tuple[Any, ...]:
     """The form for a few tokens, with -kk as the probe and kk a as the direction."""
     check_tensor("kk", kk, ("B", "T", "H", "K"))
     check_tensor("a", a, kk.shape, kk.device)
     return run_low_rank(
-        "fused_mul_recurrent_rwkv7", dict(r=r, k=k, v=v, kk=-kk, a=kk * a, w=w), scale=scale, reverse=reverse,
-        initial_state=initial_state, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
-    )  # fmt: skip
+        "fused_mul_recurrent_rwkv7",
+        dict(r=r, k=k, v=v, kk=-kk, a=kk * a, w=w),
+        scale=scale,
+        reverse=reverse,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        cu_seqlens=cu_seqlens,
+    )
 
 
 def _step(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, scale: float = 1.0, **rest: Any) -> Tensor:

@@ -18,30 +18,59 @@ from fla.utils.checks import check_tensor
 from fla.utils.precision import widen
 
 __all__ = [
-    "SIMPLE_GLA", "chunk_simple_gla", "fused_chunk_simple_gla", "fused_recurrent_simple_gla", "parallel_simple_gla",
-]  # fmt: skip
+    "SIMPLE_GLA",
+    "chunk_simple_gla",
+    "fused_chunk_simple_gla",
+    "fused_recurrent_simple_gla",
+    "parallel_simple_gla",
+]
 _CHUNK = Kind("chunk_simple_gla")
 _RECURRENT = Kind("fused_recurrent_simple_gla", stepwise=True)
 
 
 def chunk_simple_gla(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, g_gamma: Tensor | None = None,
-    scale: float | None = None, initial_state: Tensor | None = None, output_final_state: bool = False,
-    state_v_first: bool = False, cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    g_gamma: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
     return run(
-        _CHUNK, q, k, v, _decay(v, g, g_gamma, kwargs), scale=scale, initial_state=initial_state,
-        output_final_state=output_final_state, state_v_first=state_v_first, cu_seqlens=cu_seqlens,
-        cu_seqlens_cpu=cu_seqlens_cpu, **kwargs,
-    )  # fmt: skip
+        _CHUNK,
+        q,
+        k,
+        v,
+        _decay(v, g, g_gamma, kwargs),
+        scale=scale,
+        initial_state=initial_state,
+        output_final_state=output_final_state,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
+        **kwargs,
+    )
 
 
 def fused_chunk_simple_gla(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, g_gamma: Tensor | None = None,
-    scale: float | None = None, initial_state: Tensor | None = None, output_final_state: bool = False,
-    cu_seqlens: Tensor | None = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    g_gamma: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """`chunk_simple_gla` with another order of parameters."""
     return chunk_simple_gla(
         q, k, v, g, g_gamma, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens, **kwargs
@@ -49,21 +78,46 @@ def fused_chunk_simple_gla(
 
 
 def fused_recurrent_simple_gla(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, g_gamma: Tensor | None = None,
-    scale: float | None = None, initial_state: Tensor | None = None, output_final_state: bool = False,
-    reverse: bool = False, state_v_first: bool = False, cu_seqlens: Tensor | None = None, **kwargs: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    g_gamma: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    reverse: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
     """The form for a few tokens."""
     return run(
-        _RECURRENT, q, k, v, _decay(v, g, g_gamma, kwargs), scale=scale, initial_state=initial_state, reverse=reverse,
-        output_final_state=output_final_state, state_v_first=state_v_first, cu_seqlens=cu_seqlens, **kwargs,
-    )  # fmt: skip
+        _RECURRENT,
+        q,
+        k,
+        v,
+        _decay(v, g, g_gamma, kwargs),
+        scale=scale,
+        initial_state=initial_state,
+        reverse=reverse,
+        output_final_state=output_final_state,
+        state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens,
+        **kwargs,
+    )
 
 
 def parallel_simple_gla(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, scale: float | None = None,
-    output_attentions: bool = False, cu_seqlens: Tensor | None = None, cu_seqlens_cpu: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    scale: float | None = None,
+    output_attentions: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
     """Has no state. Returns o and, if asked, the weights [B, HV, T, T] that it gives to the values."""
     if output_attentions and cu_seqlens is not None:
         raise ValueError("`output_attentions` cannot be combined with `cu_seqlens`")

@@ -22,9 +22,13 @@ def stick_rows(attend_current: bool, scale: float | None = None) -> RowFunction:
 
 
 def parallel_stickbreaking_attn(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, attend_current: bool = False,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    attend_current: bool = False,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     """From the newest to the oldest, each key takes the share sigmoid(scale * q . k) of the weight that is left.
 
     Returns the output and the weight that no key took, [B, T, H]. With `attend_current` a token's own key is first.

@@ -18,9 +18,19 @@ __all__ = ["chunk_titans_linear"]
 
 
 def chunk_titans_linear(
-    q: Tensor, k: Tensor, v: Tensor, w: Tensor, b: Tensor, theta: Tensor, alpha: Tensor, eta: Tensor, eps: float,
-    chunk_size: int, initial_state: Tensor | None, output_final_state: bool,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    b: Tensor,
+    theta: Tensor,
+    alpha: Tensor,
+    eta: Tensor,
+    eps: float,
+    chunk_size: int,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+) -> tuple[Tensor, Tensor | None]:
     """Heads come before time: q, k, v and o are [B, H, T, K], and `theta`, `alpha` and `eta` [B, H, T, 1].
 
     The norm's `w` and `b` are [H, K]. The state is W [B, H, K, K] alone: U starts at zero in every call.
@@ -37,9 +47,16 @@ def chunk_titans_linear(
 
 
 def _advance(
-    norm: InnerNorm, q: Tensor, k: Tensor, v: Tensor, theta: Tensor, alpha: Tensor, eta: Tensor, real: Tensor,
+    norm: InnerNorm,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    theta: Tensor,
+    alpha: Tensor,
+    eta: Tensor,
+    real: Tensor,
     state: Tensor,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     chunk = Momentum(k, 1 - alpha, eta, -real, state)  # past the last token, U no longer moves W
     written = 2 * theta * norm.gradient(k @ chunk.S, v - k)
     old, new = chunk.read(q)

@@ -21,11 +21,21 @@ __all__ = ["chunk_ttt_linear", "fused_chunk_ttt_linear"]
 
 
 def chunk_ttt_linear(
-    q: Tensor, k: Tensor, v: Tensor, w: Tensor, b: Tensor, eta: Tensor | float, scale: float | None = None,
-    eps: float = 1e-6, chunk_size: int = 16, initial_state: Tensor | None = None,
-    initial_state_bias: Tensor | None = None, output_final_state: bool = False, cu_seqlens: Tensor | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    w: Tensor,
+    b: Tensor,
+    eta: Tensor | float,
+    scale: float | None = None,
+    eps: float = 1e-6,
+    chunk_size: int = 16,
+    initial_state: Tensor | None = None,
+    initial_state_bias: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """q, k and v are [B, T, H, K], the norm's `w` and `b` [H, K], and `eta` [B, T, H, 1] or a number.
 
     Returns o, then W [N, H, K, K] and c [N, H, 1, K], which are None unless asked for.

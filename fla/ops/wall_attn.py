@@ -37,9 +37,16 @@ def _within(q: Tensor, k: Tensor, g: Tensor) -> Tensor:
 
 
 def wall_rows(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, g_scalar: Tensor | None, first: Tensor | None = None,
-    scale: float | None = None, window: int | None = None, sink_bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    g_scalar: Tensor | None,
+    first: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    sink_bias: Tensor | None = None,
+) -> Tensor:
     def formula(block: Block, q: Tensor, k: Tensor, v: Tensor, g: Tensor, g_scalar: Tensor | None) -> Tensor:
         q, k = widen(q) * block.scale, k.repeat_interleave(q.shape[1] // k.shape[1], 1)
         (k_old, k_new), (g_old, g_new) = (x.to(q.dtype).split([block.past, q.shape[2]], 2) for x in (k, g))
@@ -52,9 +59,17 @@ def wall_rows(
 
 
 def parallel_wall_attn(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, *, g_scalar: Tensor | None = None, sink_bias: Tensor | None = None,
-    scale: float | None = None, window_size: int | None = None, cu_seqlens: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    *,
+    g_scalar: Tensor | None = None,
+    sink_bias: Tensor | None = None,
+    scale: float | None = None,
+    window_size: int | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
     """`parallel_attn` with the gate `g_scalar`, on keys that are multiplied by exp(g_{s+1} + ... + g_t).
 
     g is a log decay for each query head and channel, [B, T, H, K].
@@ -69,9 +84,17 @@ def parallel_wall_attn(
 
 
 def naive_wall_attn(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, *, scale: float | None, window_size: int | None = None,
-    cu_seqlens: Tensor | None = None, sink_bias: Tensor | None = None, g_scalar: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    *,
+    scale: float | None,
+    window_size: int | None = None,
+    cu_seqlens: Tensor | None = None,
+    sink_bias: Tensor | None = None,
+    g_scalar: Tensor | None = None,
+) -> Tensor:
     return parallel_wall_attn(
         q, k, v, g, g_scalar=g_scalar, sink_bias=sink_bias, scale=scale, window_size=window_size, cu_seqlens=cu_seqlens
     )
@@ -95,9 +118,17 @@ def build_wall_kv_cache(
 
 
 def parallel_wall_attn_decode(
-    q: Tensor, v: Tensor, p_curr: Tensor, k_tilde: Tensor, r_cache: Tensor, sink_bias: Tensor | None,
-    scale: float | None, cache_chunk_size: int, g_scalar_cumsum: Tensor | None = None, window_size: int | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    v: Tensor,
+    p_curr: Tensor,
+    k_tilde: Tensor,
+    r_cache: Tensor,
+    sink_bias: Tensor | None,
+    scale: float | None,
+    cache_chunk_size: int,
+    g_scalar_cumsum: Tensor | None = None,
+    window_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
     """The last queries' output and base-2 log-sum-exp [B, T, H], from the results of `build_wall_kv_cache`.
 
     `p_curr` is the queries' own `g_cumsum`, and `g_scalar_cumsum` [B, S, H] the running sum of `g_scalar` in base 2.

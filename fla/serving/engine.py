@@ -32,10 +32,18 @@ class Engine:
     """
 
     def __init__(
-        self, model: CausalLM, tokenizer: Any = None, *, max_running: int = 64, prefill_chunk: int = 2048,
-        max_queue: int = 65536, memory_bytes: int | None = None, prefix_cache_bytes: int | None = None,
-        page_size: int = 64, cuda_graphs: bool = True,
-    ) -> None:  # fmt: skip
+        self,
+        model: CausalLM,
+        tokenizer: Any = None,
+        *,
+        max_running: int = 64,
+        prefill_chunk: int = 2048,
+        max_queue: int = 65536,
+        memory_bytes: int | None = None,
+        prefix_cache_bytes: int | None = None,
+        page_size: int = 64,
+        cuda_graphs: bool = True,
+    ) -> None:
         check_model(model)
         check_counts(max_running=max_running, prefill_chunk=prefill_chunk, max_queue=max_queue, page_size=page_size)
         check_counts(0, memory_bytes=memory_bytes or 0, prefix_cache_bytes=prefix_cache_bytes or 0)
@@ -57,11 +65,15 @@ class Engine:
     def stats(self) -> Stats:
         scheduler, runner = self._scheduler, self._runner
         return dataclasses.replace(
-            self._stats, waiting=len(scheduler.waiting), running=len(scheduler.running),
-            pool_bytes=runner.capacity.bytes, prefix_cache_bytes=scheduler.prefixes.bytes,
-            used_pages=len(scheduler.pages.users), total_pages=runner.capacity.pages,
+            self._stats,
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            pool_bytes=runner.capacity.bytes,
+            prefix_cache_bytes=scheduler.prefixes.bytes,
+            used_pages=len(scheduler.pages.users),
+            total_pages=runner.capacity.pages,
             graphs=len(runner.decodes.kept) + len(runner.prefills.kept),
-        )  # fmt: skip
+        )
 
     def load_adapter(self, name: str, folder: str | Path) -> None:
         """Loads a LoRA adapter that PEFT has saved, for requests with `adapter=name`."""

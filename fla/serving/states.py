@@ -31,9 +31,15 @@ class PooledStates:
     """
 
     def __init__(
-        self, pools: Pools, states: list[dict[str, Any]], batch: Batch, before: Tensor, table: Tensor, longest: int,
+        self,
+        pools: Pools,
+        states: list[dict[str, Any]],
+        batch: Batch,
+        before: Tensor,
+        table: Tensor,
+        longest: int,
         fresh: bool = False,
-    ) -> None:  # fmt: skip
+    ) -> None:
         self.pools, self.batch, self.before, self.table, self.longest, self.fresh = (
             pools,
             batch,

@@ -68,9 +68,11 @@ def as_transformers_calls(function, *args, **keywords):
 
 
 @call(
-    gdn_chunk=("chunk", "gated_delta_rule"), gdn_recurrent=("fused_recurrent", "gated_delta_rule"),
-    kda_chunk=("chunk", "kda"), kda_recurrent=("fused_recurrent", "kda"),
-)  # fmt: skip
+    gdn_chunk=("chunk", "gated_delta_rule"),
+    gdn_recurrent=("fused_recurrent", "gated_delta_rule"),
+    kda_chunk=("chunk", "kda"),
+    kda_recurrent=("fused_recurrent", "kda"),
+)
 def transformers(variant):
     form, family = variant
     q, k, v, g, beta, state = inputs(*[K] * (family == "kda"))
@@ -83,9 +85,19 @@ def transformers(variant):
 def megatron(form):
     (q, k, v, g, beta, state), (A_log, dt_bias) = inputs(), torch.randn(2, H)
     got = op(f"{form}_gated_delta_rule", "gated_delta_rule")(
-        q=q, k=k, v=v, g=g, beta=beta, A_log=A_log, dt_bias=dt_bias, initial_state=state, use_gate_in_kernel=True,
-        use_beta_sigmoid_in_kernel=True, use_qk_l2norm_in_kernel=True, **PACKED,
-    )  # fmt: skip
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        initial_state=state,
+        use_gate_in_kernel=True,
+        use_beta_sigmoid_in_kernel=True,
+        use_qk_l2norm_in_kernel=True,
+        **PACKED,
+    )
     return got, loop(q, k, v, -A_log.exp() * F.softplus(g + dt_bias), beta.sigmoid(), state)
 
 
@@ -106,10 +118,23 @@ def kimi_k3(form):
     (q, k, v, g, beta, state), A_log, dt_bias = inputs(K), torch.randn(H), torch.randn(H * K)
     with pytest.warns(DeprecationWarning, match="state_v_first"):
         o, final = as_transformers_calls(
-            op(f"{form}_kda", "kda"), q=q, k=k, v=v, g=g, beta=beta, A_log=A_log, dt_bias=dt_bias,
-            initial_state=state.mT, use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True, safe_gate=True,
-            use_beta_sigmoid_in_kernel=True, lower_bound=-5.0, transpose_state_layout=True, **PACKED,
-        )  # fmt: skip
+            op(f"{form}_kda", "kda"),
+            q=q,
+            k=k,
+            v=v,
+            g=g,
+            beta=beta,
+            A_log=A_log,
+            dt_bias=dt_bias,
+            initial_state=state.mT,
+            use_qk_l2norm_in_kernel=True,
+            use_gate_in_kernel=True,
+            safe_gate=True,
+            use_beta_sigmoid_in_kernel=True,
+            lower_bound=-5.0,
+            transpose_state_layout=True,
+            **PACKED,
+        )
     decay = -5 * (A_log.exp()[:, None] * (g + dt_bias.view(H, K))).sigmoid()
     return (o, final.mT), loop(q, k, v, decay, beta.sigmoid(), state)
 

@@ -11,10 +11,19 @@ from tests.support.tiny_models import OLD_CACHE_KEYWORD, left_mask, tokens, unca
 
 pytestmark = OLD_CACHE_KEYWORD
 SIZES = {
-    "vocab_size": 100, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.1, "eos_token_id": None, "pad_token_id": 0,
-    "rms_norm_eps": 1e-3, "max_position_embeddings": 128,
-}  # fmt: skip
+    "vocab_size": 100,
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.1,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+    "rms_norm_eps": 1e-3,
+    "max_position_embeddings": 128,
+}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
 STRETCH = {"factor": 4.0, "original_max_position_embeddings": 32}
 LOCAL, GLOBAL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
@@ -32,15 +41,24 @@ CASES = {
     "qwen3_moe": {**EXPERTS, "mlp_only_layers": [1], "norm_topk_prob": True},
     "qwen3_moe-window": {**EXPERTS, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 8},
     "exaone_moe": {
-        **EXPERTS, "sliding_window": 8, "layer_types": [LOCAL, GLOBAL, LOCAL], "n_group": 4, "topk_group": 2,
+        **EXPERTS,
+        "sliding_window": 8,
+        "layer_types": [LOCAL, GLOBAL, LOCAL],
+        "n_group": 4,
+        "topk_group": 2,
         "num_shared_experts": 2,
     },
     "exaone_moe-global": {**EXPERTS, "layer_types": [GLOBAL] * 3, "norm_topk_prob": False},
     "qwen3_next": {
-        **EXPERTS, "layer_types": [LINEAR, GLOBAL, LINEAR], "linear_key_head_dim": 16, "linear_value_head_dim": 32,
-        "linear_num_key_heads": 2, "linear_num_value_heads": 4, "shared_expert_intermediate_size": 24,
+        **EXPERTS,
+        "layer_types": [LINEAR, GLOBAL, LINEAR],
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "shared_expert_intermediate_size": 24,
     },
-}  # fmt: skip
+}
 
 
 def original(name, **changes):

@@ -16,11 +16,19 @@ from transformers.utils import import_utils
 from tests.support.compare import assert_near, relative_error
 
 SHARED = {
-    "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2,
-    "num_key_value_heads": 2, "layer_types": ["linear_attention", "full_attention"], "initializer_range": 0.1,
-    "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None,
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
     "dtype": torch.float32,  # without one, 4.57 calls a function that torch lacks whenever it finds `fla`
-}  # fmt: skip
+}
 # All models have the same heads, so that they share their kernels.
 HEADS = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 # No layer has experts: a rounding could change the router's choice.
@@ -29,10 +37,11 @@ MODELS = {
     "qwen3_5": ("Qwen3_5", "gated_delta_rule", HEADS | {"head_dim": 32}),
     "olmo_hybrid": ("OlmoHybrid", "gated_delta_rule", HEADS),
     "kimi_linear": (
-        "KimiLinear", "kda",
+        "KimiLinear",
+        "kda",
         {"linear_head_dim": 64, "linear_num_heads": 2, "mlp_layer_types": ["dense", "dense"], "kv_lora_rank": 16},
     ),
-}  # fmt: skip
+}
 LENGTH, NEW_TOKENS = 80, 5
 
 pytestmark = [

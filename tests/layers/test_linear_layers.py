@@ -33,57 +33,104 @@ def off(*names):
 
 # layer: its reference, its usual arguments, and what each case changes
 TABLE = {
-    "LinearAttention": (wanted.linear_attn, RATIO, [
-        {"feature_map": "hedgehog", "tie_feature_map_qk": True, "do_feature_map_norm": True},
-        {"feature_map": "dpfp", "norm_q": True, "output_norm": "identity"},
-        {"feature_map": "t2r", "norm_k": True, "elementwise_affine": False},
-        {"feature_map": "identity", "norm_q": True},
-    ]),
-    "GatedLinearAttention": (wanted.gla, RATIO, [
-        {"feature_map": "relu", "clamp_min": -0.3, "gate_logit_normalizer": 2, "gate_fn": "gelu", **CONV},
-        off("use_output_gate"), off("fuse_norm"),
-    ]),
+    "LinearAttention": (
+        wanted.linear_attn,
+        RATIO,
+        [
+            {"feature_map": "hedgehog", "tie_feature_map_qk": True, "do_feature_map_norm": True},
+            {"feature_map": "dpfp", "norm_q": True, "output_norm": "identity"},
+            {"feature_map": "t2r", "norm_k": True, "elementwise_affine": False},
+            {"feature_map": "identity", "norm_q": True},
+        ],
+    ),
+    "GatedLinearAttention": (
+        wanted.gla,
+        RATIO,
+        [
+            {"feature_map": "relu", "clamp_min": -0.3, "gate_logit_normalizer": 2, "gate_fn": "gelu", **CONV},
+            off("use_output_gate"),
+            off("fuse_norm"),
+        ],
+    ),
     "SimpleGatedLinearAttention": (wanted.simple_gla, RATIO, [{}, {"feature_map": "swish", "gate_fn": "sigmoid"}]),
     "MultiScaleRetention": (wanted.retention, RATIO, [{"feature_map": "gelu", "mode": "parallel", **CONV}]),
     "HGRNAttention": (wanted.hgrn, {"expand_ratio": 2}, [CONV, {"layer_idx": 1}]),
-    "HGRN2Attention": (wanted.hgrn2, {"layer_idx": 1, "norm_eps": 1.0}, [
-        {"expand_ratio": None, "num_heads": 4, **CONV}, {"expand_ratio": 12, "num_heads": 7},
-    ]),
+    "HGRN2Attention": (
+        wanted.hgrn2,
+        {"layer_idx": 1, "norm_eps": 1.0},
+        [
+            {"expand_ratio": None, "num_heads": 4, **CONV},
+            {"expand_ratio": 12, "num_heads": 7},
+        ],
+    ),
     "LightNetAttention": (wanted.lightnet, {"norm_eps": 1.0}, [{"expand_ratio": 6, "num_heads": 2, **CONV}]),
-    "ABCAttention": (wanted.abc, {"num_heads": 4}, [
-        {"use_input_gate": True, "clamp_min": -0.5, "clamp_max": 1, **off("use_norm", "use_rope"), **CONV},
-        off("use_output_gate"),
-    ]),
+    "ABCAttention": (
+        wanted.abc,
+        {"num_heads": 4},
+        [
+            {"use_input_gate": True, "clamp_min": -0.5, "clamp_max": 1, **off("use_norm", "use_rope"), **CONV},
+            off("use_output_gate"),
+        ],
+    ),
     "GatedSlotAttention": (wanted.gsa, SLOTS, [{"scale": None, "norm_eps": 1.0, **CONV}]),
-    "Raven": (wanted.raven, SLOTS | {"topk": 2}, [
-        {"decay_type": "GLA", "router_type": "mlp", "bias_rmm": True, "use_output_gate": True, "gate_fn": "sigmoid"},
-        {"router_score": "softmax", "use_rope": True, "rope_theta": 50.0, "scale": 0.3},
-    ]),
+    "Raven": (
+        wanted.raven,
+        SLOTS | {"topk": 2},
+        [
+            {
+                "decay_type": "GLA",
+                "router_type": "mlp",
+                "bias_rmm": True,
+                "use_output_gate": True,
+                "gate_fn": "sigmoid",
+            },
+            {"router_score": "softmax", "use_rope": True, "rope_theta": 50.0, "scale": 0.3},
+        ],
+    ),
     "BasedLinearAttention": (wanted.based, POLYNOMIAL, [{}, {"mode": "chunk"}, {"causal": False, "eps": 0.5}]),
-    "ReBasedLinearAttention": (wanted.rebased, POLYNOMIAL | {"eps": 0.5}, [
-        {}, {"mode": "chunk", **off("normalize", "use_gamma")}, off("causal", "use_beta"),
-    ]),
-    "DeltaNet": (wanted.delta_net, {"num_heads": 4, "expand_k": 0.5}, [
-        {"qk_activation": "elu", "qk_norm": "sum", "use_beta": False, **NEGATIVE},
-        {"qk_activation": "relu", "d_model": 32, "hidden_size": 8, "use_short_conv": False},
-    ]),
-    "MomentumDeltaNet": (wanted.momentum, GROUPED, [
-        {"expand_k": 0.5, "tau_factor": 3, "min_log_mu": -0.1, **NEGATIVE},
-        {"qk_norm": "sum", "min_log_mu": None, **off("use_beta", "use_gate", "use_p_times_alpha")},
-        {"qk_activation": "identity", "use_output_correction": False},
-    ]),
+    "ReBasedLinearAttention": (
+        wanted.rebased,
+        POLYNOMIAL | {"eps": 0.5},
+        [
+            {},
+            {"mode": "chunk", **off("normalize", "use_gamma")},
+            off("causal", "use_beta"),
+        ],
+    ),
+    "DeltaNet": (
+        wanted.delta_net,
+        {"num_heads": 4, "expand_k": 0.5},
+        [
+            {"qk_activation": "elu", "qk_norm": "sum", "use_beta": False, **NEGATIVE},
+            {"qk_activation": "relu", "d_model": 32, "hidden_size": 8, "use_short_conv": False},
+        ],
+    ),
+    "MomentumDeltaNet": (
+        wanted.momentum,
+        GROUPED,
+        [
+            {"expand_k": 0.5, "tau_factor": 3, "min_log_mu": -0.1, **NEGATIVE},
+            {"qk_norm": "sum", "min_log_mu": None, **off("use_beta", "use_gate", "use_p_times_alpha")},
+            {"qk_activation": "identity", "use_output_correction": False},
+        ],
+    ),
     "GatedDeltaProduct": (wanted.deltaproduct, GROUPED, [{"num_householder": 3, "use_output_gate": False}]),
     "KimiDeltaAttention": (wanted.kda, GROUPED, [{"lower_bound": -9.0, "use_short_conv": False, **NEGATIVE}]),
     "GatedDeltaNet2": (wanted.gdn2, HEAD, [{"num_v_heads": 4, **NEGATIVE}, {}]),
     "Comba": (wanted.comba, GROUPED, [off("use_inner_decay"), off("use_output_correction", "use_output_gate")]),
     "PrecondGatedDeltaNet": (wanted.precond_gated_deltanet, GROUPED, [{"use_gate": False, **NEGATIVE, **SQUASH}]),
     "PrecondKDA": (wanted.precond_kda, GROUPED, [{"safe_gate": True, "lower_bound": -2.0, **NEGATIVE, **SQUASH}]),
-    "MomAttention": (wanted.mom, HEAD, [
-        {"shared_mem": True, "topk": 3, **CONV}, {"single_kv_proj": True, "topk": 1, "use_output_gate": False},
-    ]),
+    "MomAttention": (
+        wanted.mom,
+        HEAD,
+        [
+            {"shared_mem": True, "topk": 3, **CONV},
+            {"single_kv_proj": True, "topk": 1, "use_output_gate": False},
+        ],
+    ),
     "CyclicFlowAttention": (None, HEAD | {"num_slots": 8}, []),
     "MesaNet": (None, {"num_heads": 2, "head_dim": 6}, []),
-}  # fmt: skip
+}
 CASES = [
     pytest.param(name, changes, id=f"{name}-{number}")
     for name, (*_, cases) in TABLE.items()
@@ -196,18 +243,31 @@ def test_cache_layout(name, changes, recurrent, conv):
 @pytest.mark.parametrize(
     ("name", "argument", "value"),
     [
-        ("GatedLinearAttention", "mode", "fast"), ("GatedLinearAttention", "num_kv_heads", 3),
-        ("GatedLinearAttention", "expand_k", 0.3), ("GatedLinearAttention", "gate_fn", "powlu"),
-        ("LinearAttention", "feature_map", "cos"), ("LinearAttention", "output_norm", "layer"),
-        ("HGRN2Attention", "expand_ratio", None), ("HGRN2Attention", "expand_ratio", 64),
-        ("LightNetAttention", "num_heads", 3), ("GatedSlotAttention", "feature_map", "elu"), ("Raven", "topk", 6),
-        ("Raven", "decay_type", "mamba"), ("Raven", "use_short_conv", True), ("CyclicFlowAttention", "num_slots", 7),
-        ("BasedLinearAttention", "num_key_value_heads", 1), ("MesaNet", "lambda_lower_bound", 1.0),
-        ("DeltaNet", "qk_norm", "max"), ("Comba", "num_v_heads", 3), ("GatedDeltaProduct", "num_householder", 0),
-        ("KimiDeltaAttention", "safe_gate", True), ("PrecondKDA", "lower_bound", 1.0), ("MomAttention", "topk", 9),
+        ("GatedLinearAttention", "mode", "fast"),
+        ("GatedLinearAttention", "num_kv_heads", 3),
+        ("GatedLinearAttention", "expand_k", 0.3),
+        ("GatedLinearAttention", "gate_fn", "powlu"),
+        ("LinearAttention", "feature_map", "cos"),
+        ("LinearAttention", "output_norm", "layer"),
+        ("HGRN2Attention", "expand_ratio", None),
+        ("HGRN2Attention", "expand_ratio", 64),
+        ("LightNetAttention", "num_heads", 3),
+        ("GatedSlotAttention", "feature_map", "elu"),
+        ("Raven", "topk", 6),
+        ("Raven", "decay_type", "mamba"),
+        ("Raven", "use_short_conv", True),
+        ("CyclicFlowAttention", "num_slots", 7),
+        ("BasedLinearAttention", "num_key_value_heads", 1),
+        ("MesaNet", "lambda_lower_bound", 1.0),
+        ("DeltaNet", "qk_norm", "max"),
+        ("Comba", "num_v_heads", 3),
+        ("GatedDeltaProduct", "num_householder", 0),
+        ("KimiDeltaAttention", "safe_gate", True),
+        ("PrecondKDA", "lower_bound", 1.0),
+        ("MomAttention", "topk", 9),
         ("MomAttention", "use_short_conv", False),
     ],
-)  # fmt: skip
+)
 def test_a_bad_argument_is_named(name, argument, value):
     with pytest.raises((ValueError, NotImplementedError), match=f"`{argument}`"):
         build(name, **{argument: value})
@@ -266,11 +326,15 @@ def test_a_tied_feature_map_loads_under_either_name(names, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "field", "value"),
     [
-        ("retnet", "use_short_conv", True), ("mesa_net", "use_short_conv", False), ("comba", "use_inner_decay", False),
-        ("gsa", "use_output_gate", True), ("delta_net", "use_output_norm", False), ("gla", "use_gv", True),
+        ("retnet", "use_short_conv", True),
+        ("mesa_net", "use_short_conv", False),
+        ("comba", "use_inner_decay", False),
+        ("gsa", "use_output_gate", True),
+        ("delta_net", "use_output_norm", False),
+        ("gla", "use_gv", True),
         ("hgrn2", "norm_eps", 1e-3),
     ],
-)  # fmt: skip
+)
 def test_a_field_that_checkpoints_were_trained_without_warns(model_type, field, value):
     with pytest.warns(UserWarning, match=f"`{field}`"):
         model = Case(model_type).model(**{field: value})

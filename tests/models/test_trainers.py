@@ -58,9 +58,17 @@ def test_accumulation_and_checkpointing_make_the_same_step(kind, tmp_path):
     model, rows, steps = make(kind), documents(), []
     for size, parts in ((4, 1), (2, 2)):
         run = trainer(
-            model, rows, tmp_path, per_device_train_batch_size=size, gradient_accumulation_steps=parts, max_steps=1,
-            gradient_checkpointing=parts > 1, optim="sgd", learning_rate=1.0, max_grad_norm=0.0,
-        )  # fmt: skip
+            model,
+            rows,
+            tmp_path,
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=parts,
+            max_steps=1,
+            gradient_checkpointing=parts > 1,
+            optim="sgd",
+            learning_rate=1.0,
+            max_grad_norm=0.0,
+        )
         assert run.train().training_loss == pytest.approx(loss_of_each_alone(model, rows).item(), rel=EXACT)
         steps.append(weights(run.model) - weights(model))
     assert_near(*steps, 1e-4)

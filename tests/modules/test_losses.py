@@ -16,9 +16,18 @@ EVERYTHING = {"label_smoothing": 0.2, "logit_scale": 0.7, "logit_softcapping": 3
 
 
 def formula(
-    logits, target, reduction="mean", label_smoothing=0.0, logit_scale=1.0, logit_softcapping=None,
-    lse_square_scale=0.0, class_weight=None, ignore_index=-100, use_l2warp=False, l2_penalty_factor=0.0,
-):  # fmt: skip
+    logits,
+    target,
+    reduction="mean",
+    label_smoothing=0.0,
+    logit_scale=1.0,
+    logit_softcapping=None,
+    lse_square_scale=0.0,
+    class_weight=None,
+    ignore_index=-100,
+    use_l2warp=False,
+    l2_penalty_factor=0.0,
+):
     z, target = logits * logit_scale, target.to(logits.device)
     z = z if logit_softcapping is None else logit_softcapping * torch.tanh(z / logit_softcapping)
     weight, counted = z.new_ones(z.shape[-1]) if class_weight is None else class_weight.to(z), target != ignore_index

@@ -112,9 +112,18 @@ def test_the_bias_update_evens_out_the_load_of_real_tokens():
 
 @pytest.mark.parametrize(
     "change",
-    [{"top_k": 9}, {"top_k": 0}, {"num_groups": 3}, {"top_groups": 2}, {"scoring": "tanh"}, {"shared_gate": True},
-     {"swiglu_limit": 0}, {"intermediate_size": 1.5}, {"top_k": 3, "num_groups": 4}],
-)  # fmt: skip
+    [
+        {"top_k": 9},
+        {"top_k": 0},
+        {"num_groups": 3},
+        {"top_groups": 2},
+        {"scoring": "tanh"},
+        {"shared_gate": True},
+        {"swiglu_limit": 0},
+        {"intermediate_size": 1.5},
+        {"top_k": 3, "num_groups": 4},
+    ],
+)
 def test_bad_arguments(change):
     with pytest.raises(ValueError, match=next(iter(change))):
         MoE(**{"hidden_size": 16, "num_experts": 8, "top_k": 2, "intermediate_size": 8} | change)

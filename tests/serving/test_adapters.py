@@ -58,10 +58,12 @@ def test_each_adapter_equals_peft(case, how, tmp_path, monkeypatch):
 
 
 @each(
-    [*(case for case in table() if not case.variant and case.model_type != "cat"),
-     Case("gla", "depths", {"attnres_block_size": 2})],
+    [
+        *(case for case in table() if not case.variant and case.model_type != "cat"),
+        Case("gla", "depths", {"attnres_block_size": 2}),
+    ],
     lambda case: not case.variant,
-)  # fmt: skip
+)
 def test_every_linear_layer_of_every_type(case, tmp_path):
     check_mixed(case.model(), tmp_path, {"r": 3})
 

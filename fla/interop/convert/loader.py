@@ -17,9 +17,19 @@ __all__ = ["from_transformers"]
 Fields = dict[str, Any]
 Tensors = Iterator[tuple[str, Tensor]]
 _SAME_FIELDS = (
-    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings", "use_cache",
-    "initializer_range", "pad_token_id", "bos_token_id", "eos_token_id", "tie_word_embeddings", "output_router_logits",
-)  # fmt: skip
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "max_position_embeddings",
+    "use_cache",
+    "initializer_range",
+    "pad_token_id",
+    "bos_token_id",
+    "eos_token_id",
+    "tie_word_embeddings",
+    "output_router_logits",
+)
 _UNSUPPORTED = ("attention_bias", "attention_dropout", "mlp_bias", "quantization_config")
 _RENAMES = {
     r"embed_tokens": "embeddings",
@@ -53,9 +63,13 @@ def _attention(source: Any, qk_norm: bool) -> Fields:
         rope |= {"original_max_position_embeddings": original, "factor": factor}
     head_dim = getattr(source, "head_dim", None) or source.hidden_size // source.num_attention_heads
     return {
-        "head_dim": head_dim, "qk_norm": qk_norm, "qk_norm_eps": source.rms_norm_eps, "rope_theta": theta,
-        "rotary_dim": int(head_dim * part), "rope_scaling": None if rope["rope_type"] == "default" else rope,
-    }  # fmt: skip
+        "head_dim": head_dim,
+        "qk_norm": qk_norm,
+        "qk_norm_eps": source.rms_norm_eps,
+        "rope_theta": theta,
+        "rotary_dim": int(head_dim * part),
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+    }
 
 
 def _heads(source: Any) -> Fields:
@@ -93,10 +107,15 @@ def _exaone_moe(source: Any) -> Fields:
     if source.sliding_window is not None:  # the global layers of a model with local ones have no positions
         fields["attn_options"].append({"layers": _layers_of("full_attention", source.layer_types), "rotary_dim": 0})
     fields["moe"] = _experts(
-        source, _layers_of("sparse", source.mlp_layer_types), scoring="sigmoid", correction_bias=True,
-        num_groups=source.n_group, top_groups=source.topk_group, routed_scale=source.routed_scaling_factor,
+        source,
+        _layers_of("sparse", source.mlp_layer_types),
+        scoring="sigmoid",
+        correction_bias=True,
+        num_groups=source.n_group,
+        top_groups=source.topk_group,
+        routed_scale=source.routed_scaling_factor,
         shared_size=source.num_shared_experts * source.moe_intermediate_size,
-    )  # fmt: skip
+    )
     return fields
 
 

@@ -94,9 +94,15 @@ def find_head(model: Any) -> str | None:
 
 
 def _loss(
-    asked: dict[str, Any], logits: Any, labels: Tensor, vocab_size: int | None = None, num_items_in_batch: Any = None,
-    ignore_index: int = IGNORED, shift_labels: Tensor | None = None, **unused: Any,
-) -> Tensor:  # fmt: skip
+    asked: dict[str, Any],
+    logits: Any,
+    labels: Tensor,
+    vocab_size: int | None = None,
+    num_items_in_batch: Any = None,
+    ignore_index: int = IGNORED,
+    shift_labels: Tensor | None = None,
+    **unused: Any,
+) -> Tensor:
     """transformers' causal loss. `asked` has the caller's options, which some models do not hand on."""
     promised = isinstance(logits, Logits) and logits.value is None
     logits = logits.compute() if isinstance(logits, Logits) and not promised else logits

@@ -144,9 +144,16 @@ class LinearMixer(Mixer):
         return [*results, *projected[len(results) :]]
 
     def add_output(
-        self, norm: str | None, gate: nn.Module | None = None, activation: str = "swish", *, gate_name: str = "g_proj",
-        wide: bool = False, fuse: bool = True, eps: float | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        norm: str | None,
+        gate: nn.Module | None = None,
+        activation: str = "swish",
+        *,
+        gate_name: str = "g_proj",
+        wide: bool = False,
+        fuse: bool = True,
+        eps: float | None = None,
+    ) -> None:
         """`output` is o_proj(norm(o) * activation(gate(x))). A `wide` norm spans all heads; `norm` is its name."""
         self.norm_name, self.wide_norm, self.gate_activation = norm, wide, activation
         self.gate_name = None if gate is None else gate_name

@@ -92,9 +92,15 @@ class Block(GradientCheckpointingLayer):
         )
 
     def forward(
-        self, hidden_states: Tensor, batch: Batch, cache: Any, use_cache: bool, names: tuple[str, ...] = (),
-        *carried: Tensor, **kwargs: Any,
-    ) -> tuple[Any, ...]:  # fmt: skip
+        self,
+        hidden_states: Tensor,
+        batch: Batch,
+        cache: Any,
+        use_cache: bool,
+        names: tuple[str, ...] = (),
+        *carried: Tensor,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
         """Returns the new `hidden_states`, then the names and the values that the block adds to those carried.
 
         Everything is positional, since checkpointing tracks only positional tensors and edits some keywords.

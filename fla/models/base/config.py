@@ -109,9 +109,14 @@ class DecoderConfig(PretrainedConfig):
             _require(not getattr(self, name), name, f"left out for {self.model_type}", getattr(self, name))
 
     def build(
-        self, layer: Callable[..., Built], layer_idx: int, only: Collection[str] | None = None,
-        omit: Collection[str] = (), offered: dict[str, Any] | None = None, **changes: Any,
-    ) -> Built:  # fmt: skip
+        self,
+        layer: Callable[..., Built],
+        layer_idx: int,
+        only: Collection[str] | None = None,
+        omit: Collection[str] = (),
+        offered: dict[str, Any] | None = None,
+        **changes: Any,
+    ) -> Built:
         """`layer`, given the fields and `offered` values that it names (`attn_mode` as `mode`), and all `changes`."""
         fields = {name: getattr(self, name) for name in self._fields if only is None or name in only}
         fields = {"mode" if name == "attn_mode" else name: value for name, value in fields.items()}

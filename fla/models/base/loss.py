@@ -54,10 +54,17 @@ class TokenLoss:
         """The logits never exist all at once."""
         if is_plain(head):
             results = fused_linear_cross_entropy_loss(
-                hidden, self.targets, head.weight, head.bias, logit_scale=self.scale, logit_softcapping=self.cap,
-                reduction="sum", use_l2warp=self.l2warp, l2_penalty_factor=self._penalty() if self.l2warp else 0,
+                hidden,
+                self.targets,
+                head.weight,
+                head.bias,
+                logit_scale=self.scale,
+                logit_softcapping=self.cap,
+                reduction="sum",
+                use_l2warp=self.l2warp,
+                l2_penalty_factor=self._penalty() if self.l2warp else 0,
                 return_token_accuracy=self.accuracy,
-            )  # fmt: skip
+            )
             total, accuracy = results if self.accuracy else (results, None)
             return self._finish(total, None)[0], accuracy
 

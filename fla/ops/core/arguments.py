@@ -13,9 +13,14 @@ from fla.utils.checks import check_offsets, check_tensor, warn_unknown
 
 # These only trade speed for memory in other implementations. Here they have nothing to choose.
 TUNING_KEYWORDS = (
-    "chunk_size", "chunk_indices", "checkpoint_level", "disable_recompute", "use_graph", "max_num_seqs",
+    "chunk_size",
+    "chunk_indices",
+    "checkpoint_level",
+    "disable_recompute",
+    "use_graph",
+    "max_num_seqs",
     "solve_tril_precision",
-)  # fmt: skip
+)
 
 
 class Kind(NamedTuple):

@@ -19,19 +19,43 @@ from fla.utils.checks import check_counts, check_tensor
 
 
 def run(
-    kind: Kind, q: Tensor, k: Tensor, v: Tensor, /, g: Tensor | None = None, beta: Tensor | None = None, *,
-    gk: Tensor | None = None, gv: Tensor | None = None, A_log: Tensor | None = None, dt_bias: Tensor | None = None,
-    initial_state: Tensor | None = None, cu_seqlens: Tensor | None = None, reverse: bool = False,
-    return_intermediate_states: bool = False, chunk_size: int = 64, probe: Tensor | None = None,
-    direction: Tensor | None = None, cp_context: FLACPContext | None = None, **keywords: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    /,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    reverse: bool = False,
+    return_intermediate_states: bool = False,
+    chunk_size: int = 64,
+    probe: Tensor | None = None,
+    direction: Tensor | None = None,
+    cp_context: FLACPContext | None = None,
+    **keywords: Any,
+) -> tuple[Any, ...]:
     """Returns `(o, final_state)`, and the intermediate states if asked. `parse` lists the other keywords."""
     q, k, v, *erase = autocast(q, k, v, probe, direction)
     if cp_context is not None:
-        keywords["cu_seqlens_cpu"], cu_seqlens = None, own_offsets(
-            cp_context, q, initial_state=initial_state, output_final_state=keywords.get("output_final_state"),
-            reverse=reverse, gv=gv, return_intermediate_states=return_intermediate_states,
-        )  # fmt: skip
+        keywords["cu_seqlens_cpu"], cu_seqlens = (
+            None,
+            own_offsets(
+                cp_context,
+                q,
+                initial_state=initial_state,
+                output_final_state=keywords.get("output_final_state"),
+                reverse=reverse,
+                gv=gv,
+                return_intermediate_states=return_intermediate_states,
+            ),
+        )
     x, options = parse(kind, Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, *erase), **keywords)
     for name, decay, like in (("gk", gk, q), ("gv", gv, v)):
         if decay is not None:
@@ -77,9 +101,19 @@ def _from_earlier_ranks(
 
 
 def run_in_pytorch(
-    kind: Kind, q: Tensor, k: Tensor, v: Tensor, /, g: Tensor | None = None, beta: Tensor | None = None, *,
-    chunk_size: int, initial_state: Tensor | None = None, probe: Tensor | None = None, **keywords: Any,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    /,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    chunk_size: int,
+    initial_state: Tensor | None = None,
+    probe: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
     """For the `naive_` forms, on any device. A `chunk_size` of 1 goes token by token."""
     check_counts(chunk_size=chunk_size)
     x, options = parse(kind, Inputs(q, k, v, g, beta, None, None, initial_state, None, probe), **keywords)
@@ -93,10 +127,23 @@ def recurrence(chunk: Callable[..., Any], kind: Kind) -> Recurrence:
 
 
 def step(
-    kind: Kind, /, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None = None, beta: Tensor | None = None, *,
-    state: Tensor, output_state: Tensor | None = None, A_log: Tensor | None = None, dt_bias: Tensor | None = None,
-    cu_seqlens: Tensor | None = None, probe: Tensor | None = None, direction: Tensor | None = None, **keywords: Any,
-) -> Tensor:  # fmt: skip
+    kind: Kind,
+    /,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    *,
+    state: Tensor,
+    output_state: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    probe: Tensor | None = None,
+    direction: Tensor | None = None,
+    **keywords: Any,
+) -> Tensor:
     q, k, v, *erase = autocast(q, k, v, probe, direction)
     x = Inputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, *erase)
     x, options = parse(kind, x, output_final_state=True, **keywords)

@@ -24,9 +24,18 @@ MAX_KEY_SIZE = 256  # a chunk of wider keys does not fit a program's registers
 
 
 def precondition(
-    k: Tensor, g: Tensor | None, beta: Tensor | None, log_scale: Tensor | float | None, state: Tensor | None,
-    offsets: Tensor | None, x: float, eps: float, normalize: bool, names: tuple[str, str], lean: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    k: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    log_scale: Tensor | float | None,
+    state: Tensor | None,
+    offsets: Tensor | None,
+    x: float,
+    eps: float,
+    normalize: bool,
+    names: tuple[str, str],
+    lean: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
     """Returns m k, the final A, and k, which is first normalised if asked. Errors call g and beta by their `names`.
 
     `lean` spends a little time to save memory, where no gradient is needed.
@@ -58,10 +67,22 @@ def precondition(
 
 
 def attend(
-    kind: Kind, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None, g_atk: Tensor | None,
-    beta_atk: Tensor | None, initial_A_state: Tensor | None, normalize: bool, transposed: bool, x: float, eps: float,
-    log_atk_scale: Tensor | float | None, **keywords: Any,
-) -> tuple[Any, ...]:  # fmt: skip
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor | None,
+    g_atk: Tensor | None,
+    beta_atk: Tensor | None,
+    initial_A_state: Tensor | None,
+    normalize: bool,
+    transposed: bool,
+    x: float,
+    eps: float,
+    log_atk_scale: Tensor | float | None,
+    **keywords: Any,
+) -> tuple[Any, ...]:
     """Returns `(o, S, A)`, and the intermediate states if asked."""
     context, offsets = keywords.get("cp_context"), keywords.get("cu_seqlens")
     if context is not None:
@@ -97,9 +118,17 @@ def paired(chunk: Callable[..., Any], recurrent: Callable[..., Any], *names: str
 
 
 def _allocate(
-    k: Tensor, g: Tensor, beta: Tensor, log_scale: Tensor, state: Tensor | None, offsets: Tensor | None, log_x: float,
-    eps: float, normalize: bool, keep: bool,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:  # fmt: skip
+    k: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    log_scale: Tensor,
+    state: Tensor | None,
+    offsets: Tensor | None,
+    log_x: float,
+    eps: float,
+    normalize: bool,
+    keep: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
     from fla.kernels.families.key_preconditioner import CHUNK
     from fla.kernels.families.linear_scan import allocate_entering
 
@@ -109,10 +138,20 @@ def _allocate(
 
 
 def _allocate_gradients(
-    d_scaled: Tensor, d_final: Tensor | None, d_normal: Tensor | None, entering: Tensor, k: Tensor, g: Tensor,
-    beta: Tensor, log_scale: Tensor, state: Tensor | None, offsets: Tensor | None, log_x: float, eps: float,
+    d_scaled: Tensor,
+    d_final: Tensor | None,
+    d_normal: Tensor | None,
+    entering: Tensor,
+    k: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    log_scale: Tensor,
+    state: Tensor | None,
+    offsets: Tensor | None,
+    log_x: float,
+    eps: float,
     normalize: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     d_log_scale = allocate_like(log_scale, torch.float32)
     return allocate_like(k), allocate_like(g), allocate_like(beta), d_log_scale, allocate_state(k, offsets)
 

@@ -82,9 +82,13 @@ def sequence_bounds(offsets: Tensor | None, batch: int, length: int) -> list[tup
 
 
 def scan(
-    tensors: tuple[Tensor, ...], state: Tensor, bounds: list[tuple[int, int]], chunk: int,
-    advance: Callable[..., tuple[Tensor, Tensor]], keep: bool,
-) -> tuple[Tensor, Tensor, list[Tensor]]:  # fmt: skip
+    tensors: tuple[Tensor, ...],
+    state: Tensor,
+    bounds: list[tuple[int, int]],
+    chunk: int,
+    advance: Callable[..., tuple[Tensor, Tensor]],
+    keep: bool,
+) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Step n takes chunk n of every sequence that has one. Sorted by length, those are always the first few."""
     device, total = state.device, tensors[0].shape[0] * tensors[0].shape[1]
     lengths = [end - start for start, end in bounds]

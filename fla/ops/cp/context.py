@@ -42,9 +42,13 @@ class FLACPContext:
 
 
 def build_cp_context(
-    cu_seqlens: Tensor, group: Any, conv1d_kernel_size: int | None = None, cu_seqlens_cpu: Tensor | None = None,
-    use_tf32x3_affine_chain: bool = True, layout: str = "contiguous",
-) -> FLACPContext:  # fmt: skip
+    cu_seqlens: Tensor,
+    group: Any,
+    conv1d_kernel_size: int | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    use_tf32x3_affine_chain: bool = True,
+    layout: str = "contiguous",
+) -> FLACPContext:
     """`cu_seqlens` bounds the sequences of the whole row, and is the same on every rank of `group`.
 
     `use_tf32x3_affine_chain` is a hint for other implementations: here maps are chained in float32.

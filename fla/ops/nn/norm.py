@@ -20,10 +20,18 @@ def check_groups(num_groups: int, channels: int) -> None:
 
 
 def normalize(
-    x: Tensor, weight: Tensor | None, eps: float, bias: Tensor | None = None, residual: Tensor | None = None,
-    prenorm: bool = False, residual_in_fp32: bool = False, centre: bool = False, groups: int = 1,
-    gate: Tensor | None = None, gating: str = "silu",
-) -> Any:  # fmt: skip
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    centre: bool = False,
+    groups: int = 1,
+    gate: Tensor | None = None,
+    gating: str = "silu",
+) -> Any:
     """`gating` is "silu" or "sigmoid" for a gate after the norm, and "first" for a silu gate before it."""
     check_tensor("x", x)
     if x.ndim == 0 or x.shape[-1] == 0:
@@ -65,16 +73,34 @@ def normalize(
 
 
 def _allocate_outputs(
-    x: Tensor, residual: Tensor | None, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    eps: float, gating: str, centre: bool, groups: int, total_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    x: Tensor,
+    residual: Tensor | None,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    gating: str,
+    centre: bool,
+    groups: int,
+    total_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor | None]:
     return allocate_like(x), None if total_dtype is None else allocate_like(x, total_dtype)
 
 
 def _allocate_gradients(
-    total: Tensor, gate: Tensor | None, dy: Tensor, dtotal: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    eps: float, gating: str, centre: bool, groups: int, residual_dtype: torch.dtype | None, again: bool,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
+    total: Tensor,
+    gate: Tensor | None,
+    dy: Tensor,
+    dtotal: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    gating: str,
+    centre: bool,
+    groups: int,
+    residual_dtype: torch.dtype | None,
+    again: bool,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """With `again`, the last is the norm's output."""
     return (
         allocate_like(dy),

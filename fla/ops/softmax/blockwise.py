@@ -76,9 +76,15 @@ class Block:
 
 
 def walk(
-    formula: Callable[..., Any], queries: Tensors, steps: Tensors, first: Tensor | None = None,
-    scale: float | None = None, window: int | None = None, causal: bool = True, size: int | None = None,
-) -> Any:  # fmt: skip
+    formula: Callable[..., Any],
+    queries: Tensors,
+    steps: Tensors,
+    first: Tensor | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    causal: bool = True,
+    size: int | None = None,
+) -> Any:
     """Joins `formula(block, *queries, *steps)` over the blocks. A first result of floats takes the queries' dtype."""
     q, total = queries[0], steps[0].shape[1]
     scale, window, past = resolved_scale(scale, q), window if causal else None, total - q.shape[1]

@@ -77,9 +77,12 @@ def _bounds(cu_seqlens: Any, x: Tensor) -> list[int]:
 
 
 def on_sequences(
-    function: RowFunction, queries: Tensors, steps: Tensors, bounds: list[int] | None = None,
+    function: RowFunction,
+    queries: Tensors,
+    steps: Tensors,
+    bounds: list[int] | None = None,
     step_bounds: list[int] | None = None,
-) -> Any:  # fmt: skip
+) -> Any:
     """Packed sequences of like length become rows, padded on the right, where causality hides the pads.
 
     A token outside every sequence, or in one without steps, gives 0.

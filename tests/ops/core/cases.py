@@ -26,8 +26,19 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 SUMMED = {"dg": 3, "dA_log": 4, "ddt_bias": 4}
 
 
-def make(device, length=130, *, dtype=torch.bfloat16, batch=1, heads=2, value_heads=None, keys=64, values=64,
-         offsets=None, state=True):  # fmt: skip
+def make(
+    device,
+    length=130,
+    *,
+    dtype=torch.bfloat16,
+    batch=1,
+    heads=2,
+    value_heads=None,
+    keys=64,
+    values=64,
+    offsets=None,
+    state=True,
+):
     """Unit keys, beta in (0, 1), and heads that range from slow to fast decay."""
     value_heads = value_heads or heads
     gates = (batch, length, value_heads)

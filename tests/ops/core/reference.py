@@ -7,11 +7,31 @@ import torch.nn.functional as F
 
 
 def token_loop(
-    q, k, v, g=None, beta=None, gk=None, gv=None, scale=None, initial_state=None, cu_seqlens=None,
-    use_qk_l2norm_in_kernel=False, use_gate_in_kernel=False, A_log=None, dt_bias=None, lower_bound=None,
-    use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, state_v_first=False, reverse=False,
-    output_final_state=True, erase=True, probe=None, direction=None, probe_first=False,
-):  # fmt: skip
+    q,
+    k,
+    v,
+    g=None,
+    beta=None,
+    gk=None,
+    gv=None,
+    scale=None,
+    initial_state=None,
+    cu_seqlens=None,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    A_log=None,
+    dt_bias=None,
+    lower_bound=None,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    reverse=False,
+    output_final_state=True,
+    erase=True,
+    probe=None,
+    direction=None,
+    probe_first=False,
+):
     batch, length, heads, value_size = v.shape
     key_size = q.shape[-1]
     if use_qk_l2norm_in_kernel:

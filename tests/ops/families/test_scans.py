@@ -180,9 +180,16 @@ def test_precond_defaults_and_transposed_state():
     scale = torch.tensor([-0.2], dtype=torch.float64)
     o, state = cases_scan.precond(sample.state, q, k, v, g, beta, 0 * g_atk, 0 * g_atk + 1, log_atk_scale=scale)
     actual = fla.ops.fused_recurrent_precond_gated_delta_rule(
-        q, k, v, g, beta=beta, initial_state=matrix.mT, initial_A_state=moments, output_final_state=True,
+        q,
+        k,
+        v,
+        g,
+        beta=beta,
+        initial_state=matrix.mT,
+        initial_A_state=moments,
+        output_final_state=True,
         transpose_state_layout=True,
-    )  # fmt: skip
+    )
     torch.testing.assert_close(actual, (o, state[0].mT, state[1]))
     assert fla.ops.chunk_precond_gated_delta_rule(**sample.tokens)[1:] == (None, None)
 

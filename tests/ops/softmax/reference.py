@@ -66,9 +66,18 @@ def in_blocks(chosen, q, size):
 
 
 def nsa(
-    q, k, v, g_cmp=None, g_slc=None, g_swa=None, block_indices=None, block_counts=16, block_size=64, window_size=0,
+    q,
+    k,
+    v,
+    g_cmp=None,
+    g_slc=None,
+    g_swa=None,
+    block_indices=None,
+    block_counts=16,
+    block_size=64,
+    window_size=0,
     scale=None,
-):  # fmt: skip
+):
     size, o, by_token = block_size, 0, isinstance(block_counts, torch.Tensor)
     if g_cmp is not None:
         complete = (torch.arange(len(q) // size) + 1) * size - 1 <= torch.arange(len(q))[:, None]
