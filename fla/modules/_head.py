@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core.custom_op import allocate_like
+from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
 from fla.utils.precision import product_dtype
 

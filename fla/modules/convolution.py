@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.types import Device
 
-from fla.ops.core.custom_op import KernelOp, allocate_like, needs_gradient
+from fla.ops.core.custom_op import KernelOp, needs_gradient
 from fla.ops.cp.comm import for_first_sequence, preceding
 from fla.ops.cp.context import FLACPContext, own_offsets
+from fla.utils.allocation import allocate_like
 from fla.utils.checks import MASKS, check_offsets, check_tensor, warn_unknown
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen

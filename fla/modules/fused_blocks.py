@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from fla.modules import convolution
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
-from fla.ops.core.custom_op import KernelOp, Op, allocate_like
+from fla.ops.core.custom_op import KernelOp, Op
 from fla.ops.nn import norm as _norm
+from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import product_dtype
 

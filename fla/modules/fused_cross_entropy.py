@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fla.modules._logits import SETTINGS_SCHEMA, Objective, Settings, checked_settings, reduce_rows, weigh_targets
-from fla.ops.core.custom_op import Op, allocate_like
+from fla.ops.core.custom_op import Op
+from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
 
 __all__ = ["FusedCrossEntropyLoss", "cross_entropy_loss"]

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.custom_op import KernelOp
 from fla.state.batch import token_positions
+from fla.utils.allocation import allocate_like
 from fla.utils.checks import INTEGERS, check_offsets, check_tensor
 from fla.utils.hardware import uses_kernels
 

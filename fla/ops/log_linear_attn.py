@@ -16,10 +16,11 @@ from fla.kernels.args import DECAY_FLOOR, Inputs
 from fla.kernels.families.support import has_own_kernels
 from fla.ops.core.arguments import Kind
 from fla.ops.core.composed_checks import checked, state_parts
-from fla.ops.core.custom_op import Op, allocate_like, is_traced
+from fla.ops.core.custom_op import Op, is_traced
 from fla.ops.core.dispatch import run
 from fla.ops.core.library import _allowing_vjp
 from fla.ops.core.recurrence import Recurrence
+from fla.utils.allocation import allocate_like
 from fla.utils.checks import INTEGERS, check_offset_values, check_tensor
 from fla.utils.precision import widen
 

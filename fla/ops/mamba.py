@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from fla.ops.core.composed_checks import check_optional
-from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.custom_op import KernelOp
 from fla.ops.core.linear_scan import allocate_state, locate, on_kernels, or_zeros, scan
 from fla.ops.core.recurrence import Recurrence
+from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_offsets, check_tensor
 from fla.utils.precision import widen
 

@@ -17,12 +17,13 @@ from fla.kernels.args import Inputs
 from fla.kernels.families.support import MAX_SIZE, has_own_kernels
 from fla.ops.core.arguments import Kind
 from fla.ops.core.composed_checks import check_optional, checked, state_parts
-from fla.ops.core.custom_op import KernelOp, Op, allocate_like, needs_gradient
+from fla.ops.core.custom_op import KernelOp, Op, needs_gradient
 from fla.ops.core.dispatch import run
 from fla.ops.core.linear_scan import allocate_state
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
 from fla.ops.nn.l2norm import unit
+from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_counts, check_tensor
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen

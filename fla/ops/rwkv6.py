@@ -12,10 +12,11 @@ from torch import Tensor
 
 from fla.ops.core.arguments import Kind, time_reversal, warn_others
 from fla.ops.core.composed_checks import allocate_tokens, checked, save_inputs
-from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.custom_op import KernelOp
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
+from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fla.ops.core.custom_op import allocate_like
+from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
 
 MAX_SIZE = 128  # of a head: a program holds whole rows

@@ -12,11 +12,6 @@ from torch import Tensor, nn
 _SHORTCUTS = torch.library.Library("fla", "IMPL")
 
 
-def allocate_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Kernels write dense outputs, whatever the strides of their inputs."""
-    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
-
-
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 

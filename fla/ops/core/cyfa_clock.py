@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from fla.ops.core.composed_checks import allocate_tokens, save_inputs
-from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.custom_op import KernelOp
 from fla.ops.core.linear_scan import locate
 from fla.utils import hardware
+from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
 
 _MOST_SLOTS = 128  # the kernels hold a head's reader in registers

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from fla.ops.core.arguments import Kind
 from fla.ops.core.composed_checks import check_optional, checked, state_parts
-from fla.ops.core.custom_op import KernelOp, allocate_like, needs_gradient
+from fla.ops.core.custom_op import KernelOp, needs_gradient
 from fla.ops.core.dispatch import run
 from fla.ops.core.linear_scan import allocate_state, locate, on_kernels, or_zeros, scan
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.comm import entering_elementwise
 from fla.ops.cp.context import own_offsets
 from fla.ops.nn.l2norm import unit
+from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_offsets, check_tensor
 from fla.utils.precision import widen
 

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fla.kernels.args import Inputs, Options
 from fla.ops.core import torch_backend
-from fla.ops.core.custom_op import Op, allocate_like
+from fla.ops.core.custom_op import Op
+from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
 
 MAX_KEY_SIZE = 256  # a wider state does not fit a program's registers

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import Inputs
-from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.custom_op import KernelOp
 from fla.ops.core.segments import Sequences
+from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen
 

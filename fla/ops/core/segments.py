@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.kernels.args import Inputs
-from fla.ops.core.custom_op import Op, allocate_like
+from fla.ops.core.custom_op import Op
+from fla.utils.allocation import allocate_like
 from fla.utils.precision import widen
 
 LOGIT_FLOOR = -1e30  # stands for -inf, which cannot be subtracted from itself

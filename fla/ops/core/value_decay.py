@@ -14,7 +14,8 @@ from torch import Tensor
 from fla.kernels.args import DECAY_FLOOR, Inputs, Options
 from fla.ops.core import library, torch_backend
 from fla.ops.core.composed_checks import save_inputs
-from fla.ops.core.custom_op import Op, allocate_like
+from fla.ops.core.custom_op import Op
+from fla.utils.allocation import allocate_like
 
 
 def _transposed(

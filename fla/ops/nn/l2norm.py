@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import NORM_EPS
-from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.custom_op import KernelOp
 from fla.ops.core.linear_scan import on_kernels
+from fla.utils.allocation import allocate_like
 from fla.utils.precision import widen
 
 MAX_WIDTH = 16384  # a row must fit a program's registers

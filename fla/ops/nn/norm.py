@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.core.custom_op import KernelOp, allocate_like
+from fla.ops.core.custom_op import KernelOp
+from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen
