@@ -9,11 +9,11 @@ from fla.models.base.decoder import Decoder
 from fla.models.delta_net import DeltaNetConfig
 from fla.modules.l2norm import l2norm
 from fla.ops.linear_attn import LINEAR_ATTN
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 
 class Additive(DeltaNet):
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         q, k = (l2norm(q), l2norm(k)) if self.qk_norm == "l2" else (q, k)
         v = v * self.b_proj(x).sigmoid()[..., None] if self.use_beta else v

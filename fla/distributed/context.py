@@ -17,7 +17,7 @@ from fla.ops.hgrn import HGRN
 from fla.ops.mamba import MAMBA
 from fla.ops.softmax.attention import attend_history, attend_packed
 from fla.state.batch import Batch
-from fla.state.eager import LayerState
+from fla.state.eager import EagerState
 from fla.utils.precision import widen
 
 # Mixers that look back only through convolutions, affine recurrences and plain softmax attention.
@@ -66,21 +66,18 @@ def _past_from_ranks(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
     if kwargs.get("cp_context") is None:
         return None
     kwargs = dict(kwargs)
-    return (*args[:2], _EarlierRanks(kwargs.pop("cp_context")), *args[3:]), kwargs
+    return (*args[:2], ContextParallelState(kwargs.pop("cp_context")), *args[3:]), kwargs
 
 
-class _EarlierRanks(LayerState):
-    """Both a block's cache and the state that it opens."""
+class ContextParallelState(EagerState):
+    """Both a block's `StateProvider` and the state that it opens. Nothing outlives the call."""
 
     def __init__(self, context: FLACPContext) -> None:
         super().__init__(Batch(1, context.length, context.cu_seqlens, documents=True))
         self.context = context
 
-    def _open(self, *_: Any) -> LayerState:
+    def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> "ContextParallelState":
         return self
-
-    def _close(self, _: LayerState) -> None:
-        """Nothing outlives the call."""
 
     def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
         return convolution(x, cp_context=self.context)[0]

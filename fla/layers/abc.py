@@ -8,7 +8,7 @@ from torch import Tensor
 from fla.layers.gsa import SlotMixer
 from fla.modules.rotary import RotaryEmbedding
 from fla.ops.abc import ABC
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["ABCAttention"]
 
@@ -47,7 +47,7 @@ class ABCAttention(SlotMixer):
         self.rotary = RotaryEmbedding(self.head_k_dim) if use_rope else None
         self.add_output("g_norm" if use_norm else None, self.linear(self.value_dim) if use_output_gate else None)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = (F.silu(y) if self.use_input_gate else y for y in self.project(x, state))
         if self.rotary is not None:
             q, k = self.rotary.rotate(q, k, state.positions(x))

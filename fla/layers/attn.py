@@ -9,7 +9,7 @@ from fla.layers.base.mixer import Mixer, whole_size
 from fla.modules.norm import GroupNorm, RMSNorm
 from fla.modules.rotary import RotaryEmbedding
 from fla.modules.scaled_rotary import ScaledRotaryEmbedding
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["Attention"]
 
@@ -77,7 +77,7 @@ class SoftmaxMixer(Mixer):
         x = x.unflatten(-1, (-1, self.head_dim))
         return x if norm is None else norm(x)
 
-    def project(self, x: Tensor, state: LayerState) -> tuple[Tensor, Tensor, Tensor]:
+    def project(self, x: Tensor, state: MixerState) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v in heads, normalised and rotated."""
         q, k = self.split_heads(self.q_proj(x), self.q_norm), self.split_heads(self.k_proj(x), self.k_norm)
         if self.rotary is not None:
@@ -125,6 +125,6 @@ class Attention(SoftmaxMixer):
             self.rotary = RotaryEmbedding(turned, rope_theta)
         self.g_proj = nn.Linear(hidden_size, self.o_proj.in_features, bias=False) if use_output_gate else None
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         o = state.attend(*self.project(x, state), self.window_size).flatten(-2)
         return self.o_proj(o if self.g_proj is None else o * self.g_proj(x).sigmoid())

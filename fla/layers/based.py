@@ -10,7 +10,7 @@ from fla.layers.base.mixer import whole_size
 from fla.modules.feature_map import TaylorFeatureMap
 from fla.ops.based import parallel_based
 from fla.ops.linear_attn import chunk_linear_attn
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["BasedLinearAttention"]
@@ -34,7 +34,7 @@ class PolynomialAttention(LinearMixer):
             raise ValueError(f"`past_key_values` must be None: {type(self).__name__} has no cache")
         return super().forward(hidden_states, **kwargs)[0]
 
-    def attend_both_ways(self, q: Tensor, k: Tensor, v: Tensor, state: LayerState, eps: float) -> Tensor:
+    def attend_both_ways(self, q: Tensor, k: Tensor, v: Tensor, state: MixerState, eps: float) -> Tensor:
         if state.batch.cu_seqlens is not None:
             raise ValueError("`causal=False` cannot be combined with padding or packed sequences")
         with torch.autocast(q.device.type, enabled=False):
@@ -61,7 +61,7 @@ class BasedLinearAttention(PolynomialAttention):
         self.check_choice("feature_name", ("taylor_exp",))
         self.feature_map = TaylorFeatureMap(self.feature_dim)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         if not self.causal:
             o = self.attend_both_ways(q, k, v, state, self.eps)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fla.layers.attn import SoftmaxMixer
 from fla.modules.fused_bitlinear import FusedBitLinear
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["BitAttention"]
 
@@ -28,5 +28,5 @@ class BitAttention(SoftmaxMixer):
         sizes = (hidden_size, num_heads, num_kv_heads, False, window_size)
         self.build_heads(*sizes, rope_theta=rope_theta, linear=FusedBitLinear)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         return self.o_proj(state.attend(*self.project(x, state), self.window_size).flatten(-2))

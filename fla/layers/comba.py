@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fla.layers.base.linear import RAW_INPUTS, LinearMixer
 from fla.ops.comba import COMBA
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["Comba"]
 
@@ -48,7 +48,7 @@ class Comba(LinearMixer):
         self.add_convolutions()
         self.add_delta_output(use_output_gate, "sigmoid")
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         p = k * self.decay.sigmoid().to(k.dtype)[:, None] if self.use_inner_decay else k
         if self.use_output_correction:

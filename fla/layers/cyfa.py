@@ -10,7 +10,7 @@ from fla.layers.base.mixer import whole_size
 from fla.modules import init
 from fla.modules.norm import RMSNorm
 from fla.ops.cyfa import CYFA
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["CyclicFlowAttention"]
@@ -48,7 +48,7 @@ class CyclicFlowAttention(LinearMixer):
         self.add_convolutions()
         self.add_low_rank_output()
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         g = log_decay(self.a_proj(x), self.A_log, self.dt_bias)
         delta, beta = widen(self.d_proj(x.detach())).sigmoid(), widen(self.b_proj(x)).sigmoid()
         o = state.recur(

@@ -8,7 +8,7 @@ from torch import Tensor
 from fla.layers.base.linear import LinearMixer
 from fla.modules.feature_map import named_feature_map
 from fla.ops.delta_rule import DELTA_RULE
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["DeltaNet"]
@@ -28,7 +28,7 @@ class DeltaMixer(LinearMixer):
         self.add_inputs("always", "v")
         self.feature_map = None if fused else named_feature_map(self.qk_activation, self.head_k_dim)
 
-    def project(self, x: Tensor, state: LayerState) -> list[Tensor]:
+    def project(self, x: Tensor, state: MixerState) -> list[Tensor]:
         """The norm "l2" is left to the op."""
         q, k, v = super().project(x, state)
         if self.feature_map is not None:
@@ -69,7 +69,7 @@ class DeltaNet(DeltaMixer):
         self.add_convolutions()
         self.add_delta_output(use_gate)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         beta = self.b_proj(x) if self.use_beta else v.new_full(v.shape[:3], 2 if self.allow_neg_eigval else 1)
         o = state.recur(

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from fla.layers.attn import SoftmaxMixer
 from fla.ops.deltaformer import corrected_values
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["DeltaFormerAttention"]
 
@@ -30,7 +30,7 @@ class DeltaFormerAttention(SoftmaxMixer):
         self.build_heads(*sizes, rope_theta=rope_theta, norm="head" if qk_norm else None)
         self.b_proj = nn.Linear(hidden_size, self.num_heads)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         v = v.repeat_interleave(self.num_heads // self.num_kv_heads, 2)
         u = state.attend_with(corrected_values, (q, self.b_proj(x)), (k, v), append=False)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fla.layers.attn import SoftmaxMixer
 from fla.ops.attn import gated_rows
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["ForgettingAttention"]
@@ -36,7 +36,7 @@ class ForgettingAttention(SoftmaxMixer):
         if use_output_gate:
             self.g_proj = nn.Linear(hidden_size, hidden_size, bias=False)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         steps = (k, v, F.logsigmoid(widen(self.f_proj(x))))
         o = state.attend_with(partial(gated_rows, window=self.window_size), (q,), steps, self.window_size).flatten(-2)

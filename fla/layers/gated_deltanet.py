@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fla.layers.base.linear import RAW_INPUTS, LinearMixer
 from fla.ops.gated_delta_rule import GATED_DELTA_RULE
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["GatedDeltaNet"]
 
@@ -44,7 +44,7 @@ class GatedDeltaNet(LinearMixer):
         self.add_convolutions()
         self.add_delta_output(use_gate, output_gate_activation)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         others = [self.a_proj, self.b_proj, *([self.g_proj] if self.use_gate else [])]
         q, k, v, g, beta, *gate = self.project_with(x, state, *others)
         o = state.recur(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fla.layers.base.linear import LinearMixer, log_decay
 from fla.ops.gated_delta_product import GATED_DELTA_PRODUCT
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["GatedDeltaProduct"]
@@ -46,7 +46,7 @@ class GatedDeltaProduct(LinearMixer):
         self.add_convolutions()
         self.add_delta_output(use_output_gate)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         g = log_decay(self.a_proj(x), self.A_log, self.dt_bias) if self.use_forget_gate else None
         beta = widen(self.b_proj(x)).sigmoid().unflatten(-1, self.shapes["v"][:2])
         beta = 2 * beta if self.allow_neg_eigval else beta

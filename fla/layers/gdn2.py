@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fla.layers.base.linear import LinearMixer, repeat_heads
 from fla.ops.gdn2 import GDN2
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["GatedDeltaNet2"]
 
@@ -39,7 +39,7 @@ class GatedDeltaNet2(LinearMixer):
         self.add_decay(self.num_heads, self.head_k_dim, lowest_rate=1)
         self.add_low_rank_output()
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         erase = self.b_proj(x).sigmoid().view_as(k)
         erase = 2 * erase if self.allow_neg_eigval else erase

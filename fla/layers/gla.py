@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fla.layers.base.linear import LinearMixer, repeat_heads
 from fla.ops.gla import GLA
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["GatedLinearAttention"]
 
@@ -26,7 +26,7 @@ class DecayingAttention(LinearMixer):
         gate = self.linear(self.value_dim) if self.use_output_gate else None
         self.add_output("g_norm_swish_gate" if fuse else "g_norm", gate, self.gate_fn, fuse=fuse)
 
-    def project(self, x: Tensor, state: LayerState) -> list[Tensor]:
+    def project(self, x: Tensor, state: MixerState) -> list[Tensor]:
         q, k, v = super().project(x, state)
         if self.feature_map is not None:
             q, k = self.activations[self.feature_map](q), self.activations[self.feature_map](k)
@@ -61,7 +61,7 @@ class GatedLinearAttention(DecayingAttention):
         super().__init__(locals())
         self.gk_proj = self.low_rank(gate_low_rank_dim, self.num_kv_heads * self.head_k_dim, bias=True)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         g = F.logsigmoid(self.gk_proj(x)).unflatten(-1, self.shapes["k"]) / self.gate_logit_normalizer
         g = g if self.clamp_min is None else g.clamp_min(self.clamp_min)
         o = state.recur(GLA, *self.project(x, state), *repeat_heads(self.num_heads, g), state_v_first=True)

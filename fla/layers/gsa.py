@@ -8,7 +8,7 @@ from torch import Tensor
 from fla.layers.base.linear import LinearMixer, repeat_heads, warn_ignored
 from fla.modules.feature_map import named_feature_map
 from fla.ops.gsa import GSA
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["GatedSlotAttention"]
 
@@ -30,7 +30,7 @@ class SlotMixer(LinearMixer):
     def by_slot(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.num_kv_heads, self.num_slots))
 
-    def attend(self, state: LayerState, q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    def attend(self, state: MixerState, q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tensor:
         """Each slot replaces by the new key and value what the log decay `g` makes it forget."""
         return state.recur(GSA, q, *repeat_heads(self.num_heads, k, v, -g.expm1(), g), scale=self.scale)
 
@@ -65,7 +65,7 @@ class GatedSlotAttention(SlotMixer):
         self.f_proj = self.linear(self.num_kv_heads * self.num_slots)
         self.add_output("g_norm", wide=True, eps=1e-5)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         g = F.logsigmoid(self.by_slot(self.f_proj(x))) / self.gate_logit_normalizer
         return self.output(F.silu(self.attend(state, self.feature_map(q), self.feature_map(k), F.silu(v), g)), x)

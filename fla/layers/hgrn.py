@@ -7,7 +7,7 @@ from torch import Tensor
 from fla.layers.base.linear import LinearMixer
 from fla.layers.base.mixer import whole_size
 from fla.ops.hgrn import HGRN
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.checks import check_tensor
 from fla.utils.precision import widen
 
@@ -52,7 +52,7 @@ class HGRNAttention(FlooredMixer):
         self.add_convolutions()
         self.add_output("g_norm", self.linear(self.input_dim), wide=True)
 
-    def mix(self, x: Tensor, state: LayerState, lower_bound: Tensor | None = None) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState, lower_bound: Tensor | None = None) -> Tensor:
         i, f = self.project(x, state)
         g, replaced = self.forget(f, lower_bound)
         return self.output(state.recur(HGRN, i * replaced, g), x)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fla.layers.hgrn import FlooredMixer
 from fla.ops.gla import GLA
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["HGRN2Attention"]
 
@@ -36,7 +36,7 @@ class HGRN2Attention(FlooredMixer):
         self.add_convolutions()
         self.add_output("g_norm", wide=True, eps=1e-5)
 
-    def mix(self, x: Tensor, state: LayerState, lower_bound: Tensor | None = None) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState, lower_bound: Tensor | None = None) -> Tensor:
         q, f, i = self.project(x, state)
         g, k = self.forget(f, lower_bound)
         return self.output(state.recur(GLA, q, k, i, g, state_v_first=True), x)

@@ -7,7 +7,7 @@ from torch import Tensor
 from fla.layers.base.linear import RAW_INPUTS, LinearMixer
 from fla.modules import init
 from fla.ops.kda import KDA
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["KimiDeltaAttention"]
 
@@ -58,7 +58,7 @@ class KimiDeltaAttention(ChannelDecayMixer):
         self.b_proj = self.linear(self.num_v_heads)
         self.add_low_rank_output()
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         o = state.recur(
             KDA,
             *self.project(x, state),

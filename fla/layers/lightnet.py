@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fla.layers.base.linear import LinearMixer
 from fla.ops.lightnet import LIGHTNET
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["LightNetAttention"]
 
@@ -36,5 +36,5 @@ class LightNetAttention(LinearMixer):
         self.add_convolutions()
         self.add_output("g_norm", self.low_rank(gate_low_rank_dim, self.value_dim), wide=True, eps=1e-6)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         return self.output(state.recur(LIGHTNET, *self.project(x, state), state_v_first=True), x)

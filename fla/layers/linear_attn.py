@@ -7,7 +7,7 @@ from torch import Tensor
 from fla.layers.base.linear import LinearMixer, repeat_heads
 from fla.modules.feature_map import named_feature_map
 from fla.ops.linear_attn import LINEAR_ATTN
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["LinearAttention"]
@@ -45,7 +45,7 @@ class LinearAttention(LinearMixer):
         self.add_inputs("never")
         self.add_output("norm" if output_norm == "rmsnorm" else None)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         q, k = self.feature_map_q(q), (self.feature_map_q if self.tie_feature_map_qk else self.feature_map_k)(k)
         q, k = _over_sum(q) if self.norm_q else q, _over_sum(k) if self.norm_k else k

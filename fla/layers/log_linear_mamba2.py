@@ -10,7 +10,7 @@ from fla.layers.mamba import count_decays
 from fla.layers.mamba2 import Mamba2
 from fla.modules import init
 from fla.ops.log_linear_attn import LOG_LINEAR_ATTN
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["LogLinearMamba2"]
@@ -78,6 +78,6 @@ class LogLinearMamba2(Mamba2):
         count_decays(self.A_log)
         init.fill(self.L, 1)
 
-    def scan(self, state: LayerState, q: Tensor, k: Tensor, v: Tensor, g: Tensor, levels: Tensor) -> Tensor:
+    def scan(self, state: MixerState, q: Tensor, k: Tensor, v: Tensor, g: Tensor, levels: Tensor) -> Tensor:
         level_scales = F.softplus(self.L * widen(levels).unflatten(-1, (self.num_heads, self.levels)))
         return state.recur(LOG_LINEAR_ATTN, q, k, v, g, level_scales)

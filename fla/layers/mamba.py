@@ -13,7 +13,7 @@ from fla.modules import init
 from fla.modules.activations import swiglu
 from fla.modules.convolution import ShortConvolution
 from fla.ops.mamba import MAMBA
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["Mamba"]
@@ -31,7 +31,7 @@ class ConvolvingMixer(LinearMixer):
         fused = "silu" if self.hidden_act in ("silu", "swish") else None
         self.conv1d = ShortConvolution(width, self.conv_kernel, self.use_conv_bias, fused)
 
-    def convolve(self, x: Tensor, state: LayerState) -> Tensor:
+    def convolve(self, x: Tensor, state: MixerState) -> Tensor:
         x = state.conv(self.conv1d, x, alone=True)
         return x if self.hidden_act in ("silu", "swish") else self.activations[self.hidden_act](x)
 
@@ -82,7 +82,7 @@ class Mamba(ConvolvingMixer):
         count_decays(self.A_log)
         init.fill(self.D, 1)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         u, z = self.in_proj(x).chunk(2, -1)
         u = self.convolve(u, state)
         delta, B, C = self.x_proj(u).split([self.dt_rank, self.state_size, self.state_size], -1)

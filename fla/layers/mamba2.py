@@ -15,7 +15,7 @@ from fla.modules import init
 from fla.modules.activations import swiglu
 from fla.modules.layernorm_gated import RMSNormGated
 from fla.ops.simple_gla import SIMPLE_GLA
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["Mamba2"]
@@ -85,7 +85,7 @@ class Mamba2(ConvolvingMixer):
         init.step_bias(self.dt_bias, self.dt_min, self.dt_max, self.dt_init_floor)
         init.fill(self.D, 1)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         z, w, delta, levels = self.in_proj(x).split(self.widths, -1)
         u, k, q = self.convolve(w, state).split([self.intermediate_size, *[self.n_groups * self.state_size] * 2], -1)
         u = u.unflatten(-1, (self.num_heads, self.head_dim))
@@ -97,7 +97,7 @@ class Mamba2(ConvolvingMixer):
         y = y.addcmul(self.D.view(self.num_heads, -1).to(u.dtype), u).flatten(-2)
         return self.out_proj(self.norm(y, z) if self.rmsnorm else swiglu(z, y))
 
-    def scan(self, state: LayerState, q: Tensor, k: Tensor, v: Tensor, g: Tensor, levels: Tensor) -> Tensor:
+    def scan(self, state: MixerState, q: Tensor, k: Tensor, v: Tensor, g: Tensor, levels: Tensor) -> Tensor:
         return state.recur(SIMPLE_GLA, q, k, v, g=g, scale=1.0, state_v_first=True)
 
 

@@ -15,7 +15,7 @@ from fla.modules.activations import swiglu
 from fla.modules.layernorm_gated import RMSNormGated
 from fla.modules.norm import RMSNorm
 from fla.ops.mamba3 import MAMBA3
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["Mamba3"]
@@ -92,7 +92,7 @@ class Mamba3(Mixer):
             like.new_zeros(*rows, self.head_dim),
         )
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         z, u, k, q, delta, rate, share, turn = self.in_proj(x).split(self.widths, -1)
         z, u = (t.unflatten(-1, (self.num_heads, self.head_dim)) for t in (z, u))
         q, k = self._heads(q, self.C_norm, self.C_bias), self._heads(k, self.B_norm, self.B_bias)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fla.layers.base.linear import LinearMixer, warn_ignored
 from fla.ops.mesa_net import MESA_NET
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["MesaNet"]
@@ -52,7 +52,7 @@ class MesaNet(LinearMixer):
         self.add_convolutions()
         self.add_delta_output(use_output_gate)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         g, beta = F.logsigmoid(widen(self.a_proj(x))), widen(self.b_proj(x)).sigmoid()
         ridge = F.softplus(widen(self.lambda_params)).view(self.shapes["k"]) + self.lambda_lower_bound
         o = state.recur(

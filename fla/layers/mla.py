@@ -10,7 +10,7 @@ from fla.layers.attn import SoftmaxMixer
 from fla.layers.base.mixer import whole_size
 from fla.modules.norm import RMSNorm
 from fla.modules.rotary import RotaryEmbedding
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["MultiheadLatentAttention"]
 
@@ -54,7 +54,7 @@ class MultiheadLatentAttention(SoftmaxMixer):
         self.o_proj = nn.Linear(num_heads * v_head_dim, hidden_size, bias=False)
         self.rotary: RotaryEmbedding = RotaryEmbedding(qk_rope_head_dim, rope_theta)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         plain = [self.qk_nope_head_dim]
         q, q_turned = self.q_proj(x).unflatten(-1, (-1, self.qk_head_dim)).tensor_split(plain, -1)
         k, v = self.kv_proj(x).unflatten(-1, (q.shape[2], -1)).tensor_split(plain, -1)

@@ -8,7 +8,7 @@ from fla.layers.attn import SoftmaxMixer
 from fla.layers.base.mixer import whole_size
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.ops.moba import moba_rows
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["MoBA"]
 
@@ -47,7 +47,7 @@ class MoBA(SoftmaxMixer):
             self.g_proj = nn.Sequential(down, up)
             self.o_norm = FusedRMSNormGated(self.head_dim, eps=1e-6, activation="sigmoid")
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         o = state.attend_with(partial(moba_rows, size=self.moba_chunk_size, topk=self.moba_topk), (q,), (k, v))
         o = self.o_norm(o, self.split_heads(self.g_proj(x))) if self.use_output_gate else self.o_norm(o)

@@ -11,7 +11,7 @@ from fla.layers.base.linear import RAW_INPUTS, LinearMixer
 from fla.modules import init
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["MomAttention"]
@@ -81,7 +81,7 @@ class MomAttention(LinearMixer):
         *usual, logits = super().forward(hidden_states, attention_mask, past_key_values, use_cache, False, **kwargs)
         return *usual, logits if "state" in kwargs else logits.flatten(0, 1)  # a decoder unpacks them first
 
-    def mix(self, x: Tensor, state: LayerState) -> tuple[Tensor, Tensor]:
+    def mix(self, x: Tensor, state: MixerState) -> tuple[Tensor, Tensor]:
         logits, q = self.gate(x), self.q_proj(x)
         best, chosen = widen(logits).topk(self.topk)
         shared = [getattr(self, f"shared_{name}")(x) for name in "kvab" if self.shared_mem or self.single_kv_proj]

@@ -10,7 +10,7 @@ from fla.layers.base.linear import log_decay, repeat_heads
 from fla.layers.delta_net import DeltaMixer
 from fla.modules import init
 from fla.ops.momentum_delta_rule import MOMENTUM_DELTA_RULE
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["MomentumDeltaNet"]
@@ -68,7 +68,7 @@ class MomentumDeltaNet(DeltaMixer):
         super().reset_parameters()
         self.mu_bias.copy_(self.dt_bias)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         if self.use_output_correction:
             q = (q - widen(self.D_log).exp()[:, None] * k).to(k.dtype)

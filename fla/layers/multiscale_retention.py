@@ -10,7 +10,7 @@ from torch import Tensor
 from fla.layers.gla import DecayingAttention
 from fla.modules.rotary import RotaryEmbedding
 from fla.ops.retention import RETENTION
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["MultiScaleRetention"]
 
@@ -53,6 +53,6 @@ class MultiScaleRetention(DecayingAttention):
         super().__init__(locals())
         self.rotary = RotaryEmbedding(self.head_k_dim)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         return self.output(state.recur(RETENTION, *self.rotary.rotate(q, k, state.positions(x)), v), x)

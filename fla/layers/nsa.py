@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fla.layers.attn import SoftmaxMixer
 from fla.layers.base.mixer import whole_size
 from fla.ops.nsa import nsa_rows
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["NativeSparseAttention"]
 
@@ -38,7 +38,7 @@ class NativeSparseAttention(SoftmaxMixer):
         self.block_counts = whole_size("`block_counts`", block_counts)
         self.g_proj = nn.Linear(hidden_size, 3 * self.num_heads, bias=False)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         gates = self.g_proj(x).sigmoid().unflatten(-1, (-1, 3)).unbind(-1)
         rows = partial(nsa_rows, count=self.block_counts, size=self.block_size, window=self.window_size)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from fla.layers.attn import SoftmaxMixer
 from fla.modules.norm import RMSNorm
 from fla.ops.parallax import parallax_rows
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["Parallax"]
 
@@ -33,7 +33,7 @@ class Parallax(SoftmaxMixer):
         self.r_proj = nn.Linear(hidden_size, hidden_size, bias=qkv_bias)
         self.r_norm = RMSNorm(self.head_dim) if qk_norm else None
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         r = self.split_heads(self.r_proj(x), self.r_norm)
         if self.rotary is not None:

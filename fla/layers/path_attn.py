@@ -8,7 +8,7 @@ from fla.modules.convolution import ShortConvolution
 from fla.modules.l2norm import l2norm
 from fla.modules.norm import RMSNorm
 from fla.ops.path_attn import path_rows
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["PaTHAttention"]
@@ -47,7 +47,7 @@ class PaTHAttention(SoftmaxMixer):
         if use_forget_gate:
             self.g_proj = nn.Linear(hidden_size, self.num_heads)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         w = state.conv(self.w_conv1d, self.w_proj(x), alone=True) if self.use_w_shortconv else self.w_proj(x)
         w, beta = l2norm(widen(self.split_heads(w))), 2 * widen(self.bt_proj(x)).sigmoid()

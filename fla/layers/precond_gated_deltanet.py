@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fla.layers.base.linear import RAW_INPUTS, LinearMixer, log_decay
 from fla.ops.precond_gated_delta_rule import PRECOND_GATED_DELTA_RULE
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["PrecondGatedDeltaNet"]
@@ -68,7 +68,7 @@ class PrecondGatedDeltaNet(Preconditioned):
         self.add_convolutions()
         self.add_delta_output(use_gate)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         o = state.recur(
             PRECOND_GATED_DELTA_RULE,
             *self.project(x, state),

@@ -9,7 +9,7 @@ from fla.layers.kda import ChannelDecayMixer
 from fla.layers.precond_gated_deltanet import Preconditioned
 from fla.modules import init
 from fla.ops.precond_kda import PRECOND_KDA
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["PrecondKDA"]
 
@@ -44,7 +44,7 @@ class PrecondKDA(Preconditioned, ChannelDecayMixer):
         self.add_preconditioner(self.num_v_heads, lowest_rate=1)
         self.add_low_rank_output()
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         (beta,) = repeat_heads(self.num_v_heads, self.b_proj(x))
         gates = self.raw_decay(x) | self.preconditioner(x, self.a_proj)
         return self.output(state.recur(PRECOND_KDA, *self.project(x, state), beta=beta, **gates), x)

@@ -11,7 +11,7 @@ from fla.layers.base.mixer import whole_size
 from fla.layers.gsa import SlotMixer
 from fla.modules.norm import RMSNorm
 from fla.modules.rotary import RotaryEmbedding
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["Raven"]
@@ -88,7 +88,7 @@ class Raven(SlotMixer):
         weights = scores * torch.zeros_like(scores, dtype=torch.bool).scatter(-1, chosen, True)
         return weights / (weights.sum(-1, keepdim=True) + 1e-9) if self.router_score == "sigmoid" else weights
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         (q, k, v), activation = self.project(x, state), self.activations[self.gate_fn]
         q, k = self.q_norm(self.feature_map(q)), self.k_norm(self.feature_map(k))
         if self.rotary is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from fla.layers.based import PolynomialAttention
 from fla.modules.feature_map import RebasedFeatureMap
 from fla.ops.rebased import parallel_rebased
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["ReBasedLinearAttention"]
 
@@ -34,7 +34,7 @@ class ReBasedLinearAttention(PolynomialAttention):
         super().__init__(locals())
         self.feature_map = RebasedFeatureMap(self.feature_dim, use_gamma, use_beta, normalize)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         (q, k, v), eps = self.project(x, state), self.eps if self.mode == "parallel" else 1e-10
         if not self.causal:
             return self.output(self.attend_both_ways(q, k, v, state, eps), x)

@@ -16,7 +16,8 @@ from fla.modules.activations import swiglu
 from fla.modules.convolution import ShortConvolution
 from fla.modules.norm import RMSNorm
 from fla.ops.gla import GLA
-from fla.state.eager import LayerState
+from fla.state.eager import EagerState
+from fla.state.protocol import MixerState
 from fla.state.store import StateStore
 from fla.utils.precision import widen
 
@@ -67,7 +68,7 @@ class RodimusAttention(LinearMixer):
     def reset_parameters(self) -> None:
         init.fill(self.residual_weight, 1)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         u = self.up_proj(x)
         c = state.conv(self.short_conv, u, alone=True) if self.use_short_conv else u
         rate, temperature = F.softplus(widen(self.g_gate_proj(c))), widen(self.tau_gate_proj(c)).sigmoid()
@@ -118,10 +119,11 @@ class SlidingWindowSharedKeyAttention(Attention):
         )
         self.k_proj = nn.Linear(hidden_size, self.head_dim, bias=qkv_bias)
 
-    def mix(self, x: Tensor, state: LayerState, rodimus_caches: tuple[Any, Any] | None = None) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState, rodimus_caches: tuple[Any, Any] | None = None) -> Tensor:
         if rodimus_caches is not None:
-            state.next.state.update(zip(("recurrent_state", "conv_state"), rodimus_caches, strict=True))
-            state.moves = None  # the inputs behind those states are unknown, so this call cannot be undone
+            assert isinstance(state, EagerState)  # the keyword comes only through `forward`
+            recurrent_state, conv_state = rodimus_caches
+            state.overwrite(recurrent_state=recurrent_state, conv_state=conv_state)
         return super().mix(x, state)
 
 

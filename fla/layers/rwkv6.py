@@ -12,7 +12,7 @@ from fla.layers.base.rwkv import SHIFT, FeedForward, LoRA
 from fla.modules import init
 from fla.modules.norm import GroupNorm
 from fla.ops.rwkv6 import RWKV6
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["LoRA", "RWKV6Attention", "RWKV6FeedForward"]
@@ -82,7 +82,7 @@ class RWKV6Attention(LinearMixer):
         init.fill(self.x_bias, 0)
         init.fill(self.bonus, 0)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         shift, (down, tanh, up) = state.recur(SHIFT, x), self.x_proj
         codes = tanh(down(x, shift)).unflatten(-1, (5, -1))
         # Each fifth of `up` serves one projection, so it is called with the other four fifths of its input zeroed.
@@ -108,6 +108,6 @@ class RWKV6FeedForward(FeedForward):
         self.key = Lerp(linear(self.intermediate_size), hidden_size)
         self.receptance = Lerp(linear(hidden_size), hidden_size)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         shift = self.shift(x, state)
         return self.receptance(x, shift).sigmoid() * self.value(self.act_fn(self.key(x, shift)))

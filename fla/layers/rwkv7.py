@@ -15,7 +15,7 @@ from fla.modules import init
 from fla.modules.l2norm import l2norm
 from fla.modules.norm import GroupNorm
 from fla.ops.rwkv7 import RWKV7
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.checks import check_tensor
 from fla.utils.precision import widen
 
@@ -91,7 +91,7 @@ class RWKV7Attention(LinearMixer):
         init.fill(self.k_a, 1.02)
         init.fill(self.r_k, -0.04)
 
-    def mix(self, x: Tensor, state: LayerState, v_first: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def mix(self, x: Tensor, state: MixerState, v_first: Tensor | None = None) -> tuple[Tensor, Tensor]:
         shift = state.recur(SHIFT, x)
         x_r, x_w, x_k, x_v, x_a, x_g = (x.addcmul(shift, getattr(self, name)) for name in _MIX_POWERS)
         r, k, v, rate = self.r_proj(x_r), self.k_proj(x_k), self.v_proj(x_v), self.a_lora(x_a).sigmoid()
@@ -130,7 +130,7 @@ class RWKV7FeedForward(FeedForward):
     def reset_parameters(self) -> None:
         _start_mix(self.x_k, self.power)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         return self.value(self.act_fn(self.key(x.addcmul(self.shift(x, state), self.x_k))))
 
 

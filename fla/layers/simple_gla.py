@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fla.layers.gla import DecayingAttention
 from fla.ops.simple_gla import SIMPLE_GLA
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["SimpleGatedLinearAttention"]
@@ -36,6 +36,6 @@ class SimpleGatedLinearAttention(DecayingAttention):
         super().__init__(locals())
         self.gk_proj = self.linear(self.num_heads, bias=True)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         g = F.logsigmoid(widen(self.gk_proj(x))) / self.gate_logit_normalizer
         return self.output(state.recur(SIMPLE_GLA, *self.project(x, state), g, state_v_first=True), x)

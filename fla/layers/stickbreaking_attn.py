@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fla.layers.attn import SoftmaxMixer
 from fla.ops.stickbreaking_attn import stick_rows
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 __all__ = ["StickBreakingAttention"]
 
@@ -30,7 +30,7 @@ class StickBreakingAttention(SoftmaxMixer):
         self.build_heads(*sizes, norm="head" if qk_norm else None, norm_eps=norm_eps)
         self.attend_current = attend_current
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         rows = stick_rows(self.attend_current)
         o = state.attend_with(lambda *tensors, first: rows(*tensors, first=first)[0], (q,), (k, v))

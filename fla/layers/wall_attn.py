@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fla.layers.attn import SoftmaxMixer
 from fla.modules import init
 from fla.ops.wall_attn import wall_rows
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["WallAttention"]
@@ -42,7 +42,7 @@ class WallAttention(SoftmaxMixer):
         if use_output_gate:
             self.o_gate_proj = nn.Linear(hidden_size, hidden_size, bias=False)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         g = F.logsigmoid(widen(self.split_heads(self.g_proj(x))))
         g_scalar = F.logsigmoid(widen(self.gs_proj(x))) if self.use_scalar_gate else None

@@ -14,8 +14,9 @@ from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.modules.rotary import RotaryEmbedding, rotate_pairs
 from fla.ops.simple_gla import SIMPLE_GLA
 from fla.state.batch import Batch, check_mask
-from fla.state.eager import LayerState
+from fla.state.eager import EagerState
 from fla.state.layer_cache import FLALayer
+from fla.state.protocol import MixerState
 from fla.utils.checks import check_tensor
 from fla.utils.precision import widen
 
@@ -64,7 +65,7 @@ class YOCOGatedRetention(Mixer):
         self.o_proj = starts_as(nn.Linear(hidden_size, hidden_size, bias=False), weight=partial(xavier, gain=0.5))
         self.rotary = YOCORotaryEmbedding(self.head_dim, rope_theta, rope_inv_freq)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         projections = (self.q_proj, self.k_proj, self.v_proj, self.g_proj)
         q, k, v, gate = (projection(x).unflatten(-1, (-1, self.head_dim)) for projection in projections)
         q, k = self.rotary.rotate(q, k, state.positions(x))
@@ -100,7 +101,7 @@ class YOCOSharedKVBuilder(SoftmaxMixer):
         x = self.kv_norm(x)
         return self.rotary.rotate_one(self.split_heads(self.k_proj(x)), positions), self.split_heads(self.v_proj(x))
 
-    def mix(self, x: Tensor, state: LayerState) -> tuple[Tensor, Tensor]:
+    def mix(self, x: Tensor, state: MixerState) -> tuple[Tensor, Tensor]:
         state.keys(*(pair := self.keys_and_values(x, state.positions(x))))
         return pair
 
@@ -148,7 +149,7 @@ class YOCOCrossAttention(SoftmaxMixer):
     def mix(  # type: ignore[override]
         self,
         x: Tensor,
-        state: LayerState,
+        state: MixerState,
         shared_k: Tensor,
         shared_v: Tensor,
         positions: Tensor,
@@ -182,10 +183,10 @@ class YOCOCrossAttention(SoftmaxMixer):
             old = Batch.from_call(
                 shared_k[:, :seen], None if attention_mask is None else attention_mask[:, :seen], 0, {}
             )
-            state = LayerState(old, history, keep=True)
+            state = EagerState(old, history, keep=True)
             state.keys(old.pack(shared_k[:, :seen]), old.pack(shared_v[:, :seen]), self.window_size)
             state.commit()
         batch = Batch.from_call(hidden_states, attention_mask, seen, kwargs)
-        state, x = LayerState(batch, history), batch.pack(hidden_states)
+        state, x = EagerState(batch, history), batch.pack(hidden_states)
         kwargs |= {"shared_k": batch.pack(shared_k[:, seen:]), "shared_v": batch.pack(shared_v[:, seen:])}
         return batch.unpack(self._run(x, state, kwargs | {"positions": state.positions(x)})[0]), None

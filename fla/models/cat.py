@@ -103,12 +103,12 @@ class CATModel(Decoder):
         if flow.x.ndim != 2:
             raise NotImplementedError("`inputs_embeds` cannot be used: CAT's compressor needs `input_ids`")
         ids, batch, cache, given = flow.x, flow.batch, flow.cache, flow.keywords.pop("chunk_size", None)
-        size, bounds = self._chunk_size(given), batch._row_bounds(ids.device).long()
+        size, bounds = self._chunk_size(given), batch.row_bounds(ids.device).long()
         state = open_state(cache, 0, batch, flow.use_cache)
         tokens, starts, lengths = ids, bounds[:-1], bounds.diff()
-        if (history := state._history((ids[:, :, None],), None)) is not None:
-            tokens, steps = history[0], history[0].shape[1]
-            lengths = torch.full_like(lengths, steps) if state.next.lengths is None else state.next.lengths
+        if (history := state.history((ids[:, :, None],))) is not None:
+            tokens, steps = history.tensors[0], history.tensors[0].shape[1]
+            lengths = torch.full_like(lengths, steps) if history.lengths is None else history.lengths
             starts = steps * torch.arange(1, len(lengths) + 1, device=ids.device) - lengths
         if (longest := -(-int(lengths.max()) // size) * size) > (limit := self.config.max_position_embeddings):
             raise ValueError(
@@ -131,8 +131,7 @@ class CATModel(Decoder):
         count = (index + 1 + (lengths - bounds.diff())[sequence]).minimum(lengths[sequence]).view_as(ids)
         group, flow.carried = firsts[sequence].view_as(ids) + count // size, {}
         flow.rearrange(lambda x: x[group, count % size + 1], batch)
-        if cache is not None:
-            cache._close(state)
+        state.commit()
         if given is None and self._follows_schedule():
             self._train_chunk_size_step += 1
 

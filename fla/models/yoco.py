@@ -1,7 +1,6 @@
 """YOCO (Sun et al., 2024): layers with a small state, then layers that all attend to one set of keys and values."""
 
 import inspect
-from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
@@ -17,9 +16,8 @@ from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
 from fla.models.base.decoder import Decoder, Flow
 from fla.modules.init import fan_in, starts_as
-from fla.ops.softmax.attention import attend_history
 from fla.state.batch import Batch
-from fla.state.eager import LayerState
+from fla.state.eager import EagerState
 
 __all__ = ["YOCOBlock", "YOCOConfig", "YOCOForCausalLM", "YOCOModel"]
 
@@ -148,22 +146,16 @@ class YOCOModel(Decoder):
         if cache is not None:  # without one the layers read the carried tensors, which checkpointing can track
             flow.cache, flow.keywords["read"] = None, state.keys(k, v)
         if skips:
-            flow.keywords["read"] = _reader_for_last_tokens(state, k, v)
+            assert isinstance(state, EagerState)  # the keyword comes only through `forward`
+            flow.keywords["read"] = state.keys_for_last_tokens(k, v)
             _keep_last_tokens(flow)
         for block in self.cross_layers:
             flow.through(block)
-        if cache is not None:
-            cache._close(state)
-
-
-def _reader_for_last_tokens(state: LayerState, k: Tensor, v: Tensor) -> Callable[[Tensor], Tensor]:
-    stored = state.next.state["attn_state"]
-    k, v = [x.unflatten(2, k.shape[2:]) for x in stored] if stored else [state._to_rows(x) for x in (k, v)]
-    return lambda q: attend_history(q, k, v, state.next.lengths, None)
+        state.commit()
 
 
 def _keep_last_tokens(flow: Flow) -> None:
-    last = (flow.batch._row_bounds(flow.x.device)[1:] - 1).clamp_min(0)
+    last = (flow.batch.row_bounds(flow.x.device)[1:] - 1).clamp_min(0)
     flow.rearrange(lambda x: x.flatten(0, 1)[last, None], Batch(flow.batch.rows, 1))
 
 
@@ -200,7 +192,7 @@ class YOCOForCausalLM(CausalLM):
         inputs = super().prepare_inputs_for_generation(*given, *args, **kwargs)
         tokens, keep = inputs.get("inputs_embeds", inputs["input_ids"]), inputs.get("logits_to_keep")
         wants_states = inputs.get("output_hidden_states") or self.config.output_hidden_states
-        speculates = getattr(inputs["past_key_values"], "_recording", False)  # that loop asks for more logits later
+        speculates = getattr(inputs["past_key_values"], "is_recording", False)  # that loop asks for more logits later
         if tokens.shape[1] > 1 and isinstance(keep, int) and keep == 1 and not (wants_states or speculates):
             inputs.setdefault("skip_cross_decoder", True)
         return inputs

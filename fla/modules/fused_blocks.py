@@ -19,7 +19,7 @@ from fla.utils.hardware import uses_kernels
 from fla.utils.precision import product_dtype
 
 if TYPE_CHECKING:
-    from fla.state.eager import LayerState
+    from fla.state.protocol import MixerState
 
 
 def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
@@ -87,7 +87,7 @@ def _allocate_joined(
 _JOIN = KernelOp("convolution_join_gradients", "nn.convolution:join_gradients", _allocate_joined)
 
 
-def linears(x: Tensor, layers: Sequence[Any], convolutions: Sequence[Any], state: "LayerState") -> Sequence[Tensor]:
+def linears(x: Tensor, layers: Sequence[Any], convolutions: Sequence[Any], state: "MixerState") -> Sequence[Tensor]:
     """Each layer applied to `x` [B, T, D], and the first of them followed by `convolutions`."""
     weights = _weights(x, layers) if len(layers) > 1 and x.numel() > 0 else None
     if weights is None:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from fla.models.base.causal_lm import CausalLM
-from fla.models.base.decoder import Flow
 from fla.models.base.fingerprint import fingerprint
 from fla.serving.graphs import Graphs, bucket, to_device
 from fla.serving.lora import Adapters
@@ -22,6 +21,7 @@ from fla.serving.sampler import log_probabilities, sample
 from fla.serving.scheduler import MOST_PROMPTS, Plan
 from fla.serving.states import PooledStates
 from fla.state.batch import Batch
+from fla.state.protocol import StateProvider
 from fla.state.store import StateStore
 from fla.utils.tree import map_tensors
 
@@ -175,9 +175,9 @@ class Runner:
             table[row * width : row * width + len(pages)] = array("q", pages)
         return table
 
-    def _forward(self, tokens: Tensor, batch: Batch, states: Any, adapters: Tensor | None) -> Tensor:
+    def _forward(self, tokens: Tensor, batch: Batch, states: StateProvider, adapters: Tensor | None) -> Tensor:
         with self.adapters.applied(adapters):
-            return self.decoder.run_blocks(Flow(self.decoder.embed(tokens), batch, states, True)).flatten(0, 1)
+            return self.decoder.run_tokens(tokens, batch, states).flatten(0, 1)
 
     def _head(self, hidden: Tensor, adapters: list[int]) -> Tensor:
         head = self.model.lm_head

@@ -1,4 +1,4 @@
-"""Stands in for the cache in the blocks, so that every layer works on the pools through `LayerState`."""
+"""Stands in for the cache in the blocks, so that every layer works on the pools through `EagerState`."""
 
 import copy
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from fla.ops.softmax.varlen import Tensors, each
 from fla.serving.pages import SPARE_PAGE
 from fla.serving.pools import RINGS, Pools
 from fla.state.batch import Batch
-from fla.state.eager import LayerState
+from fla.state.eager import EagerState
 from fla.state.layer_cache import FLALayer
 from fla.state.static import InPlaceState, lacks_kernel
 
@@ -74,14 +74,11 @@ class PooledStates:
         layers, self.layers = self.layers, []
         return any(layer.falls_back for layer in layers)
 
-    def _open(self, layer_idx: int, batch: Batch, keep: bool) -> LayerState:
+    def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> EagerState:
         return self.layers[layer_idx]
 
-    def _close(self, state: LayerState) -> None:
-        """The runner stores the states of all layers at once."""
 
-
-class PooledState(LayerState):
+class PooledState(EagerState):
     """Attention steps lie in pages, or in a ring if there is a window. A call sees them in order, as rows."""
 
     falls_back = False
@@ -93,10 +90,13 @@ class PooledState(LayerState):
         self.call, self.next.lengths = call, call.after
         self.stores = pages or tuple(ring.flatten(0, 1) for ring in state[RINGS] or ())
 
+    def commit(self) -> None:
+        """The runner stores the states of all layers at once."""
+
     def _count_tokens(self) -> Tensor:
         return self.call.before
 
-    def _read_only(self) -> LayerState:
+    def _read_only(self) -> EagerState:
         other = copy.copy(self)
         other.keep = False
         return other

@@ -82,12 +82,13 @@ class Batch:
         check_tensor(name, values, [self.rows, self.length], dtypes=INTEGERS)
         return self.pack(values.to(x.device)).flatten()
 
-    def _row_bounds(self, device: torch.device) -> Tensor:
+    def row_bounds(self, device: torch.device) -> Tensor:
+        """`cu_seqlens`, for a dense batch too."""
         return torch.arange(self.rows + 1, device=device) * self.length if self.cu_seqlens is None else self.cu_seqlens
 
     def _refuse_restart_on_cache(self, positions: Tensor, seen: int) -> None:
         if seen and positions.numel() and not shapes_are_fixed(positions):
-            bounds = self._row_bounds(positions.device)
+            bounds = self.row_bounds(positions.device)
             restarts = (F.pad(positions, (0, 1))[bounds[:-1]] == 0) & (bounds.diff() > 0)
             if (restarts if self.real_before is None else restarts & (self.real_before > 0)).any():
                 raise ValueError(f"`position_ids` restart at 0, but the cache holds {seen} earlier tokens")
@@ -96,7 +97,7 @@ class Batch:
         """Starts a new sequence after each packed token for which `restarts` is true."""
         if self.length <= 1:
             return self
-        bounds = self._row_bounds(restarts.device)
+        bounds = self.row_bounds(restarts.device)
         place = torch.arange(1, restarts.shape[0] + 1, device=restarts.device)
         at_row_start = bounds[torch.searchsorted(bounds, place).clamp_max(self.rows)] == place
         inner = place[restarts & ~at_row_start & (place < bounds[-1])]

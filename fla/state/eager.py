@@ -1,4 +1,4 @@
-"""A mixer's view of the past during one call."""
+"""The `MixerState` whose tensors are never overwritten, so that gradients, rollback and offloading work."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +13,7 @@ from fla.ops.softmax import attention
 from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences
 from fla.state.batch import Batch, locate_tokens, token_positions
 from fla.state.layer_cache import FLALayer
+from fla.state.protocol import History
 from fla.utils.precision import widen
 from fla.utils.tree import map_tensors
 
@@ -35,7 +36,7 @@ class Call(NamedTuple):
     moves: list[Move]
 
 
-class LayerState:
+class EagerState:
     """`conv`, `recur` and `attend` each read the old state, choose a kernel and note the new state.
 
     Tensors are in the layout of `batch`. Nothing reaches the cache before `commit`.
@@ -48,7 +49,9 @@ class LayerState:
         keep: bool = False,
         record: bool = False,
         in_place: bool = False,
+        after_commit: Callable[[FLALayer], None] | None = None,
     ) -> None:
+        self.after_commit = after_commit
         self.in_place = in_place  # nothing else needs the old recurrent state
         self.batch, self.layer, self.keep = batch, layer, keep and layer is not None
         self.past = FLALayer() if layer is None else layer
@@ -59,11 +62,11 @@ class LayerState:
     @property
     def is_blank(self) -> bool:
         """Whether `conv` has no past to read and none to keep. Subclasses have theirs elsewhere."""
-        return type(self) is LayerState and not self.keep and self._old("conv_state") is None
+        return type(self) is EagerState and not self.keep and self._old("conv_state") is None
 
     def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
         """Runs a `ShortConvolution`. The n-th call owns entry n of `conv_state`; one that is `alone`, all of it."""
-        self._record(LayerState.conv, (x,), {"alone": alone}, convolution)
+        self._record(EagerState.conv, (x,), {"alone": alone}, convolution)
         old, number = self._old("conv_state"), len(self.convolutions)
         if old is not None and not alone:
             if number >= len(old):
@@ -81,7 +84,7 @@ class LayerState:
 
         A parameter with that many axes must be bound into the recurrence's functions instead.
         """
-        self._record(LayerState.recur, inputs, options, recurrence)
+        self._record(EagerState.recur, inputs, options, recurrence)
         old, cu_seqlens = recurrence.read(self._old), self.batch.cu_seqlens
         short = old is not None and not torch.is_grad_enabled() and self.batch.length <= _STEPWISE_TOKENS
         if short and recurrence.step is not None:
@@ -96,7 +99,7 @@ class LayerState:
 
     def positions(self, x: Tensor) -> Tensor:
         """For each token of `x`, the real tokens before it in its sequence, cached ones included: [B or 1, T]."""
-        self._record(LayerState.positions, (x.flatten(2)[..., :1],), {})
+        self._record(EagerState.positions, (x.flatten(2)[..., :1],), {})
         return token_positions(x, self._count_tokens(), self.batch.cu_seqlens)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
@@ -138,20 +141,39 @@ class LayerState:
         first = None if state.next.lengths is None else (history[0].shape[1] - state.next.lengths).clamp_min(0)
         return self._from_rows(function(*each(self._to_rows, queries), *history, first=first), queries[0])
 
+    def history(self, steps: Tensors, window: int | None = None) -> History | None:
+        tensors = self._history(steps, window)
+        return None if tensors is None else History(tensors, self.next.lengths)
+
+    def keys_for_last_tokens(self, k: Tensor, v: Tensor) -> Callable[[Tensor], Tensor]:
+        """After `positions` and any `keys(k, v)`: attends with one query [N, 1, heads, width] for each sequence."""
+        stored = self.next.state["attn_state"]
+        k, v = [x.unflatten(2, k.shape[2:]) for x in stored] if stored else [self._to_rows(x) for x in (k, v)]
+        return lambda q: attention.attend_history(q, k, v, self.next.lengths, None)
+
+    def overwrite(self, **states: Any) -> None:
+        """Stores states that were computed elsewhere. Their inputs are unknown, so this call cannot be cropped."""
+        self.next.state.update(states)
+        self.moves = None
+
     def commit(self) -> None:
-        if self.layer is None or not self.keep:
-            return
+        if self.layer is not None and self.keep:
+            self._store(self.layer)
+        if self.after_commit is not None:
+            self.after_commit(self.past)
+
+    def _store(self, layer: FLALayer) -> None:
         self.next.seen += self.batch.length
         if self.moves is None:
             self.next.tape = ()
         else:
-            before = self.layer.fork()
+            before = layer.fork()
             before.tape = ()
             self.next.tape += (Call(before, self.batch.mask, self.moves),)
-        self.layer.restore(self.next)
+        layer.restore(self.next)
 
-    def _read_only(self) -> "LayerState":
-        return LayerState(self.batch, self.layer)
+    def _read_only(self) -> "EagerState":
+        return EagerState(self.batch, self.layer)
 
     def _old(self, key: str) -> Any:
         old = self.past.state[key]
@@ -188,7 +210,7 @@ class LayerState:
 
     def _extend(self, *new: Tensor, window: int | None) -> tuple[Tensor, ...]:
         """Appends attention steps, and returns the old and the new ones, each sequence at the end of its row."""
-        self._record(LayerState._extend, new, {"window": window})
+        self._record(EagerState._extend, new, {"window": window})
         self._count_tokens()
         new, cu_seqlens = tuple(self._to_rows(x) for x in new), self.batch.cu_seqlens
         if cu_seqlens is None or self.past.steps == 0:
@@ -228,5 +250,8 @@ class LayerState:
             self.moves.append(Move(partial(_repeat, method, fixed, settings), args, kwargs))
 
 
-def _repeat(method: Callable[..., Any], fixed: tuple, settings: dict, state: LayerState, /, *a: Any, **k: Any) -> None:
+LayerState = EagerState  # its earlier public name
+
+
+def _repeat(method: Callable[..., Any], fixed: tuple, settings: dict, state: EagerState, /, *a: Any, **k: Any) -> None:
     method(state, *fixed, *a, **settings, **k)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from fla.state.batch import Batch
-from fla.state.eager import LayerState
+from fla.state.eager import EagerState
 from fla.state.layer_cache import FLALayer
 from fla.utils.tree import map_tensors
 
@@ -30,7 +30,7 @@ def roll_back(layer: FLALayer, length: int) -> None:
     sample = call.moves[0].args[0][:, :accepted]
     batch = Batch(sample.shape[0], accepted) if call.mask is None else Batch.from_mask(sample, call.mask[:, :accepted])
     batch = replace(batch, real_before=None)  # this mask shows no history, and the layer knows its own
-    state = LayerState(batch, layer, keep=True)
+    state = EagerState(batch, layer, keep=True)
     with torch.no_grad():
         for move in call.moves:
             args, kwargs = map_tensors(lambda x: batch.pack(x[:, :accepted]), (move.args, move.kwargs))

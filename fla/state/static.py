@@ -10,7 +10,7 @@ from fla.ops.core.library import on_kernels
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.softmax.sdpa import attend_visible
 from fla.state.batch import Batch
-from fla.state.eager import LayerState
+from fla.state.eager import EagerState
 from fla.state.layer_cache import KEYS, FLALayer
 from fla.utils.tree import map_tensors, tensors_in
 
@@ -38,7 +38,7 @@ def lacks_kernel(q: Tensor) -> bool:
     return q.ndim == 4 and not on_kernels(q)
 
 
-class InPlaceState(LayerState):
+class InPlaceState(EagerState):
     """Takes one token of each row, and overwrites the tensors of `state`."""
 
     state: dict[str, Any]
@@ -152,10 +152,7 @@ class StaticStates:
                 x.copy_(x.index_select(0, indices.to(x.device)))
         return True
 
-    def _open(self, layer_idx: int, batch: Batch, keep: bool) -> LayerState:
+    def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> EagerState:
         static = self.layers[layer_idx]
         static.batch, static.used = batch, 0
         return static
-
-    def _close(self, state: LayerState) -> None:
-        state.commit()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fla.state import offload as transfer
 from fla.state.batch import Batch
-from fla.state.eager import Call, LayerState
+from fla.state.eager import Call, EagerState
 from fla.state.layer_cache import FLALayer
 from fla.state.rollback import roll_back
 from fla.utils.checks import INTEGERS, check_tensor
@@ -42,10 +42,38 @@ class StateStore:
 
     @property
     def layers(self) -> list[FLALayer]:
-        self._reclaim()
+        self.reclaim()
         return self._layers
 
-    def _reclaim(self) -> None:
+    @property
+    def is_recording(self) -> bool:
+        """Whether calls are recorded for `crop`: see `activate_past_recording`."""
+        return self._recording
+
+    @property
+    def origin(self) -> str | None:
+        """Describes the model that filled this cache, if that is known."""
+        return self._origin
+
+    def set_origin(self, origin: str) -> None:
+        self._origin = origin
+
+    def check_origin(self, origin: str, layers: int) -> None:
+        """Raises unless the model that `origin` describes, which stores `layers` layers, can continue this cache."""
+        if self._origin not in (None, origin):
+            raise ValueError(f"the cache comes from another model, {self._origin}; this is {origin}")
+        if self._origin is None and self.get_seq_length() > self._start and len(self) != layers:
+            raise ValueError(f"the cache comes from another model: it has {len(self)} layers, not {layers}")
+
+    def lend(self, borrower: Borrower) -> None:
+        """Notes that `borrower` has taken the states. Any read of them ends the loan."""
+        self._borrower = borrower
+
+    def is_lent_to(self, borrower: Borrower) -> bool:
+        return self._borrower is borrower
+
+    def reclaim(self) -> None:
+        """Ends a loan, if there is one."""
         if self._borrower is not None:
             borrower, self._borrower = self._borrower, None
             borrower.give_back(self._layers)
@@ -62,7 +90,7 @@ class StateStore:
         return (layer.state for layer in self.layers)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._reclaim()
+        self.reclaim()
         return vars(self)
 
     def get_seq_length(self, layer_idx: int | None = 0, cache_position: Any = None) -> int:
@@ -101,7 +129,8 @@ class StateStore:
             layers.append(FLALayer(self._start))
         return layers[layer_idx]
 
-    def _open(self, layer_idx: int, batch: Batch, keep: bool) -> LayerState:
+    def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> EagerState:
+        """See `StateProvider`."""
         layer = self._layer(layer_idx)
         fetched = layer.home is not None or layer is self._ahead  # so its snapshots hold the host's copy
         if self.offloading:
@@ -111,13 +140,12 @@ class StateStore:
             self._ahead = self._layers[layer_idx + 1]
             self._note_copy(self._ahead.home)
             self._ahead.prefetch(wait=False)
-        return LayerState(batch, layer, keep, self._recording, in_place=fetched and keep and not self._recording)
+        in_place = fetched and keep and not self._recording
+        return EagerState(batch, layer, keep, self._recording, in_place, self._send_home if self.offloading else None)
 
-    def _close(self, state: LayerState) -> None:
-        state.commit()
-        if self.offloading:
-            state.past.offload(wait=False)
-            self._note_copy(state.past.home)
+    def _send_home(self, layer: FLALayer) -> None:
+        layer.offload(wait=False)
+        self._note_copy(layer.home)
 
     def _note_copy(self, device: torch.device | None) -> None:
         if device is not None:
@@ -129,7 +157,7 @@ class StateStore:
             transfer.finish(self._copying_on.pop())
 
     @contextmanager
-    def _transaction(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[None]:
         """Undoes its body's changes if the body fails. Afterwards no copy to the host is still in flight."""
         if torch.compiler.is_compiling():  # a compiled call changes objects only once it has succeeded
             yield
@@ -173,7 +201,7 @@ class StateStore:
         def function(x: Tensor) -> Tensor:
             return change(x) if x.ndim else x
 
-        with self._transaction():
+        with self.transaction():
             for layer in self._layers:
                 layer.apply(function)
                 tape = tuple(Call(call.before.fork(), *map_tensors(function, call[1:])) for call in layer.tape)
@@ -200,7 +228,7 @@ class StateStore:
         length, seen = int(max_length), self.get_seq_length()
         if length < -seen:
             raise ValueError(f"cannot drop {-length} tokens from a cache of {seen}")
-        with self._transaction():
+        with self.transaction():
             for layer in self._layers:
                 roll_back(layer, length if length > 0 else max(layer.seen + length, 0))
                 layer.tape = ()

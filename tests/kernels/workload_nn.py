@@ -11,7 +11,7 @@ from fla.modules.layernorm_gated import layernorm_fn
 from fla.modules.norm import FusedRMSNormGated, rms_norm, rms_norm_gated
 from fla.modules.rotary import rotate_pairs
 from fla.state.batch import Batch
-from fla.state.eager import LayerState
+from fla.state.eager import EagerState
 
 
 def leaf(*shape, dtype=torch.bfloat16):
@@ -36,7 +36,7 @@ def run():
     differentiate(rms_norm_gated(heads, heads, leaf(128)))
     layers = [torch.nn.Linear(2048, width, False, dtype=x.dtype) for width in (128, 8)]
     differentiate(gated_norm_linear(FusedRMSNormGated(128), heads[None], heads[None], layers[0]))
-    differentiate(*linears(x, layers, [ShortConvolution(128, 4)], LayerState(Batch(1, 70, offsets))))
+    differentiate(*linears(x, layers, [ShortConvolution(128, 4)], EagerState(Batch(1, 70, offsets))))
     differentiate(swiglu(x, x))
     differentiate(layernorm_fn(x, leaf(2048), leaf(2048), x, group_size=256, norm_before_gate=False))
     for activation in ("gelu", "gelu_tanh"):

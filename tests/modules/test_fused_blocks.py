@@ -9,7 +9,7 @@ from torch import nn
 from fla.modules import RMSNorm, ShortConvolution
 from fla.modules.fused_blocks import linears, norm_and_input
 from fla.state.batch import Batch
-from fla.state.eager import LayerState
+from fla.state.eager import EagerState
 from tests.modules.support import TOLERANCES, assert_matches, each_dtype, evaluate, random
 from tests.modules.test_custom_ops import Recorder
 from tests.support.compare import assert_near
@@ -73,7 +73,7 @@ def project(x, bounds=None, change=lambda convolution: None, **weights):
             module.register_forward_hook(lambda *_: None)
     change(modules[-1])
     offsets = None if bounds is None else torch.tensor(bounds, device=x.device)
-    return tuple(linears(x, modules[:3], modules[3:], LayerState(Batch(*x.shape[:2], offsets))))
+    return tuple(linears(x, modules[:3], modules[3:], EagerState(Batch(*x.shape[:2], offsets))))
 
 
 @each_dtype

@@ -262,7 +262,7 @@ def test_another_thread_can_sample_during_a_capture():
 def test_a_dropped_model_frees_its_graphs():
     model = tiny_model(head_dim=64).cuda()
     model.generate(tokens(1, 4, "cuda"), max_new_tokens=4)
-    ((_, kept),) = [entry for owner, entry in decode_graph._idle.items() if owner is model]
+    kept = model._decode_graphs.idle
     graph = weakref.ref(*kept.values())
     del model, kept
     gc.collect()

@@ -17,7 +17,7 @@ from fla.modules.convolution import ShortConvolution
 from fla.modules.fused_blocks import gated_norm_linear, linears
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.ops.gated_delta_rule import fused_gdn_gate
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 from fla.utils.checks import warn_unknown
 
 Silu = Literal["always", "with_conv", "never"]
@@ -128,11 +128,11 @@ class LinearMixer(Mixer):
             activation = None if silu == "never" else "silu"
             self.add_module(f"{name}_conv1d", ShortConvolution(prod(shape), self.conv_size, self.conv_bias, activation))
 
-    def project(self, x: Tensor, state: LayerState) -> list[Tensor]:
+    def project(self, x: Tensor, state: MixerState) -> list[Tensor]:
         """The inputs in the order in which they were added, split into heads."""
         return self.project_with(x, state)
 
-    def project_with(self, x: Tensor, state: LayerState, *others: nn.Module) -> list[Tensor]:
+    def project_with(self, x: Tensor, state: MixerState, *others: nn.Module) -> list[Tensor]:
         """The inputs, and then `others` applied to `x`. All share the products of the backward pass."""
         layers = [*(getattr(self, f"{name}_proj") for name in self.inputs), *others]
         convolutions = [getattr(self, f"{name}_conv1d") for name in self.inputs] if self.use_short_conv else []

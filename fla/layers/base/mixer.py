@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fla._compat.signatures import reordered
 from fla.state.batch import Batch
-from fla.state.eager import LayerState
+from fla.state.eager import EagerState
+from fla.state.protocol import MixerState, OpenState, StateProvider
 from fla.state.store import StateStore
 from fla.utils.checks import check_tensor, warn_unknown
 
@@ -17,7 +18,7 @@ __all__ = ["Mixer"]
 
 
 class Mixer(nn.Module):
-    """Subclasses write `mix`. Padding, packing and the cache are handled here and in `LayerState`."""
+    """Subclasses write `mix`. Padding, packing and the cache are handled here and in `MixerState`."""
 
     no_weight_decay: ClassVar[tuple[str, ...]] = ()  # names of parameters that optimisers should not decay
     extra_outputs: ClassVar[tuple[str, ...]] = ()  # names of the per-token tensors that `mix` returns after its output
@@ -35,7 +36,7 @@ class Mixer(nn.Module):
         super().__init__()
         self.layer_idx = layer_idx
 
-    def mix(self, x: Tensor, state: LayerState) -> Any:
+    def mix(self, x: Tensor, state: MixerState) -> Any:
         """Maps real tokens [B, T, D] to [B, T, D]. Further parameters receive the call's keywords of their name."""
         raise NotImplementedError(f"{type(self).__name__} must define `mix`")
 
@@ -43,7 +44,7 @@ class Mixer(nn.Module):
         self,
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
-        past_key_values: Any = None,
+        past_key_values: StateStore | None = None,
         use_cache: bool | None = False,
         output_attentions: bool | None = False,
         **kwargs: Any,
@@ -59,15 +60,14 @@ class Mixer(nn.Module):
         seen = 0 if cache is None else cache.get_seq_length(self.layer_idx)
         batch = Batch.from_call(hidden_states, attention_mask, seen, kwargs)
         per_token = {name: batch.pack(x) for name, x in kwargs.items() if isinstance(x, Tensor) and x.ndim >= 3}
-        with nullcontext() if cache is None else cache._transaction():
+        with nullcontext() if cache is None else cache.transaction():
             state = open_state(cache, self.layer_idx, batch, bool(use_cache))
             results = self._run(batch.pack(hidden_states), state, kwargs | per_token)
-            if cache is not None:
-                cache._close(state)
+            state.commit()
         output, *extras = map(batch.unpack, results)
         return output, None, cache, *extras
 
-    def _run(self, x: Tensor, state: LayerState, keywords: dict[str, Any]) -> tuple[Tensor, ...]:
+    def _run(self, x: Tensor, state: MixerState, keywords: dict[str, Any]) -> tuple[Tensor, ...]:
         if keywords:
             unknown = [name for name, value in keywords.items() if name not in self._mix_keywords and value is not None]
             warn_unknown(type(self).__name__, unknown)
@@ -91,8 +91,13 @@ class Mixer(nn.Module):
                 parameter._no_weight_decay = True  # type: ignore[attr-defined]
 
 
-def open_state(cache: Any, layer_idx: int | None, batch: Batch, use_cache: bool) -> LayerState:
-    return LayerState(batch) if cache is None else cache._open(layer_idx, batch, use_cache)
+def open_state(cache: StateProvider | None, layer_idx: int | None, batch: Batch, use_cache: bool) -> OpenState:
+    """Starts a layer's call, which the result's `commit` ends. Without a cache the layer has no past."""
+    if cache is None:
+        return EagerState(batch)
+    if layer_idx is None:
+        raise ValueError("a layer that uses a cache needs a `layer_idx` of 0 or more, got None")
+    return cache.open_layer(layer_idx, batch, use_cache)
 
 
 def whole_size(name: str, value: float) -> int:

@@ -10,7 +10,7 @@ from fla.layers.base.linear import LinearMixer
 from fla.modules import init
 from fla.modules.token_shift import token_shift
 from fla.ops.core.recurrence import Recurrence
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 _SQUASHES = {None: nn.Identity, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "relu": nn.ReLU}
 
@@ -60,5 +60,5 @@ class FeedForward(LinearMixer):
         self.act_fn = self.activations[self.hidden_act]
         self.value = nn.Linear(self.intermediate_size, self.hidden_size, bias=False)
 
-    def shift(self, x: Tensor, state: LayerState) -> Tensor:
+    def shift(self, x: Tensor, state: MixerState) -> Tensor:
         return state.recur(_FFN_SHIFT, x)

@@ -17,7 +17,7 @@ from fla.modules.mlp import GatedMLP
 from fla.modules.norm import RMSNorm
 from fla.ops.attnres import fused_attnres
 from fla.state.batch import Batch
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState, StateProvider
 from fla.utils.precision import widen
 
 SOURCE = "source"  # the closed sums of attention residuals are carried as source0, source1, ...
@@ -28,7 +28,7 @@ EXPERT_LOGITS = "expert_logits"  # not "router_logits", which a mixer of the sam
 class Call:
     """What the sublayers of one block share during one call."""
 
-    state: LayerState
+    state: MixerState
     keywords: dict[str, Any]  # of the model's call
     carried: dict[str, Tensor]  # from the decoder and from earlier blocks
     added: dict[str, Tensor] = field(default_factory=dict)  # for later blocks, or for the model's output
@@ -95,7 +95,7 @@ class Block(GradientCheckpointingLayer):
         self,
         hidden_states: Tensor,
         batch: Batch,
-        cache: Any,
+        cache: StateProvider | None,
         use_cache: bool,
         names: tuple[str, ...] = (),
         *carried: Tensor,
@@ -105,10 +105,10 @@ class Block(GradientCheckpointingLayer):
 
         Everything is positional, since checkpointing tracks only positional tensors and edits some keywords.
         """
-        call = Call(open_state(cache, self.layer_idx, batch, use_cache), kwargs, dict(zip(names, carried, strict=True)))
+        state = open_state(cache, self.layer_idx, batch, use_cache)
+        call = Call(state, kwargs, dict(zip(names, carried, strict=True)))
         x = self.transform(hidden_states, call)
-        if cache is not None:
-            cache._close(call.state)
+        state.commit()
         return x, tuple(call.added), *call.added.values()
 
     def transform(self, x: Tensor, call: Call) -> Tensor:

@@ -2,11 +2,12 @@
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor, nn
 
 from fla.state import serialization
 from fla.state.layer_cache import KEYS, FLALayer
@@ -31,6 +32,11 @@ class Cache(StateStore, transformers.Cache):  # type: ignore[misc]
     """
 
     is_compileable = False  # or `generate` would compile the step and build 4-D masks
+    # Set during `generate`. Maps the model, ids [B, 1] and the mask to logits, or to None if `forward` has to run.
+    graph_steps: Callable[[nn.Module, Tensor | None, Tensor | None], Tensor | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "graph_steps"}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(layers={len(self)}, tokens={self.get_seq_length()})"

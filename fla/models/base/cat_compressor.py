@@ -11,7 +11,7 @@ from fla.layers.attn import SoftmaxMixer
 from fla.modules.mlp import GatedMLP
 from fla.modules.norm import RMSNorm
 from fla.ops.softmax.sdpa import attend_visible, fused
-from fla.state.eager import LayerState
+from fla.state.protocol import MixerState
 
 _SLOTS_AT_ONCE = 1024
 
@@ -26,7 +26,7 @@ class CATCompressorLayer(GradientCheckpointingLayer, SoftmaxMixer):
         self.build_heads(width, config.compressor_num_heads, None, config.qkv_bias, rope_theta=config.rope_theta)
         self.mlp = GatedMLP(width, config.hidden_ratio, config.intermediate_size, config.hidden_act, config.fuse_swiglu)
 
-    def mix(self, x: Tensor, state: LayerState) -> Tensor:
+    def mix(self, x: Tensor, state: MixerState) -> Tensor:
         x = x + self.o_proj(fused(*self.project(self.attn_norm(x), state)).flatten(-2))
         return x + self.mlp(self.mlp_norm(x))
 
@@ -64,7 +64,7 @@ class CATAttention(SoftmaxMixer):
         sizes = (config.hidden_size, config.num_heads, config.num_kv_heads, config.qkv_bias)
         self.build_heads(*sizes, rope_theta=config.rope_theta, norm="head" if config.qk_norm else None)
 
-    def mix(self, x: Tensor, state: LayerState, first_groups: Tensor) -> Tensor:  # type: ignore[override]
+    def mix(self, x: Tensor, state: MixerState, first_groups: Tensor) -> Tensor:  # type: ignore[override]
         """Each row of x is a group. `first_groups` gives the row at which its sequence starts."""
         q, k, v = self.project(x, state)
         step, firsts, outputs = max(_SLOTS_AT_ONCE // x.shape[1], 1), first_groups.tolist(), []

@@ -1,6 +1,6 @@
 """A decoder with a language-model head."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fla._compat.signatures import original
-from fla.models.base import decode_graph, loss
+from fla.models.base import loss
 from fla.models.base.cache import CACHE_KEY, Cache
-from fla.models.base.decoder import Decoder, Flow, Pretrained
+from fla.models.base.decode_graph import DecodeGraphs
+from fla.models.base.decoder import Decoder, Pretrained
 from fla.models.base.generation import FLAGenerationMixin, either_cache
 from fla.models.base.registry import register as register
 from fla.modules.fused_linear_cross_entropy import FusedLinearCrossEntropyLoss
 from fla.modules.l2warp import l2_warp
-from fla.state.batch import Batch
 
 
 @dataclass
@@ -47,6 +47,7 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
         self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.criterion: nn.Module | None = None
+        self._decode_graphs = DecodeGraphs()
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -84,18 +85,21 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
         With either, `skip_logits` says whether `logits` is left out, and `return_token_accuracy` adds `token_accuracy`.
         """
         cache = either_cache(past_key_values, kwargs.pop("cache", None))
-        shift_labels, steps = kwargs.pop("shift_labels", None), kwargs.pop("graph_steps", None)
+        shift_labels = kwargs.pop("shift_labels", None)
         old_name = kwargs.pop("num_logits_to_keep", None)
         logits_to_keep = old_name if isinstance(old_name, Tensor) or old_name else logits_to_keep
         wants_routers = kwargs.pop("output_router_logits", None)
         skips, wants_accuracy = kwargs.pop("skip_logits", None), bool(kwargs.pop("return_token_accuracy", False))
         if skips and labels is None and shift_labels is None:
             raise ValueError("`skip_logits` needs `labels` or `shift_labels`")
-        if steps is not None and not kwargs and not output_hidden_states and not isinstance(logits_to_keep, Tensor):
-            logits = steps.step(input_ids, attention_mask, cache)
+        only_logits = labels is None and shift_labels is None and not (output_hidden_states or kwargs)
+        plain_step = only_logits and use_cache and return_dict and not isinstance(logits_to_keep, Tensor)
+        if plain_step and isinstance(cache, Cache) and cache.graph_steps is not None:  # inside `generate`
+            logits = cache.graph_steps(self, input_ids, attention_mask)
             if logits is not None:
-                return CausalLMOutputWithPast(logits=logits, **{CACHE_KEY: cache})
-        with cache._transaction() if isinstance(cache, Cache) else nullcontext():
+                carried: dict[str, Any] = {CACHE_KEY: cache}
+                return CausalLMOutputWithPast(logits=logits, **carried)
+        with cache.transaction() if isinstance(cache, Cache) else nullcontext():
             output = self.get_decoder()(
                 input_ids,
                 attention_mask,
@@ -160,22 +164,17 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
         with torch.no_grad():
             return value, builtin()[1] if own.accuracy else None, logits
 
-    def _decode_step(self, input_ids: Tensor, states: Any) -> Tensor:
-        """One real token of each row: what a CUDA graph captures."""
-        decoder = self.get_decoder()
-        return self.lm_head(
-            decoder.run_blocks(Flow(decoder.embed(input_ids), Batch(*input_ids.shape[:2]), states, True))
-        )
-
-    def _speed_up_steps(self, kwargs: dict[str, Any], stack: ExitStack) -> None:
-        # A graph runs `_decode_step`, so it would miss whatever a subclass adds to either `forward`.
+    def graph_decoding(self, cache: Cache) -> AbstractContextManager[None]:
+        """A context in which one-token calls on `cache` replay a CUDA graph, where that gives the same result."""
+        # A graph runs `Decoder.run_tokens`, so it would miss whatever a subclass adds to either `forward`.
         forwards = (original(type(model).forward) for model in (self, self.get_decoder()))
-        if tuple(forwards) == (CausalLM.forward, Decoder.forward):
-            kwargs["graph_steps"] = stack.enter_context(decode_graph.GraphSteps(self))
+        if tuple(forwards) != (CausalLM.forward, Decoder.forward):
+            return nullcontext()
+        return self._decode_graphs.attached(self, cache)
 
     def release_decode_graphs(self) -> None:
         """Frees the CUDA graphs that `generate` keeps between calls, with their state buffers."""
-        decode_graph.release(self)
+        self._decode_graphs.clear()
 
     def train(self, mode: bool = True) -> "CausalLM":
         if mode:

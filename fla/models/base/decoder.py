@@ -22,6 +22,7 @@ from fla.models.base.loading import Loading
 from fla.models.base.loss import balancing_loss
 from fla.modules.init import apply_initialisers
 from fla.state.batch import Batch
+from fla.state.protocol import StateProvider
 from fla.utils.checks import INTEGERS, check_tensor
 from fla.utils.tree import map_tensors
 
@@ -45,7 +46,7 @@ class Flow:
 
     x: Tensor
     batch: Batch
-    cache: Any
+    cache: StateProvider | None
     use_cache: bool
     keywords: dict[str, Any] = field(default_factory=dict)
     inputs: list[Tensor] | None = None  # of each block, if they are wanted
@@ -146,7 +147,7 @@ class Decoder(Pretrained):
         stacks = nn.ModuleList(module for module in self.children() if isinstance(module, nn.ModuleList))
         shapes = sorted((name, list(p.shape)) for stack in stacks for name, p in stack.named_parameters())
         windows = [module.window_size for module in stacks.modules() if hasattr(module, "window_size")]
-        self._shape = (
+        self.cache_origin = (
             f"{config.model_type} with {config.num_hidden_layers} layers of width {config.hidden_size} "
             f"(shapes {zlib.crc32(str([shapes, windows]).encode()):08x})"
         )
@@ -178,10 +179,7 @@ class Decoder(Pretrained):
 
     def check_cache(self, cache: Cache) -> None:
         """Raises if a model of another shape filled `cache`."""
-        if cache._origin not in (None, self._shape):
-            raise ValueError(f"the cache comes from another model, {cache._origin}; this is {self._shape}")
-        if cache._origin is None and cache.get_seq_length() > cache._start and len(cache) != self.cache_slots:
-            raise ValueError(f"the cache comes from another model: it has {len(cache)} layers, not {self.cache_slots}")
+        cache.check_origin(self.cache_origin, self.cache_slots)
 
     def forward(
         self,
@@ -207,10 +205,10 @@ class Decoder(Pretrained):
         batch = Batch.from_call(tokens, attention_mask, 0 if cache is None else cache.get_seq_length(), kwargs)
         x = batch.pack(tokens) if input_ids is None else self.embed(batch.pack(tokens))
         flow = Flow(x, batch, cache, use_cache, kwargs, [] if output_hidden_states else None)
-        with nullcontext() if cache is None else cache._transaction():
+        with nullcontext() if cache is None else cache.transaction():
             last = self.run_blocks(flow)
         if cache is not None and use_cache:
-            cache._origin = self._shape
+            cache.set_origin(self.cache_origin)
         states = tuple(flow.batch.unpack(state) for state in (*(flow.inputs or ()), last))
         fields = {CACHE_KEY: cache, "hidden_states": states if output_hidden_states else None}
         if routers := [x for logits in flow.logits.values() for x in logits if wants_routers]:
@@ -226,6 +224,10 @@ class Decoder(Pretrained):
         if earlier:
             x = mix_depths([*earlier, x], self.res_proj, self.res_norm)
         return getattr(self, self.norm_name)(x)
+
+    def run_tokens(self, input_ids: Tensor, batch: Batch, states: StateProvider) -> Tensor:
+        """The bare forward pass that CUDA graphs and the engine run: ids in the layout of `batch` to [B, T, D]."""
+        return self.run_blocks(Flow(self.embed(input_ids), batch, states, True))
 
     def auxiliary_loss(self, router_logits: tuple[Tensor, ...], mask: Tensor) -> tuple[Tensor | None, float]:
         """The balancing loss of the mixtures of experts, and its factor. Sigmoid scores are scaled to a sum of 1."""

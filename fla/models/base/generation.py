@@ -7,7 +7,7 @@ whole history, the cache knows how much of it has been seen, and the rest is new
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from typing import Any
 
@@ -132,20 +132,21 @@ class FLAGenerationMixin(GenerationMixin):
         real, seen = kwargs["attention_mask"] != 0, cache.get_seq_length()
         if 0 < seen < length and (real[:, :seen].any(1) & ~real[:, seen:].any(1)).any():
             raise ValueError("`attention_mask` hides every new token of a row, so nothing predicts its next one")
-        with cache._transaction(), ExitStack() as stack:
+        with cache.transaction(), ExitStack() as stack:
             # What is fed here is not recorded, so a long prompt costs speculation no memory.
             if chunk is not None or ((speculates or drafts) and not config.output_hidden_states):
                 self._feed_ahead(input_ids, {k: v for k, v in kwargs.items() if k not in loop_parameters}, chunk)
-            if speculates and not cache._recording:
+            if speculates and not cache.is_recording:
                 stack.callback(cache.deactivate_past_recording)
             if speculates or drafts:
                 cache.activate_past_recording()
             elif not config.disable_compile:
-                self._speed_up_steps(kwargs, stack)
+                stack.enter_context(self.graph_decoding(cache))
             yield
 
-    def _speed_up_steps(self, kwargs: dict[str, Any], stack: ExitStack) -> None:
-        """Lets a model add keywords for its `forward` that last as long as `stack`."""
+    def graph_decoding(self, cache: Cache) -> AbstractContextManager[None]:
+        """A context around the decoding loop, in which a model may run its one-token steps on `cache` faster."""
+        return nullcontext()
 
     def _feed_ahead(self, input_ids: Tensor, kwargs: dict[str, Any], chunk: int | None) -> None:
         """Runs the prompt in chunks, up to the first token that is the last real one of its row."""
