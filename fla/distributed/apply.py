@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from fla._compat.torch_internals import convert_own_tensors
 from fla.distributed import context, experts, pipeline, tensor
 from fla.distributed.local import total
 from fla.distributed.training import Parallel
@@ -128,7 +129,7 @@ class _Filler:
             for child in module.children():
                 if not isinstance(child, FSDPModule):
                     visit(child)
-            module._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x.to(device), recurse=False)
+            convert_own_tensors(module, lambda x: torch.empty_like(x, device=device) if x.is_meta else x.to(device))
             if self.initialise is not None:
                 torch.manual_seed(self.seeds[names[module]])
                 self.initialise(module)

@@ -1,13 +1,15 @@
 """Parameters are stored as DTensors, but layers and kernels compute on plain tensors. These are the crossings."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+
+from fla._compat.torch_internals import parameter_shown_as
 
 
 class _Sum(torch.autograd.Function):
@@ -53,17 +55,14 @@ def shard(module: nn.Module, path: str, mesh: DeviceMesh, axis: int) -> None:
 def seen_as(module: nn.Module, view: Callable[[str, Any], Tensor]) -> Iterator[None]:
     """Shows `view(path, parameter)` in place of each parameter."""
     held = [
-        (owner._parameters, name, parameter, f"{path}.{name}".lstrip("."))
+        (owner, name, parameter, f"{path}.{name}".lstrip("."))
         for path, owner in module.named_modules()
         for name, parameter in owner.named_parameters(recurse=False)
     ]
-    try:
-        for slots, name, parameter, path in held:
-            slots[name] = view(path, parameter)
+    with ExitStack() as stack:
+        for owner, name, parameter, path in held:
+            stack.enter_context(parameter_shown_as(owner, name, view(path, parameter)))
         yield
-    finally:
-        for slots, name, parameter, _ in held:
-            slots[name] = parameter
 
 
 def check_divides(ranks: int, axis: str, owner: object, **counts: int) -> None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
+from fla._compat.torch_internals import assert_on_device
 from fla.distributed.local import check_divides, fan_in, fan_out, seen_as, shard
 from fla.layers.base.mixer import Mixer
 from fla.modules.convolution import ShortConvolution
@@ -118,7 +119,7 @@ def split_embeddings(embeddings: Any, mesh: DeviceMesh) -> None:
 
 def _look_up(embeddings: Any, mesh: DeviceMesh, input_ids: Tensor) -> Tensor:
     weight, pad = embeddings.weight.to_local(), embeddings.padding_idx
-    torch._assert_async(
+    assert_on_device(
         ((input_ids >= 0) & (input_ids < embeddings.num_embeddings)).all(), "`input_ids` lie outside the vocabulary"
     )
     first = mesh.get_local_rank() * len(weight)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fla._compat.torch_internals import assert_on_device, name_process_group, process_group_named
 from fla.utils.checks import INTEGERS, check_tensor
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen
@@ -31,7 +32,7 @@ def checked_settings(
         raise ValueError(f"`label_smoothing` must be between 0 and 1, got {smoothing}")
     if cap is not None and not cap > 0:
         raise ValueError(f"`logit_softcapping` must be positive or None, got {cap}")
-    cap, name = None if cap is None else float(cap), None if group is None else group.group_name
+    cap, name = None if cap is None else float(cap), None if group is None else name_process_group(group)
     return Settings(ignore_index, float(smoothing), float(scale), cap, float(z_scale), name)
 
 
@@ -39,7 +40,7 @@ def check_labels(name: str, labels: Tensor, classes: int, ignore_index: int) -> 
     """The host does not wait for a GPU, so there a bad label is a device-side assertion, as in PyTorch's own loss."""
     bad = (labels != ignore_index) & ((labels < 0) | (labels >= classes))
     if torch.compiler.is_compiling() or not labels.is_cpu or type(labels) is not Tensor:
-        torch._assert_async(~bad.any(), f"`{name}` holds a label outside the vocabulary")
+        assert_on_device(~bad.any(), f"`{name}` holds a label outside the vocabulary")
     elif bad.any():
         raise ValueError(f"`{name}` holds {labels[bad][0]}: neither {ignore_index} nor one of the {classes} classes")
 
@@ -75,8 +76,7 @@ class Objective:
         self, target: Tensor, class_weight: Tensor | None, width: int, like: Tensor, settings: Settings
     ) -> None:
         self.settings, self.width = settings, width
-        name: Any = settings.group
-        self.group = None if name is None else dist.distributed_c10d._resolve_process_group(name)
+        self.group = None if settings.group is None else process_group_named(settings.group)
         rank, ranks = (0, 1) if self.group is None else (self.group.rank(), self.group.size())
         self.first, self.target, self.counted = rank * width, target, target != settings.ignore_index
         self.place = target - self.first  # among the classes of this rank
@@ -99,7 +99,7 @@ class Objective:
         parts = [torch.empty_like(own) for _ in range(self.group.size())]
         dist.all_gather(parts, own, self.group)
         *gathered, widths = torch.stack(parts, 1)
-        torch._assert_async((widths == self.width).all(), "each rank of `process_group` must hold as many classes")
+        assert_on_device((widths == self.width).all(), "each rank of `process_group` must hold as many classes")
         return tuple(gathered)
 
     def statistics(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:

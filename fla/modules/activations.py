@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fla.ops.core.custom_op import KernelOp, Op, is_traced
+from fla._compat.torch_internals import is_traced
+from fla.ops.core.custom_op import KernelOp, Op
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
 from fla.utils.hardware import uses_kernels

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fla.modules import convolution
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
@@ -16,19 +16,11 @@ from fla.ops.core.custom_op import KernelOp, Op
 from fla.ops.nn import norm as _norm
 from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
+from fla.utils.modules import is_plain
 from fla.utils.precision import product_dtype
 
 if TYPE_CHECKING:
     from fla.state.protocol import MixerState
-
-
-def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
-    """Whether its class and parameters tell all that calling it does. Adapters, hooks and sharding add to that."""
-    if type(module) is not kind or "forward" in module.__dict__ or module._forward_hooks or module._forward_pre_hooks:
-        return False
-    weight = module._parameters.get("weight")
-    local = weight is None or type(weight) is nn.Parameter or type(weight) is Tensor
-    return local and not (module._backward_hooks or module._backward_pre_hooks)
 
 
 def _weights(x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:

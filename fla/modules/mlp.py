@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from fla._compat.lazy import lazy_names
 from fla.modules.activations import glu, glu_linear, powglu, powglu_linear
-from fla.modules.fused_blocks import is_plain, norm_two_linears
+from fla.modules.fused_blocks import norm_two_linears
+from fla.utils.modules import is_plain
 
 __all__ = ["GatedMLP", "SwiGLULinear"]
 __getattr__ = lazy_names(__name__, "fla.modules.parallel", "SwiGLULinearParallel")

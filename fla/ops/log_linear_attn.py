@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla._compat.torch_internals import assert_on_device, is_traced
 from fla.kernels.args import DECAY_FLOOR, Inputs
 from fla.kernels.families.support import has_own_kernels
 from fla.ops.core.arguments import Kind
 from fla.ops.core.composed_checks import checked, state_parts
-from fla.ops.core.custom_op import Op, is_traced
+from fla.ops.core.custom_op import Op
 from fla.ops.core.dispatch import run
 from fla.ops.core.library import _allowing_vjp
 from fla.ops.core.recurrence import Recurrence
@@ -149,7 +150,7 @@ def _check_length(tokens: int | Tensor, levels: int) -> None:
             or is_traced()
             or (tokens.is_cuda and torch.cuda.is_current_stream_capturing())
         ):
-            return torch._assert_async(tokens <= 2 ** (levels - 1), "a sequence is too long for its `level_scales`")
+            return assert_on_device(tokens <= 2 ** (levels - 1), "a sequence is too long for its `level_scales`")
         tokens = int(tokens)
     if tokens > 2 ** (levels - 1):
         needed = (tokens - 1).bit_length() + 1

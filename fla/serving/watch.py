@@ -3,6 +3,7 @@
 from typing import Any
 
 from fla._compat.signatures import original
+from fla._compat.torch_internals import own_children, own_parameters, tensor_version
 from fla.models.base.causal_lm import CausalLM
 
 
@@ -18,6 +19,12 @@ def check_model(model: Any) -> None:
         raise ValueError(f"`model` must have all its weights on one device, got {sorted(devices)}")
     if model.training:
         raise ValueError("`model` is in training mode: call `model.eval()` first")
+
+
+def _version(x: Any) -> object:
+    """Where writes are not counted, a value that never compares equal."""
+    version = tensor_version(x)
+    return object() if version is None else version
 
 
 class ModelWatch:
@@ -41,7 +48,7 @@ class ModelWatch:
         self.addresses, self.versions = addresses, versions
         return replaced, changed
 
-    def _marks(self) -> tuple[list[int], list[int]]:
-        weights = [x for module in self.modules for x in module._parameters.values() if x is not None]
-        children = [id(child) for module in self.modules for child in module._modules.values()]
-        return children + [x.data_ptr() for x in weights], [0 if x.is_inference() else x._version for x in weights]
+    def _marks(self) -> tuple[list[int], list[object]]:
+        weights = [x for module in self.modules for x in own_parameters(module).values() if x is not None]
+        children = [id(child) for module in self.modules for child in own_children(module).values()]
+        return children + [x.data_ptr() for x in weights], [0 if x.is_inference() else _version(x) for x in weights]

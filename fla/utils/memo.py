@@ -7,6 +7,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from fla._compat.torch_internals import tensor_version
+
 __all__ = ["tensor_cache"]
 
 P = ParamSpec("P")
@@ -42,7 +44,8 @@ def _stamp(values: Iterable[Any]) -> list[Any] | None:
     for value in values:
         if isinstance(value, Tensor):
             # Inference tensors do not count their writes, and a graph can be differentiated only once.
-            stamps.append(None if value.is_inference() or value.requires_grad else (id(value), value._version))
+            version = tensor_version(value)
+            stamps.append(None if version is None or value.requires_grad else (id(value), version))
         elif isinstance(value, tuple | list):
             stamps.append(_stamp(value))
         else:

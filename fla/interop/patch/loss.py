@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from fla._compat.torch_internals import map_instances
 from fla.models.base.loss import IGNORED, TokenLoss, next_tokens
 
 
@@ -59,7 +59,7 @@ class Logits:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tanh and not kwargs:
             return args[0].tanh()
-        args, kwargs = tree_map_only(Logits, Logits.compute, (args, kwargs or {}))
+        args, kwargs = map_instances(Logits, Logits.compute, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 

@@ -9,6 +9,8 @@ import torch
 import triton
 from torch import Tensor
 
+from fla._compat.torch_internals import current_cuda_device
+
 # Takes the number of programs, the run-time arguments, and a list of the same with addresses for tensors.
 Relaunch = Callable[[int, tuple[Any, ...], list[Any]], None]
 
@@ -31,7 +33,7 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     if programs == 0:
         return
     device = args[0].get_device()
-    if device >= 0 and device != torch._C._cuda_getDevice():
+    if device >= 0 and device != current_cuda_device():
         with torch.cuda.device(device):
             return launch(kernel, programs, *args, **constants)
     # All that Triton compiles into a kernel, on NVIDIA. On AMD it also reads storage sizes.

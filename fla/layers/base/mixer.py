@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from fla._compat.signatures import reordered
+from fla._compat.torch_internals import own_parameters
 from fla.state.batch import Batch
 from fla.state.eager import EagerState
 from fla.state.protocol import MixerState, OpenState, StateProvider
@@ -86,7 +87,7 @@ class Mixer(nn.Module):
         return self
 
     def _mark_undecayed(self) -> None:
-        for name, parameter in self._parameters.items():
+        for name, parameter in own_parameters(self).items():
             if name in self.no_weight_decay and parameter is not None:
                 parameter._no_weight_decay = True  # type: ignore[attr-defined]
 

@@ -11,13 +11,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer, open_state
 from fla.models.base.config import DecoderConfig
-from fla.modules.fused_blocks import is_plain, norm_and_input
+from fla.modules.fused_blocks import norm_and_input
 from fla.modules.init import starts_as
 from fla.modules.mlp import GatedMLP
 from fla.modules.norm import RMSNorm
 from fla.ops.attnres import fused_attnres
 from fla.state.batch import Batch
 from fla.state.protocol import MixerState, StateProvider
+from fla.utils.modules import is_plain
 from fla.utils.precision import widen
 
 SOURCE = "source"  # the closed sums of attention residuals are carried as source0, source1, ...

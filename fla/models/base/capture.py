@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from fla._compat.torch_internals import CAN_WATCH_OPERATORS, DispatchMode, is_copy_operator
 from fla.utils.tree import tensors_in
 
 _one_at_a_time = threading.Lock()
@@ -21,12 +21,12 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class HostTraffic(TorchDispatchMode):
+class HostTraffic(DispatchMode):
     """Notes operations that need the host. Capturing one fails, and can leave PyTorch's CUDA state broken."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[str] = []
+        self.found: list[str] = [] if CAN_WATCH_OPERATORS else ["operators that this PyTorch does not let us watch"]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -34,7 +34,7 @@ class HostTraffic(TorchDispatchMode):
         reads_values = torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
         if func is torch.ops.aten.index.Tensor:  # tagged for any index, though only a mask needs the host
             reads_values = any(x.dtype == torch.bool for x in tensors_in(args[1]))
-        copies = func.overloadpacket in (torch.ops.aten._to_copy, torch.ops.aten.to, torch.ops.aten.copy_)
+        copies = is_copy_operator(func)
         uploads = func is torch.ops.aten.lift_fresh.default and result.is_cuda  # `torch.tensor(..., device="cuda")`
         if reads_values or uploads or (copies and len({x.device for x in tensors}) > 1):
             self.found.append(str(func))

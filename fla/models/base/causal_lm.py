@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from fla._compat.signatures import original
+from fla._compat.torch_internals import unwrap_compiled
 from fla.models.base import loss
 from fla.models.base.cache import CACHE_KEY, Cache
 from fla.models.base.decode_graph import DecodeGraphs
@@ -153,7 +154,7 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
         if criterion is None:
             return *builtin(), logits
         if fused or isinstance(criterion, FusedLinearCrossEntropyLoss):
-            if type(getattr(head, "_orig_mod", head)) is not nn.Linear:  # `torch.compile` wraps it
+            if type(unwrap_compiled(head)) is not nn.Linear:
                 raise TypeError("a `criterion` that takes the head's weight needs `lm_head` to be a plain Linear")
             value = loss.custom_loss(criterion, (hidden, targets, head.weight, head.bias), own.items)
         else:

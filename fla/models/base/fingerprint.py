@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fla._compat.torch_internals import own_buffers, own_children, own_parameters
 from fla.layers.base.mixer import Mixer
 from fla.models.base.block import Block
 from fla.models.base.decoder import Pretrained
+from fla.utils.modules import is_unmodified
 
 # Modules from elsewhere may do work in Python that a replay would skip.
 _KNOWN_PACKAGES = ("fla.", "torch.nn.", "peft.tuners.", "peft.utils.")
@@ -21,8 +23,6 @@ def fingerprint(model: Pretrained, device: torch.device) -> list[Any] | None:
     A graph reads weights at their addresses, so it follows updates in place. Replaced tensors and modules, and
     settings such as the active adapter and its scale, all show here.
     """
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
-        return None
     matmul = torch.backends.cuda.matmul
     facts: list[Any] = [
         torch.is_inference_mode_enabled(),
@@ -36,11 +36,11 @@ def fingerprint(model: Pretrained, device: torch.device) -> list[Any] | None:
         if module is None:
             continue
         attributes = vars(module)
-        if not _can_replay(module, attributes):
+        if not _can_replay(module):
             return None
-        facts += [type(module), *module._modules]
-        pending += module._modules.values()
-        for x in (*module._parameters.values(), *module._buffers.values()):
+        facts += [type(module), *own_children(module)]
+        pending += own_children(module).values()
+        for x in (*own_parameters(module).values(), *own_buffers(module).values()):
             if x is not None and (type(x) not in (nn.Parameter, Tensor) or x.device != device):
                 return None
             facts.append(_summary(x))
@@ -49,12 +49,10 @@ def fingerprint(model: Pretrained, device: torch.device) -> list[Any] | None:
     return facts
 
 
-def _can_replay(module: nn.Module, attributes: dict[str, Any]) -> bool:
+def _can_replay(module: nn.Module) -> bool:
     if module.training or not getattr(module, "replayable", True):
         return False
-    if module._forward_hooks or module._forward_pre_hooks:
-        return False
-    if "forward" in attributes or attributes.get("_compiled_call_impl") is not None:
+    if not is_unmodified(module):
         return False
     return type(module).__module__.startswith(_KNOWN_PACKAGES) or isinstance(module, Mixer | Block | Pretrained)
 

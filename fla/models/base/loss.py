@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fla.modules._logits import check_labels, checked_settings
-from fla.modules.fused_blocks import is_plain
 from fla.modules.fused_cross_entropy import cross_entropy
 from fla.modules.fused_linear_cross_entropy import fused_linear_cross_entropy_loss
 from fla.modules.l2warp import L2_PENALTY_FACTOR, l2_warp
 from fla.utils.checks import INTEGERS, check_tensor
 from fla.utils.hardware import uses_kernels
+from fla.utils.modules import is_plain
 from fla.utils.precision import widen
 
 IGNORED = -100

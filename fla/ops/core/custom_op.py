@@ -4,34 +4,50 @@ import inspect
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 
-_SHORTCUTS = torch.library.Library("fla", "IMPL")
+from fla._compat.torch_internals import backend_only_test, hide_from_dynamo, in_forward_ad, is_traced
+from fla.utils.tree import tensors_in
+
+_AUTOGRAD_KERNELS = torch.library.Library("fla", "IMPL")
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def is_traced() -> bool:
-    modes = torch._C._len_torch_dispatch_stack()
-    return bool(modes or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+def refuse_forward_mode(name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{name} has no forward-mode derivative (jvp, jacfwd, dual tensors): use reverse mode, such as torch.func.vjp"
+    )
 
 
-def _add_shortcut(op: Any, compute: Callable[..., Any], backend: str) -> None:
-    """Compiled graphs call `op` without gradients. Where only the back end is left, that skips `custom_op`'s layers."""
-    usual, plain = torch.library.get_kernel(op, f"Autograd{backend}"), getattr(torch._C.DispatchKey, backend)
-    below, compute = torch._C._after_autograd_keyset, torch._disable_dynamo(compute)
+def _wrap_autograd_kernel(op: Any, compute: Callable[..., Any], backend: str) -> None:
+    """Adds two things to the kernel that `custom_op` registers.
+
+    It refuses tangents, which that kernel would drop in silence. And compiled graphs call `op` without gradients: where
+    only the back end is left to run, `compute` is called directly.
+    """
+    usual = torch.library.get_kernel(op, f"Autograd{backend}")
+    only_backend_is_left, compute = backend_only_test(backend), hide_from_dynamo(compute)
 
     def kernel(keys: Any, *inputs: Any) -> Any:
-        if not torch.is_grad_enabled() and (keys & below).highestPriorityTypeId() == plain:
+        if in_forward_ad() and any(unpack_dual(x).tangent is not None for x in tensors_in(inputs)):
+            refuse_forward_mode(op.name())
+        if not torch.is_grad_enabled() and only_backend_is_left(keys):
             return compute(*inputs)
         return usual.call_boxed(keys, *inputs)
 
-    _SHORTCUTS.impl(op, kernel, f"Autograd{backend}", with_keyset=True)
+    _AUTOGRAD_KERNELS.impl(op, kernel, f"Autograd{backend}", with_keyset=True)
+
+
+def _argument_types(schema: str) -> list[str]:
+    """For "(Tensor(a!) x, Tensor? y, int n=1) -> Tensor": "Tensor(a!)", "Tensor?" and "int"."""
+    return [argument.split()[0] for argument in schema[1 : schema.index(") ->")].split(", ")]
 
 
 class Op:
@@ -54,15 +70,13 @@ class Op:
 
         self.op = torch.library.custom_op(f"fla::{name}", dispatched(run), mutates_args=mutates, schema=schema)
         self.op.register_fake(dispatched(fake))
-        overload = getattr(torch.ops.fla, name).default
         for backend in ("CPU", "CUDA"):
-            _add_shortcut(overload, dispatched(run), backend)
-        arguments = overload._schema.arguments
-        kinds = [str(argument.type) for argument in arguments]
-        self.tensors = [index for index, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
-        self.lists = [index for index, kind in enumerate(kinds) if kind == "List[Tensor]"]
-        self.required: int = kinds.index("Tensor")
-        self.mutated = [index for index, argument in enumerate(arguments) if argument.name in mutates]
+            _wrap_autograd_kernel(getattr(torch.ops.fla, name).default, dispatched(run), backend)
+        kinds = _argument_types(schema)
+        self.lists = [index for index, kind in enumerate(kinds) if kind == "Tensor[]"]
+        self.tensors = [index for index, kind in enumerate(kinds) if kind.startswith("Tensor") and "[]" not in kind]
+        self.mutated = [index for index, kind in enumerate(kinds) if "!" in kind]
+        self.required = next(index for index in self.tensors if "?" not in kinds[index])
 
     def register_autograd(self, backward: Callable[..., Any], save: Callable[..., None]) -> None:
         """As `torch.library.register_autograd`, except that the gradient of an unused output is None."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla._compat.torch_internals import constant_when_compiled
 from fla.ops.core.composed_checks import allocate_tokens, save_inputs
 from fla.ops.core.custom_op import KernelOp
 from fla.ops.core.linear_scan import locate
@@ -47,13 +48,10 @@ def read(spectrum: Tensor, clock: Tensor, reader: Tensor) -> Tensor:
     return _turn(torch.einsum("hpm,bthp->bthm", reader, weights), cos, -sin).to(spectrum.dtype)
 
 
+@constant_when_compiled
 def _readable_slots(device: torch.device) -> int:
     """Three copies of a head's reader lie in shared memory."""
     return _MOST_SLOTS if hardware.card(device).shared_bytes >= 160 * 1024 else _MOST_SLOTS // 2
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler.
-_readable_slots._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _phases(clock: Tensor, period: int) -> tuple[Tensor, Tensor]:

@@ -102,18 +102,16 @@ def _backward(
         gk_, gv_, *rest = _fill((gk, gv, *x), present)
         return torch_backend.recur(Inputs._make(rest)._replace(offsets=x.offsets), options, gk_, gv_)
 
-    with _allowing_vjp():
-        (_, state), pull_back = torch.func.vjp(run, *_present((gk, gv, *x)))[:2]
-        gradients = pull_back((do, torch.zeros_like(state) if d_state is None else d_state))
-    return [t.clone(memory_format=torch.contiguous_format) for t in gradients]
-
-
-def _allowing_vjp() -> Any:
-    """A dispatch mode, such as a FLOP counter or a compiled graph's first run, switches `torch.func` off inside ops."""
-    off = torch._C._dispatch_tls_local_exclude_set()
-    for key in ("FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchGradWrapper"):
-        off = off.remove(torch._C._parse_dispatch_key(key))  # type: ignore[arg-type]
-    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), off)
+    # An op's body runs with autograd switched off. Leaving inference mode switches it on again.
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [t.detach().requires_grad_() for t in _present((gk, gv, *x))]
+        o, state = run(*leaves)
+        roots = [(y, dy) for y, dy in ((o, do), (state, d_state)) if dy is not None and y.requires_grad]
+        if not roots:  # no tokens
+            return [allocate_like(t).zero_() for t in leaves]
+        outputs, output_gradients = zip(*roots, strict=True)
+        gradients = torch.autograd.grad(outputs, leaves, output_gradients, materialize_grads=True)
+    return [t.detach().clone(memory_format=torch.contiguous_format) for t in gradients]
 
 
 def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:

@@ -1,0 +1,33 @@
+"""Whether a module is unmodified. Code that bypasses a module's call, to fuse or replay it, asks here first."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fla._compat.signatures import original
+from fla._compat.torch_internals import has_backward_hooks, has_forward_hooks, is_compiled_in_place, own_parameters
+
+
+def is_unmodified(module: nn.Module) -> bool:
+    """Whether calling `module` runs its class's `forward` and nothing else. Its children are not looked at.
+
+    Hooks count, global ones too, as do a `forward` set on the instance and `module.compile()`. Backward hooks count
+    only while gradients are on.
+    """
+    if "forward" in module.__dict__ or has_forward_hooks(module) or is_compiled_in_place(module):
+        return False
+    return not (has_backward_hooks(module) and torch.is_grad_enabled())
+
+
+def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
+    """Whether `module` is an unmodified instance of exactly `kind`, with a weight that is not sharded or quantised."""
+    if type(module) is not kind or not is_unmodified(module):
+        return False
+    weight = own_parameters(module).get("weight")
+    return weight is None or type(weight) is nn.Parameter or type(weight) is Tensor
+
+
+def inherits_forward(module: nn.Module, base: type[nn.Module]) -> bool:
+    """Whether the class of `module` computes what `base` does: no subclass has overridden `forward`."""
+    return original(type(module).forward) is original(base.forward)
