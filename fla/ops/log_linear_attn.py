@@ -17,9 +17,8 @@ from fla.kernels.args import DECAY_FLOOR, Inputs
 from fla.kernels.families.support import has_own_kernels
 from fla.ops.core.arguments import Kind
 from fla.ops.core.composed_checks import checked, state_parts
-from fla.ops.core.custom_op import Op
+from fla.ops.core.custom_op import Op, gradients_inside_op
 from fla.ops.core.dispatch import run
-from fla.ops.core.library import _allowing_vjp
 from fla.ops.core.recurrence import Recurrence
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import INTEGERS, check_offset_values, check_tensor
@@ -257,9 +256,7 @@ def _gradients(do: Tensor, *args: Any) -> list[Tensor]:
         from fla.kernels.families import log_linear as levels
 
         return levels.backward(do, *args)
-    with _allowing_vjp():
-        gradients = torch.func.vjp(lambda *t: _in_pytorch(list(t), None, offsets, scale)[0], *inputs)[1](do)
-    return [t.clone(memory_format=torch.contiguous_format) for t in gradients]
+    return gradients_inside_op(lambda *t: _in_pytorch(list(t), None, offsets, scale)[:1], inputs, [do])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Kernels as `torch.library` custom ops, without the dispatcher's cost where nothing is tracing."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any, NoReturn, get_args
@@ -18,6 +18,21 @@ _AUTOGRAD_KERNELS = torch.library.Library("fla", "IMPL")
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def gradients_inside_op(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], output_gradients: Sequence[Tensor | None]
+) -> list[Tensor]:
+    """Runs `function(*inputs)` again under autograd, for a backward op that has no formula of its own."""
+    # An op's body runs with autograd switched off. Leaving inference mode switches it on again.
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        pairs = zip(function(*leaves), output_gradients, strict=True)
+        roots = [(y, dy) for y, dy in pairs if dy is not None and y.requires_grad]
+        if not roots:  # no tokens
+            return [x.new_zeros(x.shape) for x in inputs]
+        gradients = torch.autograd.grad([y for y, _ in roots], leaves, [dy for _, dy in roots], materialize_grads=True)
+    return [dx.detach().clone(memory_format=torch.contiguous_format) for dx in gradients]
 
 
 def refuse_forward_mode(name: str) -> NoReturn:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fla.kernels.args import Inputs, Options
 from fla.ops.core import torch_backend
-from fla.ops.core.custom_op import Op
+from fla.ops.core.custom_op import Op, gradients_inside_op
 from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
 
@@ -102,16 +102,7 @@ def _backward(
         gk_, gv_, *rest = _fill((gk, gv, *x), present)
         return torch_backend.recur(Inputs._make(rest)._replace(offsets=x.offsets), options, gk_, gv_)
 
-    # An op's body runs with autograd switched off. Leaving inference mode switches it on again.
-    with torch.inference_mode(False), torch.enable_grad():
-        leaves = [t.detach().requires_grad_() for t in _present((gk, gv, *x))]
-        o, state = run(*leaves)
-        roots = [(y, dy) for y, dy in ((o, do), (state, d_state)) if dy is not None and y.requires_grad]
-        if not roots:  # no tokens
-            return [allocate_like(t).zero_() for t in leaves]
-        outputs, output_gradients = zip(*roots, strict=True)
-        gradients = torch.autograd.grad(outputs, leaves, output_gradients, materialize_grads=True)
-    return [t.detach().clone(memory_format=torch.contiguous_format) for t in gradients]
+    return gradients_inside_op(run, _present((gk, gv, *x)), (do, d_state))
 
 
 def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
