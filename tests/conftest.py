@@ -1,4 +1,6 @@
 import os
+import runpy
+import sys
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from fla.ops import path_attn
 from fla.ops.softmax import blockwise
 from fla.utils import hardware
 from tests.support.interpreter import prepare_interpreter
+from tests.support.processes import ROOT
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -52,3 +55,19 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(blockwise, "FEWEST_QUERIES", 16)
     monkeypatch.setattr(blockwise, "MOST_QUERIES", 16)
     monkeypatch.setattr(path_attn, "CHUNK", 6)
+
+
+@pytest.fixture
+def script(monkeypatch, capsys, tmp_path):
+    """Runs an example in a temporary folder, and returns what it printed."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+    def run(command):
+        name, *arguments = command.split()
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        capsys.readouterr()
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run

@@ -2,7 +2,6 @@ import codecs
 import json
 import re
 import runpy
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -10,22 +9,6 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TINY = {"model_type": "gated_deltanet", "hidden_size": 64, "num_hidden_layers": 1, "num_heads": 1, "head_dim": 64}
-
-
-@pytest.fixture
-def script(monkeypatch, capsys, tmp_path):
-    """Runs an example in a temporary folder, and returns what it printed."""
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.chdir(tmp_path)
-
-    def run(command):
-        name, *arguments = command.split()
-        monkeypatch.setattr(sys, "argv", [name, *arguments])
-        capsys.readouterr()
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
 
 
 def losses(output):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.package.support import run_python
+from tests.support.processes import run_python
 
 # Written out, not derived from the catalog: these are the lines in other people's code.
 PROMISED = """

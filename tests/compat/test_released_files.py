@@ -12,7 +12,8 @@ from tests.compat.freeze import released
 from tests.compat.freeze.saved_files import GOLDEN_POSITIONS, PROMPT, continue_from
 from tests.support.compare import assert_near
 from tests.support.goldens import load_golden
-from tests.support.tiny_models import EXACT, OLD_CACHE_KEYWORD
+from tests.support.tiny_models import OLD_CACHE_KEYWORD
+from tests.support.tolerances import EXACT
 
 pytestmark = OLD_CACHE_KEYWORD
 each_folder = pytest.mark.parametrize("folder", released("saved/*"), ids=lambda x: f"{x.parents[1].name}-{x.name}")

@@ -11,7 +11,7 @@ import pytest
 from tests.compat.freeze import released
 from tests.compat.freeze.names import parameters_of
 from tests.compat.freeze.scripts import arguments_of
-from tests.package.support import ROOT
+from tests.support.processes import ROOT
 from tests.support.tiny_models import OLD_CACHE_KEYWORD
 
 pytestmark = OLD_CACHE_KEYWORD

@@ -17,7 +17,7 @@ from fla._compat import torch_internals
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from fla.utils import tensor_cache
 from fla.utils.modules import is_plain, is_unmodified
-from tests.package.support import ROOT
+from tests.support.processes import ROOT
 from tests.support.tiny_models import tiny_model
 
 NAMES = list(torch_internals.PROBED)

@@ -17,8 +17,8 @@ from fla.distributed import parallelize
 from fla.models import GatedDeltaNetForCausalLM
 from tests.distributed.compare import MOE, build
 from tests.distributed.ranks import mesh_of, on_ranks
-from tests.models.test_loading import assert_fresh, wide_config
 from tests.support.compare import assert_near
+from tests.support.tiny_models import assert_fresh, wide_config
 
 
 def whole_weights(model):

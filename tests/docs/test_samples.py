@@ -3,37 +3,23 @@
 A test anywhere that wants to check a page's results calls `run_page` with its name. Every other page is run here.
 """
 
-import importlib
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support.compare import assert_near
-from tests.support.tiny_models import EXACT, OLD_CACHE_KEYWORD, uncached
+from tests.support.manual import FILES, PAGES, run_page, samples
+from tests.support.processes import ROOT
+from tests.support.tiny_models import OLD_CACHE_KEYWORD, in_pieces, left_mask, tokens, uncached
+from tests.support.tolerances import EXACT
 
 pytestmark = OLD_CACHE_KEYWORD
-ROOT = Path(__file__).parents[2]
-FILES = {file.stem: file for file in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
-PAGES = {name: file.read_text(encoding="utf-8") for name, file in FILES.items()}
 CHECKED = [
     name
     for file in ROOT.glob("tests/**/test_*.py")
     for name in re.findall(r'run_page\("([\w-]+)"', file.read_text(encoding="utf-8"))
 ]
-
-
-def samples(name):
-    return re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)
-
-
-def run_page(name, folder, monkeypatch):
-    """Returns the page's samples as one module, which has run in `folder`."""
-    (folder / f"{name}_page.py").write_text("\n".join(samples(name)), encoding="utf-8")
-    monkeypatch.chdir(folder)
-    monkeypatch.syspath_prepend(folder)
-    return importlib.import_module(f"{name}_page")
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if samples(name) and name not in CHECKED])
@@ -78,3 +64,20 @@ def test_links_lead_to_files_and_headings():
             if not target.exists() or anchor not in anchors(PAGES.get(target.stem, "")):
                 broken.append((name, path, anchor))
     assert broken == []
+
+
+def test_a_model_from_outside_the_package_loads_pads_packs_and_caches(tmp_path, monkeypatch):
+    page = run_page("new-model", tmp_path, monkeypatch)
+    model, ids = page.model, tokens(2, 9)
+    assert type(model) is page.FadeForCausalLM and model.model.layers[0].attn.memory._no_weight_decay
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
+    wanted = uncached(model, ids[1:, 4:])
+    assert_near(in_pieces(model, ids, [6, 2, 1], left_mask([9, 5], 9))[1:, 4:], wanted, EXACT)
+    assert_near(model(ids[1:], cu_seqlens=torch.tensor([0, 4, 9])).logits[:, 4:], wanted, EXACT)
+
+
+def test_experts_page(tmp_path, monkeypatch):
+    page, ids = run_page("moe", tmp_path, monkeypatch), tokens(1, 5)
+    assert page.loads.sum(1).tolist() == [128] * 3 and page.model.model.layers[1].mlp.router.correction_bias.any()
+    assert_near(uncached(page.converted, ids), uncached(page.llama, ids), EXACT)

@@ -7,8 +7,8 @@ import torch
 from fla._catalog import LAYERS, MODEL_TYPES, OPS
 from fla.layers import Mixer
 from fla.utils.tree import map_tensors
-from tests.docs.test_samples import PAGES
-from tests.models.test_contract import PLAIN, each
+from tests.models.table import PLAIN, each
+from tests.support.manual import PAGES
 from tests.support.tiny_models import OLD_CACHE_KEYWORD
 
 pytestmark = OLD_CACHE_KEYWORD

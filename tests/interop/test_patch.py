@@ -11,7 +11,8 @@ import transformers
 import fla
 from benchmarks.meters import peak_mib
 from tests.support.compare import assert_near
-from tests.support.tiny_models import EXACT, tiny_model
+from tests.support.tiny_models import tiny_model
+from tests.support.tolerances import EXACT
 from tests.support.transformers_models import LANGUAGE, OTHERS, VISION, batch, build, gradients
 
 TRANSFORMERS_4 = transformers.__version__.startswith("4.")

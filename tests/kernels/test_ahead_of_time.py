@@ -10,8 +10,8 @@ EACH_KERNEL = [
     "tests.kernels.workload_nn:run",
     "tests.modules.test_moe:workload",
     "tests.kernels.workload_scan:run",
-    "tests.ops.families.test_slots:workload",
-    "tests.ops.families.test_own_kernels:workload",
+    "tests.kernels.workload_around_passes:run",
+    "tests.kernels.workload_families:run",
 ]
 WORKLOADS = [
     pytest.param([",".join(EACH_KERNEL), "--quick"], id="each kernel"),

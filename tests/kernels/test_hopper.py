@@ -10,7 +10,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fla.kernels.recurrence import schedule
 from fla.ops.core.arguments import Kind
 from fla.utils import hardware
-from tests.ops.core.cases import GRID, as_a_layer_calls, check, count_segments, for_kind, make, run_by_name
+from tests.ops.core.cases import (
+    GRID,
+    as_a_layer_calls,
+    assert_matches_token_loop,
+    count_segments,
+    for_kind,
+    make,
+    run_by_name,
+)
 from tests.ops.core.reference import expected, results, token_loop
 from tests.support import gluon_emulator
 from tests.support.compare import assert_near
@@ -67,20 +75,22 @@ def test_each_arrangement(card, kind, name, monkeypatch):
     monkeypatch.setattr(schedule, "SEGMENT_CHUNKS", 1 if split else 32)
     arguments = for_kind(kind, heads_of_128(card(processors), **shape))
     assert (count_segments(arguments, kind.erase) > 1) == split
-    check(partial(run_by_name, kind), arguments, reference=partial(token_loop, erase=kind.erase))
+    assert_matches_token_loop(partial(run_by_name, kind), arguments, reference=partial(token_loop, erase=kind.erase))
 
 
 @pytest.mark.parametrize("options", [{}, {"allow_neg_eigval": True, "lower_bound": -4.0}], ids=str)
 @pytest.mark.parametrize("value_heads", [1, 2])
 def test_fused_activations(card, options, value_heads):
-    check(delta, as_a_layer_calls(heads_of_128(card(1), value_heads=value_heads), **options))
+    assert_matches_token_loop(delta, as_a_layer_calls(heads_of_128(card(1), value_heads=value_heads), **options))
 
 
 @pytest.mark.parametrize("shape", [{}, {"value_heads": 2, "values": 64, "offsets": [0, 1, 1, 70, 130]}], ids=str)
 @pytest.mark.parametrize("fused_gate", [False, True])
 def test_a_decay_by_channel(card, shape, fused_gate):
     arguments = heads_of_128(card(1), **shape)
-    check(partial(run_by_name, KDA), for_kind(KDA, as_a_layer_calls(arguments) if fused_gate else arguments))
+    assert_matches_token_loop(
+        partial(run_by_name, KDA), for_kind(KDA, as_a_layer_calls(arguments) if fused_gate else arguments)
+    )
 
 
 @pytest.mark.parametrize("step", [-2.0, -30.0, -torch.inf])
@@ -88,11 +98,11 @@ def test_steep_channels_change_no_earlier_bit(card, step):
     arguments = for_kind(KDA, heads_of_128(card(1)))
     gentle = run_by_name(KDA, **arguments)[0]
     arguments["g"][:, 20:, :, 70:100] = step
-    assert torch.equal(check(partial(run_by_name, KDA), arguments)["o"][:, :20], gentle[:, :20])
+    assert torch.equal(assert_matches_token_loop(partial(run_by_name, KDA), arguments)["o"][:, :20], gentle[:, :20])
 
 
 def test_absent_gates(card):
-    check(delta, heads_of_128(card(1)) | {"g": None, "beta": None})
+    assert_matches_token_loop(delta, heads_of_128(card(1)) | {"g": None, "beta": None})
 
 
 @pytest.mark.parametrize("processors", [1, 3])
@@ -100,7 +110,7 @@ def test_strong_decay_and_no_write(card, processors):
     arguments = heads_of_128(card(processors))
     arguments["g"] -= 20
     arguments["g"][:, 70], arguments["beta"][:, ::3] = -torch.inf, 0
-    check(delta, arguments)
+    assert_matches_token_loop(delta, arguments)
 
 
 def test_repeated_keys(card):
@@ -136,8 +146,8 @@ def test_the_output_is_the_same_without_gradients(card):
 def test_a_graph_traced_without_gradients_has_them(card):
     arguments = heads_of_128(card(1), 70)
     traced = make_fx(lambda given: delta(**given, output_final_state=True))(arguments)
-    check(lambda output_final_state, **given: traced(given), arguments)
+    assert_matches_token_loop(lambda output_final_state, **given: traced(given), arguments)
 
 
 def test_the_recurrent_form_makes_its_own_workspaces(card):
-    check(partial(run_by_name, DELTA._replace(stepwise=True)), heads_of_128(card(1), 9))
+    assert_matches_token_loop(partial(run_by_name, DELTA._replace(stepwise=True)), heads_of_128(card(1), 9))

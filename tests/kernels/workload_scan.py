@@ -4,8 +4,8 @@ import torch
 
 from fla.modules.l2norm import l2norm
 from tests.ops.families.case import Sample, results
-from tests.ops.families.test_families import chunked
-from tests.ops.families.test_scans import SCANS, SOFTMAX
+from tests.ops.families.scans import SCANS, SOFTMAX
+from tests.ops.families.support import chunked
 
 
 def run():

@@ -9,8 +9,8 @@ from fla.layers import Attention
 from fla.models.utils import Cache
 from fla.modules.rotary import RotaryEmbedding, rotary_embedding
 from tests.support.compare import assert_near
+from tests.support.tolerances import EXACT
 
-EXACT = 2e-5
 ANYWHERE = [("cpu", torch.float32, EXACT), pytest.param("cuda", torch.bfloat16, 1e-2, marks=pytest.mark.gpu)]
 
 

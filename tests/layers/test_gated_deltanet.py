@@ -10,10 +10,10 @@ from fla.layers import GatedDeltaNet
 from fla.models.utils import Cache
 from fla.modules import ShortConvolution
 from tests.support.compare import assert_near
+from tests.support.tolerances import EXACT
 
 SMALL = {"hidden_size": 32, "head_dim": 16, "num_heads": 2, "layer_idx": 0}
 ON_GPU = {"hidden_size": 128, "head_dim": 64, "num_heads": 2, "expand_v": 1, "layer_idx": 0}
-EXACT = 2e-5
 
 
 def reference(layer, x, gate=F.silu):

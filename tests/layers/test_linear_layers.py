@@ -138,7 +138,7 @@ CASES = [
 ]
 
 
-def build(name, **changes):
+def linear_layer(name, **changes):
     index = {} if name == "BasedLinearAttention" else {"layer_idx": 0}
     return getattr(layers, name)(**{"hidden_size": 32, **index} | TABLE[name][1] | changes).eval()
 
@@ -146,7 +146,7 @@ def build(name, **changes):
 @torch.no_grad()
 def shaken(name, changes):
     """A float64 layer whose parameters all differ and whose decays are slow, with the keywords of its call."""
-    layer = build(name, **changes).double()
+    layer = linear_layer(name, **changes).double()
     for key, parameter in layer.named_parameters():
         parameter.uniform_(-2, 0) if "_log" in key else parameter.add_(torch.randn_like(parameter), alpha=0.2)
     floored = name.startswith("HGRN")
@@ -180,7 +180,7 @@ def test_padded_pieces_equal_whole_rows(name, changes):
 
 @pytest.mark.parametrize(("name", "changes"), CASES)
 def test_autocast(name, changes):
-    layer, x = build(name, **changes).train(), torch.randn(2, 5, 32, requires_grad=True)
+    layer, x = linear_layer(name, **changes).train(), torch.randn(2, 5, 32, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):
         y = output(layer(x))
     assert y.dtype == torch.bfloat16 and torch.autograd.grad(y.sum(), x)[0].isfinite().all()
@@ -188,12 +188,12 @@ def test_autocast(name, changes):
 
 @pytest.mark.parametrize("name", ["BasedLinearAttention", "ReBasedLinearAttention"])
 def test_polynomial_layers_keep_documents_apart_and_refuse_the_rest(name):
-    layer, x, bounds = build(name), torch.randn(2, 5, 32), torch.tensor([0, 5, 10])
+    layer, x, bounds = linear_layer(name), torch.randn(2, 5, 32), torch.tensor([0, 5, 10])
     assert_near(layer(x.view(1, 10, 32), cu_seqlens=bounds).view_as(x), layer(x), 1e-5)
     with pytest.raises(ValueError, match="past_key_values"):
         layer(x, past_key_values=Cache())
     with pytest.raises(ValueError, match="causal"):
-        build(name, causal=False)(x.view(1, 10, 32), cu_seqlens=bounds)
+        linear_layer(name, causal=False)(x.view(1, 10, 32), cu_seqlens=bounds)
 
 
 def windows(*widths):
@@ -229,7 +229,7 @@ LAYOUTS = [
 @pytest.mark.parametrize(("name", "changes", "recurrent", "conv"), LAYOUTS, ids=[row[0] for row in LAYOUTS])
 @torch.no_grad()
 def test_cache_layout(name, changes, recurrent, conv):
-    layer, cache = build(name, **changes).bfloat16(), Cache()
+    layer, cache = linear_layer(name, **changes).bfloat16(), Cache()
     for length in (2, 1):
         layer(torch.randn(3, length, 32).bfloat16(), past_key_values=cache, use_cache=True)
         for key, shapes, dtype in (("recurrent_state", recurrent, torch.float32), ("conv_state", conv, torch.bfloat16)):
@@ -270,18 +270,18 @@ def test_cache_layout(name, changes, recurrent, conv):
 )
 def test_a_bad_argument_is_named(name, argument, value):
     with pytest.raises((ValueError, NotImplementedError), match=f"`{argument}`"):
-        build(name, **{argument: value})
+        linear_layer(name, **{argument: value})
 
 
 def test_raven_is_noisy_only_in_training():
-    layer, x = build("Raven", topk=1, router_score="softmax"), torch.randn(1, 1, 32).expand(1, 4000, 32) * 3
+    layer, x = linear_layer("Raven", topk=1, router_score="softmax"), torch.randn(1, 1, 32).expand(1, 4000, 32) * 3
     assert (layer.route(x) == layer.route(x)[:, :1]).all()
     shares = (layer.train().route(x) > 0).float().mean(1)  # with Gumbel noise, the winner is a draw from the softmax
     torch.testing.assert_close(shares, layer.r_proj(x[:, 0]).view_as(shares).softmax(-1), rtol=0, atol=0.04)
 
 
 def test_no_gradient_flows_from_cyfas_clock_into_its_input():
-    layer, seen = build("CyclicFlowAttention"), []
+    layer, seen = linear_layer("CyclicFlowAttention"), []
     layer.d_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].requires_grad))
     layer(torch.randn(1, 3, 32, requires_grad=True))
     assert seen == [False]
@@ -295,12 +295,12 @@ def test_initial_values():
     assert not first("kda", safe_gate=True, lower_bound=-5.0).A_log.any()
     layer = first("precond_kda", a_log_init_lower=15)
     assert min(*layer.A_log, *layer.A_log_atk) >= math.log(15) and layer.log_atk_scale._no_weight_decay
-    assert layer.dt_bias.max() < -2 and not build("PrecondKDA").dt_bias.any()
+    assert layer.dt_bias.max() < -2 and not linear_layer("PrecondKDA").dt_bias.any()
     assert torch.equal(first("cyclic_flow_attention").readout[1], torch.eye(31))
     assert_near(torch.nn.functional.softplus(first("mesa_net").lambda_params), torch.full((64,), 0.75), 1e-6)
     layer = first("mom")
     assert 0.9 < layer.k_proj[1].weight.max() / (2**-2.5 * (6 / 128) ** 0.5) <= 1 and layer.q_conv1d.weight.max() > 0.45
-    layer = build("MomentumDeltaNet")
+    layer = linear_layer("MomentumDeltaNet")
     assert torch.equal(layer.mu_bias, layer.dt_bias) and layer.D_log.max() <= 0
 
 
@@ -342,7 +342,7 @@ def test_a_field_that_checkpoints_were_trained_without_warns(model_type, field, 
 
 
 def test_moms_kernels_take_memories_without_tokens(kernel_device):
-    layer, x = build("MomAttention", head_dim=16, expand_v=1, num_heads=1, num_memories=3), torch.randn(2, 4, 32)
+    layer, x = linear_layer("MomAttention", head_dim=16, expand_v=1, num_heads=1, num_memories=3), torch.randn(2, 4, 32)
     expected = torch.stack([layer.o_proj(wanted.mom(layer, row).flatten(1)) for row in x])
     layer, x, cache = layer.to(kernel_device), x.to(kernel_device), Cache()
     with torch.no_grad():

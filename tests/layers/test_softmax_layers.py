@@ -23,13 +23,13 @@ OPTIONS = {
 }
 
 
-def build(name, **changes):
+def softmax_layer(name, **changes):
     return getattr(layers, name)(**SIZES | OPTIONS[name] | changes).double()
 
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_ragged_calls_on_a_cache_equal_one_pass_with_gradients(name, small_blocks):
-    layer, cache = build(name), Cache()
+    layer, cache = softmax_layer(name), Cache()
     calls = [(3, 20, 0), (22, 0, 0), (1, 1, 1), (0, 0, 0), (2, 19, 7)]  # the new tokens of each sequence
     sequences = [torch.randn(sum(counts), 32, dtype=torch.float64) for counts in zip(*calls, strict=True)]
     pieces = [x.split(counts) for x, counts in zip(sequences, zip(*calls, strict=True), strict=True)]
@@ -47,7 +47,7 @@ def test_ragged_calls_on_a_cache_equal_one_pass_with_gradients(name, small_block
 @torch.no_grad()
 @pytest.mark.parametrize("name", OPTIONS)
 def test_rolling_back_a_padded_call(name):
-    layer, cache, x = build(name), Cache(), torch.randn(2, 30, 32, dtype=torch.float64)
+    layer, cache, x = softmax_layer(name), Cache(), torch.randn(2, 30, 32, dtype=torch.float64)
     mask = torch.ones(2, 30, dtype=torch.bool)
     mask[0, :4] = mask[1, 21] = False
     layer(x[:, :20], mask[:, :20], cache)
@@ -63,7 +63,7 @@ def test_rolling_back_a_padded_call(name):
     [("ForgettingAttention", {}, 6), ("Parallax", {}, 6), ("WallAttention", {}, 19), ("MoBA", {"moba_topk": 1}, 3)],
 )
 def test_the_first_token_reaches_only_so_far(name, changes, reach):
-    layer, x = build(name, **changes), torch.randn(1, 25, 32, dtype=torch.float64).repeat(2, 1, 1)
+    layer, x = softmax_layer(name, **changes), torch.randn(1, 25, 32, dtype=torch.float64).repeat(2, 1, 1)
     x[1, 0] += 1
     assert (layer(x)[0].diff(dim=0)[0].norm(dim=-1) > 1e-12).tolist() == [True] * reach + [False] * (25 - reach)
 
@@ -71,7 +71,7 @@ def test_the_first_token_reaches_only_so_far(name, changes, reach):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_autocast_with_a_cache(name):
     changes = {"NativeSparseAttention": {"block_counts": 9}, "MoBA": {"moba_topk": 9}}  # no choice for rounding to flip
-    layer, cache, x = build(name, **changes.get(name, {})).float(), Cache(), torch.randn(2, 25, 32)
+    layer, cache, x = softmax_layer(name, **changes.get(name, {})).float(), Cache(), torch.randn(2, 25, 32)
     with torch.autocast("cpu", torch.bfloat16):
         o = torch.cat([layer(part, past_key_values=cache)[0] for part in x.split(20, 1)], 1)
     assert_near(o, layer(x)[0], 2e-2)
@@ -80,7 +80,7 @@ def test_autocast_with_a_cache(name):
 
 def test_moba_refuses_a_window():
     with pytest.raises(ValueError, match="window_size"):
-        build("MoBA", window_size=8)
+        softmax_layer("MoBA", window_size=8)
 
 
 @pytest.mark.parametrize(

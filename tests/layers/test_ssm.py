@@ -12,22 +12,21 @@ from fla.layers.rwkv6 import LoRA
 from fla.models.utils import Cache
 from fla.utils import hardware
 from tests.models.cases_ssm import CASES
-from tests.models.test_contract import in_pieces
 from tests.support.compare import assert_near
-from tests.support.tiny_models import uncached
+from tests.support.tiny_models import in_pieces, uncached
 
 CASE = {case.name: case for case in CASES}
 LENGTH, WIDTH = 9, 16
 
 
-def build(kind, **options):
+def ssm_layer(kind, **options):
     layer = kind(**{"hidden_size": WIDTH, "layer_idx": 0} | options).double()
     for parameter in layer.parameters():
         parameter.data.normal_(0, 0.4)
     return layer, torch.randn(LENGTH, WIDTH, dtype=torch.float64)
 
 
-def check(layer, x, wanted, state=None, **keywords):
+def assert_layer_gives(layer, x, wanted, state=None, **keywords):
     """The output, the parameters' gradients and the recurrent state."""
     found, _, cache, *_ = layer(x[None], past_key_values=Cache(), use_cache=True, **keywords)
     torch.testing.assert_close(found[0], wanted)
@@ -48,7 +47,7 @@ def rms(x, groups=1):
 
 
 def test_mamba_with_another_activation():
-    m, x = build(layers.Mamba, state_size=3, intermediate_size=6, dt_rank=2, use_bias=True, hidden_act="sigmoid")
+    m, x = ssm_layer(layers.Mamba, state_size=3, intermediate_size=6, dt_rank=2, use_bias=True, hidden_act="sigmoid")
     u, z = m.in_proj(x).chunk(2, -1)
     u = convolve(m.conv1d, u).sigmoid()
     delta, B, C = m.x_proj(u).split([2, 3, 3], -1)
@@ -56,14 +55,14 @@ def test_mamba_with_another_activation():
     for t in range(LENGTH):
         s = (-step[t] * m.A_log.exp()).exp() * s + step[t] * u[t, :, None] * B[t]
         y.append(s @ C[t] + m.D * u[t])
-    assert check(m, x, m.out_proj(torch.stack(y) * z.sigmoid()), s[None])["conv_state"].shape == (1, 6, 4)
+    assert assert_layer_gives(m, x, m.out_proj(torch.stack(y) * z.sigmoid()), s[None])["conv_state"].shape == (1, 6, 4)
 
 
 @pytest.mark.parametrize("options", [{}, {"norm_before_gate": True, "D_has_hdim": True}, {"rmsnorm": False}], ids=str)
 @pytest.mark.parametrize("levels", [0, 15])
 def test_mamba2_with_groups(options, levels):
     kind = layers.LogLinearMamba2 if levels else layers.Mamba2
-    m, x = build(kind, num_heads=4, head_dim=8, state_size=6, n_groups=2, dt_limit=(0.3, 0.9), **options)
+    m, x = ssm_layer(kind, num_heads=4, head_dim=8, state_size=6, n_groups=2, dt_limit=(0.3, 0.9), **options)
     z, w, delta, e = m.in_proj(x).split([32, 56, 4, 4 * levels], -1)
     u, B, C = F.silu(convolve(m.conv1d, w)).split([32, 12, 12], -1)
     u, B, C = u.view(-1, 4, 8), B.view(-1, 2, 6)[:, [0, 0, 1, 1]], C.view(-1, 2, 6)[:, [0, 0, 1, 1]]
@@ -77,13 +76,15 @@ def test_mamba2_with_groups(options, levels):
         y.append((sum(writes) * C[t][:, None]).sum(-1) + m.D.view(4, -1) * u[t])
     y, gate = torch.stack(y).flatten(1), F.silu(z)
     normed = rms(y, 2) * gate if m.norm_before_gate else rms(y * gate, 2)
-    check(m, x, m.out_proj(m.norm.weight * normed if m.rmsnorm else y * gate), None if levels else sum(writes)[None])
+    assert_layer_gives(
+        m, x, m.out_proj(m.norm.weight * normed if m.rmsnorm else y * gate), None if levels else sum(writes)[None]
+    )
 
 
 @pytest.mark.parametrize("rank, fraction, normed", [(1, 0.5, True), (1, 1, False), (3, 0.5, False), (2, 1, True)])
 def test_mamba3(rank, fraction, normed):
     options = {"rope_fraction": fraction, "is_outproj_norm": normed, "is_mimo": rank > 1, "mimo_rank": rank}
-    m, x = build(layers.Mamba3, state_size=12, head_dim=8, n_groups=2, A_floor=0.5, use_bias=True, **options)
+    m, x = ssm_layer(layers.Mamba3, state_size=12, head_dim=8, n_groups=2, A_floor=0.5, use_bias=True, **options)
     pairs = int(6 * fraction)
     first = torch.arange(pairs) * (1 if rank > 1 else 2)
     second = first + (6 if rank > 1 else 1)
@@ -106,13 +107,13 @@ def test_mamba3(rank, fraction, normed):
         o = rms(o) * m.norm.weight.view(4, 1, 8) if normed else o
         y.append((to_o * o * F.silu(to_z * z.view(4, 1, 8))).sum(1).flatten())
     state = tuple(part[None] for part in (angle % math.tau, S.mT, k.transpose(0, 1), u.view(4, 8)))
-    check(m, x, m.out_proj(torch.stack(y)), state)
+    assert_layer_gives(m, x, m.out_proj(torch.stack(y)), state)
     torch.testing.assert_close(m.allocate_inference_cache(1), tuple(map(torch.zeros_like, state)))
 
 
 def test_rwkv7_with_wide_values():
     ranks = {f"{name}_low_rank_dim": 4 for name in ("decay", "gate", "a", "v")}
-    m, x = build(layers.RWKV7Attention, head_dim=8, value_dim=32, layer_idx=1, **ranks)
+    m, x = ssm_layer(layers.RWKV7Attention, head_dim=8, value_dim=32, layer_idx=1, **ranks)
     v_first, shift = torch.randn(LENGTH, 32).double(), F.pad(x, (0, 0, 1, -1)) - x
     x_r, x_w, x_k, x_v, x_a, x_g = (x + shift * getattr(m, f"x_{letter}")[0] for letter in "rwkvag")
     r, k, v, rate = m.r_proj(x_r), m.k_proj(x_k), m.v_proj(x_v), m.a_lora(x_a).sigmoid()
@@ -124,13 +125,15 @@ def test_rwkv7_with_wide_values():
         S = keep * S - (kk * rate) @ (kk.mT @ S) + k @ v.mT
         o = F.layer_norm(r.mT @ S, [16], eps=8e-5).flatten() * m.g_norm.weight + m.g_norm.bias
         y.append(o + ((r * k * m.r_k[..., None]).sum(1, keepdim=True) * v).flatten())
-    check(m, x, m.o_proj(torch.stack(y) * m.g_lora(x_g)), v_first=v_first[None])
+    assert_layer_gives(m, x, m.o_proj(torch.stack(y) * m.g_lora(x_g)), v_first=v_first[None])
     with pytest.raises(TypeError, match="v_first"):
         m(x[None])
 
 
 def test_rodimus_without_its_convolution():
-    m, x = build(layers.RodimusAttention, expand_ratio=6, use_short_conv=False, k_norm_eps=9.0, input_gate_low_rank=3)
+    m, x = ssm_layer(
+        layers.RodimusAttention, expand_ratio=6, use_short_conv=False, k_norm_eps=9.0, input_gate_low_rank=3
+    )
     u = m.up_proj(x)
     rate, tau, k = F.softplus(m.g_gate_proj(u)), m.tau_gate_proj(u).sigmoid(), m.k_proj(u)
     k = rate**tau * k / k.norm(dim=1, keepdim=True).clamp_min(9)
@@ -139,13 +142,17 @@ def test_rodimus_without_its_convolution():
         S = (-rate[t] * tau[t]).exp() * S + v[t, :, None] * k[t]
         y.append(S @ m.q_proj(u[t]) / 6**0.5 + m.residual_weight * u[t])
     y = rms(torch.stack(y) * F.silu(m.gate_proj(x))) * m.activation_norm.weight
-    check(m, x, m.down_proj(y), S[None, None])
+    assert_layer_gives(m, x, m.down_proj(y), S[None, None])
 
 
 @torch.no_grad()
 def test_the_layers_of_rodimus_plus_count_a_token_once():
-    mixer, x = build(layers.RodimusAttention, block_type="rodimus_plus", expand_ratio=6)
-    attention, cache, found = build(layers.SlidingWindowSharedKeyAttention, num_heads=2, window_size=4)[0], Cache(), []
+    mixer, x = ssm_layer(layers.RodimusAttention, block_type="rodimus_plus", expand_ratio=6)
+    attention, cache, found = (
+        ssm_layer(layers.SlidingWindowSharedKeyAttention, num_heads=2, window_size=4)[0],
+        Cache(),
+        [],
+    )
     for piece in x[None].split([5, 1, 3], 1):
         y, _, (same, states) = mixer(piece, past_key_values=cache, use_cache=True)
         found.append(attention(y, past_key_values=same, use_cache=True, rodimus_caches=states)[0])

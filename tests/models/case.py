@@ -9,6 +9,7 @@ import torch
 
 import fla
 from fla._catalog import MODEL_TYPES
+from tests.support.tolerances import EXACT, MODEL_BFLOAT16
 
 HERE = Path(__file__).parent
 VOCABULARY = 64
@@ -23,8 +24,8 @@ class Case:
     variant: str = ""  # a variant runs the first few tests of the contract only
     changes: dict = field(default_factory=dict)
     length: int = 21  # long enough to cross the model's windows and blocks
-    tolerance: float = 2e-5  # float32, summed in another order; say why beside a wider one
-    half_tolerance: float = 5e-2  # bfloat16 against float32, likewise
+    tolerance: float = EXACT  # say why beside a wider one
+    half_tolerance: float = MODEL_BFLOAT16  # likewise
     unused: tuple[str, ...] = ()  # parts of the names of parameters that get no gradient; say why beside it
     lacks: dict = field(default_factory=dict)  # "cache", "padding", "hybrid", "graph" or "compile" -> why
 

@@ -10,7 +10,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from benchmarks.meters import peak_mib
 from fla.models.base.loss import TokenLoss
 from tests.support.compare import assert_near
-from tests.support.tiny_models import EXACT, left_mask, tiny_model, tokens, uncached
+from tests.support.tiny_models import left_mask, tiny_model, tokens, uncached
+from tests.support.tolerances import EXACT
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 WINDOWED = {"attn": {"layers": [1], "num_heads": 4, "num_kv_heads": 2, "window_size": 8}}

@@ -11,37 +11,12 @@ from transformers import AutoModelForCausalLM
 from fla._catalog import MODEL_TYPES
 from fla.models.base import decode_graph
 from fla.models.utils import Cache
-from tests.models.case import HYBRID, VOCABULARY, table
+from tests.models.case import HYBRID, VOCABULARY
+from tests.models.table import CASES, PLAIN, each
 from tests.support.compare import assert_near
-from tests.support.tiny_models import OLD_CACHE_KEYWORD, uncached
+from tests.support.tiny_models import OLD_CACHE_KEYWORD, gradients, in_pieces, uncached
 
 pytestmark = OLD_CACHE_KEYWORD
-CASES = table()
-PLAIN = [case for case in CASES if not case.variant]
-
-
-def each(cases, *needs):
-    cases = [case for case in cases if not set(needs) & set(case.lacks)]
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
-
-
-def gradients(model, ids, **keywords):
-    model.train().zero_grad()
-    torch.manual_seed(1)
-    model(ids, labels=ids, **keywords).loss.backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
-
-
-@torch.no_grad()
-def in_pieces(model, ids, sizes, mask=None):
-    cache, logits, seen = None, [], 0
-    for piece in ids.split(sizes, 1):
-        seen += piece.shape[1]
-        output = model(piece, None if mask is None else mask[:, :seen], past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
-        logits.append(output.logits)
-    assert cache.get_seq_length() == seen
-    return torch.cat(logits, 1)
 
 
 def test_every_type_has_a_case():

@@ -14,7 +14,8 @@ from fla.modules import BitLinear, FusedBitLinear
 from fla.ops.attnres import fused_attnres, naive_attnres
 from tests.models.case import Case
 from tests.support.compare import assert_near
-from tests.support.tiny_models import EXACT, OLD_CACHE_KEYWORD, uncached
+from tests.support.tiny_models import OLD_CACHE_KEYWORD, uncached
+from tests.support.tolerances import EXACT
 
 pytestmark = OLD_CACHE_KEYWORD
 YARN = {"rope_type": "yarn", "factor": 40.0, "mscale_all_dim": 0.7, "original_max_position_embeddings": 64}

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 from fla.layers import Attention
 from fla.modules.moe import MoE, expert_loads
 from tests.models.case import Case
-from tests.models.test_contract import PLAIN, each, gradients, in_pieces
+from tests.models.table import PLAIN, each
 from tests.support.compare import assert_near
-from tests.support.tiny_models import OLD_CACHE_KEYWORD, tiny_config, tiny_model, tokens, uncached
+from tests.support.tiny_models import OLD_CACHE_KEYWORD, gradients, in_pieces, tiny_config, tiny_model, tokens, uncached
 
 pytestmark = OLD_CACHE_KEYWORD
 MOE = {"num_experts": 4, "top_k": 2, "intermediate_size": 16, "aux_loss_scale": 0.5}

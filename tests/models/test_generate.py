@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fla.models.utils import Cache, FLAGenerationMixin
 from tests.support.compare import assert_near
-from tests.support.tiny_models import EXACT, OLD_CACHE_KEYWORD, VOCABULARY, left_mask, tiny_model, tokens, uncached
+from tests.support.tiny_models import OLD_CACHE_KEYWORD, VOCABULARY, left_mask, tiny_model, tokens, uncached
+from tests.support.tolerances import EXACT
 
 pytestmark = OLD_CACHE_KEYWORD
 SCORED = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM, GatedDeltaNetModel
 from fla.models.utils import Cache
-from tests.support.tiny_models import VARIANTS, tiny_config, tiny_model, tokens, uncached
+from tests.support.tiny_models import VARIANTS, assert_fresh, tiny_config, tiny_model, tokens, uncached, wide_config
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -44,24 +44,6 @@ def test_a_missing_tensor_is_initialised_and_its_neighbours_are_not(tmp_path):
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
     assert all(torch.equal(loaded[key], value) for key, value in weights.items())
     assert F.softplus(loaded[missing]).min() >= 0.99e-3 and F.softplus(loaded[missing]).max() <= 0.101
-
-
-def assert_fresh(model):
-    for name, parameter in model.named_parameters():
-        values = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
-        if name.endswith("A_log"):
-            assert values.exp().min() > 0 and 8 < values.exp().max() <= 16 and values.std() > 0.3
-        elif name.endswith("dt_bias"):
-            assert 0.99e-3 <= F.softplus(values).min() < 0.01 < F.softplus(values).max() <= 0.101
-        elif name.endswith(("bias", "res_proj.weight", "norm.weight")):
-            assert (values == ("norm" in name)).all(), name
-        else:
-            assert 0.017 < values.std() < 0.023, name
-        assert hasattr(parameter, "_no_weight_decay") == name.endswith(("A_log", "dt_bias")), name
-
-
-def wide_config(**changes):
-    return tiny_config("hybrid", num_heads=32, attnres_block_size=2, initializer_range=0.02, **changes)
 
 
 def test_initial_values():

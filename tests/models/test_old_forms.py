@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import fla
 from tests.models.case import Case
-from tests.package.support import run_python
+from tests.support.processes import run_python
 from tests.support.tiny_models import uncached
 
 

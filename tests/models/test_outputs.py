@@ -8,7 +8,8 @@ import torch.nn.functional as F
 
 from fla.modules import FusedLinearCrossEntropyLoss
 from tests.support.compare import assert_near
-from tests.support.tiny_models import EXACT, VOCABULARY, left_mask, tiny_model, tokens, uncached
+from tests.support.tiny_models import VOCABULARY, left_mask, tiny_model, tokens, uncached
+from tests.support.tolerances import EXACT
 
 UNFUSED = {"fuse_cross_entropy": False}
 

@@ -6,8 +6,8 @@ import torch
 from fla.models.utils import Cache
 from tests.support.compare import assert_near
 from tests.support.tiny_models import left_mask, tiny_model, tokens, uncached
+from tests.support.tolerances import EXACT_FLOAT64
 
-EXACT = 1e-11  # in float64, where even a faint leak between sequences shows
 BOUNDS = [0, 5, 14, 20]
 POSITIONS = torch.cat([torch.arange(5), torch.arange(9), torch.arange(6)])[None]
 BOUNDARIES = {
@@ -29,7 +29,7 @@ def test_documents_stay_apart(model, boundaries):
     ids = tokens(1, 20)
     embeds = model.get_input_embeddings()(ids).detach().requires_grad_()
     logits = model(inputs_embeds=embeds, **boundaries).logits
-    assert_near(logits, torch.cat([uncached(model, piece) for piece in ids.split([5, 9, 6], 1)], 1), EXACT)
+    assert_near(logits, torch.cat([uncached(model, piece) for piece in ids.split([5, 9, 6], 1)], 1), EXACT_FLOAT64)
     logits[:, 5:14].square().sum().backward()
     reached = embeds.grad[0].abs().sum(1) > 0
     assert reached.tolist() == [False] * 5 + [True] * 9 + [False] * 6
@@ -40,7 +40,7 @@ def test_position_ids_split_padded_rows(model):
     positions = torch.tensor([[1, 1, 0, 1, 0, 1, 2, 3], [3, 4, 5, 0, 0, 1, 2, 0]])
     logits = model(ids, mask, position_ids=positions).logits
     for row, start, end in [(0, 2, 4), (0, 4, 8), (1, 0, 3), (1, 3, 4), (1, 4, 7)]:
-        assert_near(logits[row, start:end], uncached(model, ids[row : row + 1, start:end])[0], EXACT)
+        assert_near(logits[row, start:end], uncached(model, ids[row : row + 1, start:end])[0], EXACT_FLOAT64)
 
 
 @pytest.mark.parametrize("rows", [[[0, 0, 0, 1, 1, 1, 1, 1]], [[1, 1, 1, 0, 0, 0, 0, 0], [0, 1, 1, 0, 1, 1, 0, 1]]])
@@ -53,15 +53,15 @@ def test_padding_and_the_next_step_equal_the_unpadded_run(model, rows):
         second = model(following, longer, past_key_values=first.past_key_values)
     for row, real in enumerate(mask.bool()):
         expected = uncached(model, torch.cat([ids[row, real], following[row]])[None])[0]
-        assert_near(torch.cat([first.logits[row, real], second.logits[row]]), expected, EXACT)
+        assert_near(torch.cat([first.logits[row, real], second.logits[row]]), expected, EXACT_FLOAT64)
 
 
 def test_a_call_of_nothing_but_padding_changes_nothing(model):
     ids, mask, cache = tokens(2, 9), left_mask([2, 6], 9), Cache()
     with torch.no_grad():
         logits = [model(ids[:, a : a + 3], mask[:, : a + 3], past_key_values=cache).logits for a in (0, 3, 6)]
-    assert_near(torch.cat(logits, 1)[0, 7:], uncached(model, ids[:1, 7:])[0], EXACT)
-    assert_near(torch.cat(logits, 1)[1, 3:], uncached(model, ids[1:, 3:])[0], EXACT)
+    assert_near(torch.cat(logits, 1)[0, 7:], uncached(model, ids[:1, 7:])[0], EXACT_FLOAT64)
+    assert_near(torch.cat(logits, 1)[1, 3:], uncached(model, ids[1:, 3:])[0], EXACT_FLOAT64)
 
 
 def test_unused_tail_adds_nothing_to_the_gradients(model):
@@ -71,7 +71,7 @@ def test_unused_tail_adds_nothing_to_the_gradients(model):
         torch.full((1 << 18,), torch.nan)
         model(ids[:, :length], cu_seqlens=bounds, use_cache=False).logits[:, :100].square().sum().backward()
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
-    assert_near(*gradients, EXACT)
+    assert_near(*gradients, EXACT_FLOAT64)
 
 
 @pytest.mark.parametrize("first, second", [(12, 8), (70, 80)])
@@ -80,11 +80,11 @@ def test_several_tokens_on_a_filled_cache(model, first, second, with_gradients):
     ids, cache = tokens(2, first + second), Cache()
     with torch.set_grad_enabled(with_gradients):
         logits = torch.cat([model(part, past_key_values=cache).logits for part in ids.split([first, second], 1)], 1)
-    assert_near(logits, uncached(model, ids), EXACT)
+    assert_near(logits, uncached(model, ids), EXACT_FLOAT64)
     if with_gradients:
         table = model.get_input_embeddings().weight
         whole = model(ids, use_cache=False).logits
-        assert_near(*(torch.autograd.grad(x[:, -3:].square().sum(), table)[0] for x in (logits, whole)), EXACT)
+        assert_near(*(torch.autograd.grad(x[:, -3:].square().sum(), table)[0] for x in (logits, whole)), EXACT_FLOAT64)
 
 
 def test_packed_sequences_continue_from_their_cache(model):
@@ -93,7 +93,7 @@ def test_packed_sequences_continue_from_their_cache(model):
         model(torch.cat([a[:, :10], b[:, :3]], 1), cu_seqlens=torch.tensor([0, 10, 13]), past_key_values=cache)
         model(b[:, 3:5], cu_seqlens=torch.tensor([0, 0, 2]), past_key_values=cache)
         last = model(torch.cat([a[:, 10:], b[:, 5:]], 1), cu_seqlens=torch.tensor([0, 4, 8]), past_key_values=cache)
-    assert_near(last.logits, torch.cat([uncached(model, a)[:, 10:], uncached(model, b)[:, 5:]], 1), EXACT)
+    assert_near(last.logits, torch.cat([uncached(model, a)[:, 10:], uncached(model, b)[:, 5:]], 1), EXACT_FLOAT64)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_bad_input_is_named_and_leaves_the_cache_usable(error, message, argument
         model(ids[:, :6], past_key_values=cache)
         with pytest.raises(error, match=message):
             model(**{"input_ids": ids[:, 6:], **arguments}, past_key_values=cache)
-        assert_near(model(ids[:, 6:], past_key_values=cache).logits, uncached(model, ids)[:, 6:], EXACT)
+        assert_near(model(ids[:, 6:], past_key_values=cache).logits, uncached(model, ids)[:, 6:], EXACT_FLOAT64)
 
 
 def test_unknown_keyword_warns_by_name():

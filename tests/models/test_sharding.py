@@ -5,9 +5,8 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 from fla.models import GatedDeltaNetForCausalLM
-from tests.models.test_loading import assert_fresh, wide_config
 from tests.support.compare import assert_near
-from tests.support.tiny_models import left_mask, tokens
+from tests.support.tiny_models import assert_fresh, left_mask, tokens, wide_config
 
 
 def initialise_and_train(rank, meeting_file):

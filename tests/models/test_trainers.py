@@ -11,11 +11,11 @@ import torch.nn.functional as F
 import transformers
 
 import fla
-from tests.docs.test_samples import run_page
 from tests.support.compare import assert_near
-from tests.support.tiny_models import EXACT, tiny_model, tokens
+from tests.support.manual import run_page
+from tests.support.tiny_models import tiny_model, tokens
+from tests.support.tolerances import EXACT
 from tests.support.transformers_models import build
-from tests.test_examples import script  # noqa: F401
 
 pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -106,7 +106,7 @@ def test_trl_packs_documents_and_keeps_them_apart(kind, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_finetuning_example(script):  # noqa: F811
+def test_the_finetuning_example(script):
     peft = pytest.importorskip("peft")
     build("llama", num_hidden_layers=1).save_pretrained("base")
     word_tokenizer().save_pretrained("base")

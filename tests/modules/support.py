@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from tests.support.compare import HALF, assert_near
+from tests.support.tolerances import MODULE_TOLERANCE
 
-# Twice the error of rounding one exact result; for float32, that of a few operations.
-TOLERANCES = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=["float32", "half"])
 
 
@@ -33,7 +32,7 @@ def assert_matches(function, reference, inputs, output_gradients=None):
     outputs, gradients, output_gradients = evaluate(function, inputs, output_gradients)
     exact = {name: x.detach().cpu().double() for name, x in inputs.items()}
     expected_outputs, expected_gradients, _ = evaluate(reference, exact, output_gradients)
-    tolerance = max(TOLERANCES[x.dtype] for x in inputs.values())
+    tolerance = max(MODULE_TOLERANCE[x.dtype] for x in inputs.values())
     for index, (actual, expected) in enumerate(zip(outputs, expected_outputs, strict=True)):
         assert_near(actual, expected, tolerance, f"output {index}")
     for name, gradient in gradients.items():
@@ -45,3 +44,7 @@ def assert_same_bits(first, second):
     """For two results of `evaluate`."""
     for a, b in zip([*first[0], *first[1].values()], [*second[0], *second[1].values()], strict=True):
         assert torch.equal(a, b)
+
+
+def random_inputs(device, dtype=torch.float32, **shapes):
+    return {name: random(*shape, device=device, dtype=dtype) for name, shape in shapes.items()}

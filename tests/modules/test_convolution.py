@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from fla.modules.convolution import ShortConvolution, causal_conv1d, causal_conv1d_update
-from tests.modules.support import TOLERANCES, assert_matches, assert_same_bits, each_dtype, evaluate, random
+from tests.modules.support import assert_matches, assert_same_bits, each_dtype, evaluate, random
 from tests.support.compare import HALF, assert_near
+from tests.support.tolerances import MODULE_TOLERANCE
 
 
 def token_loop(x, weight, bias=None, residual=None, initial_state=None, activation="silu", bounds=None):
@@ -102,7 +103,7 @@ def test_strided_output_gradient(device, layout):
     inputs, dstate = make_inputs(2, 16, device), random(2, 32, 4, device=device)
     gradients = evaluate(convolve, inputs, [dy, dstate])[1]
     for name, expected in evaluate(convolve, inputs, [dy.contiguous(), dstate])[1].items():
-        assert_near(gradients[name], expected, TOLERANCES[torch.float32], name)
+        assert_near(gradients[name], expected, MODULE_TOLERANCE[torch.float32], name)
 
 
 def test_strided_inputs(device):
@@ -162,7 +163,7 @@ def test_steps_match_a_token_loop(device, dtype, width, shape, layout):
         cache = cache.mT.contiguous().mT
     for t in range(5):
         y, _ = causal_conv1d_update(x[:, t].view(shape), cache, residual[:, t].view(shape), weight, bias, "silu")
-        assert_near(y, expected_y[:, t].view(shape), TOLERANCES[dtype])
+        assert_near(y, expected_y[:, t].view(shape), MODULE_TOLERANCE[dtype])
     assert torch.equal(cache.cpu().double(), expected_state)
 
 
@@ -182,7 +183,7 @@ def test_module_steps_in_place_with_gradients_off(device, bounds):
     y, state = module(x, cache=cache, cu_seqlens=bounds and torch.tensor(bounds, device=device))
     assert state is cache
     assert torch.equal(state, expected_state)
-    assert_near(y, expected_y, TOLERANCES[torch.float32])
+    assert_near(y, expected_y, MODULE_TOLERANCE[torch.float32])
 
 
 def test_module_continues_from_its_state_and_changes_no_input():
@@ -192,7 +193,7 @@ def test_module_continues_from_its_state_and_changes_no_input():
     head, state = module(x[:, :8], mask=mask[:, :8], output_final_state=True, use_precomputed=False)
     before = x.clone(), state.clone()
     last, nothing = module(x[:, 8:], cache=state)
-    assert_near(torch.cat([head, last], 1), expected, TOLERANCES[torch.float32])
+    assert_near(torch.cat([head, last], 1), expected, MODULE_TOLERANCE[torch.float32])
     assert nothing is None
     assert torch.equal(x, before[0]) and x[1, :3].all() and torch.equal(state, before[1])
     assert (module.weight.shape, module.state_size) == ((8, 1, 4), 32)

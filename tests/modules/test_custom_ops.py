@@ -3,13 +3,14 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fla.modules.activations import swiglu
 from fla.modules.convolution import causal_conv1d, causal_conv1d_update
 from fla.modules.norm import rms_norm, rms_norm_gated
-from tests.modules.support import TOLERANCES, evaluate, random
+from tests.modules.support import evaluate, random
 from tests.support.compare import assert_near
+from tests.support.op_recorder import OpRecorder
+from tests.support.tolerances import MODULE_TOLERANCE
 
 
 def block(x, taps, weight, state=None, offsets=None):
@@ -23,22 +24,11 @@ def make_inputs(length, device, packed):
     return {name: random(*shape, device=device).clone() for name, shape in shapes.items()}
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "fla":
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize("packed", [False, True])
 def test_every_op_passes_opcheck(kernel_device, packed):
     inputs = make_inputs(5, kernel_device, packed)
     offsets = torch.tensor([0, 2, 5], device=kernel_device) if packed else None
-    with Recorder() as recorder:
+    with OpRecorder() as recorder:
         evaluate(lambda **kw: block(**kw, offsets=offsets), inputs)
         causal_conv1d_update(inputs["x"][0], random(5, 32, 4, device=kernel_device), weight=inputs["taps"])
     assert len({op for op, _ in recorder.calls}) == 7
@@ -68,7 +58,7 @@ def test_one_graph_serves_every_length(device, packed):
         outputs, gradients, weights = evaluate(call, inputs)
         expected = evaluate(lambda call=call, **kw: call(function=block, **kw), inputs, weights)
         for actual, wanted in zip([*outputs, *gradients.values()], [*expected[0], *expected[1].values()], strict=True):
-            assert_near(actual, wanted, TOLERANCES[torch.float32])
+            assert_near(actual, wanted, MODULE_TOLERANCE[torch.float32])
     assert backend.frame_count == 1
 
 
@@ -78,7 +68,7 @@ def test_a_compiled_step_shifts_the_cache_once(device):
     expected = torch.cat([cache[..., 1:], x[..., None]], -1)
     y, _ = torch.compile(causal_conv1d_update, fullgraph=True, backend="aot_eager")(x, cache, weight=taps)
     assert torch.equal(cache, expected)
-    assert_near(y, (expected * taps).sum(-1), TOLERANCES[torch.float32])
+    assert_near(y, (expected * taps).sum(-1), MODULE_TOLERANCE[torch.float32])
 
 
 def test_a_second_derivative_of_a_kernel_is_refused(kernel_device):

@@ -10,10 +10,11 @@ from fla.modules import RMSNorm, ShortConvolution
 from fla.modules.fused_blocks import linears, norm_and_input
 from fla.state.batch import Batch
 from fla.state.eager import EagerState
-from tests.modules.support import TOLERANCES, assert_matches, each_dtype, evaluate, random
-from tests.modules.test_custom_ops import Recorder
+from tests.modules.support import assert_matches, each_dtype, evaluate, random
 from tests.support.compare import assert_near
+from tests.support.op_recorder import OpRecorder
 from tests.support.tiny_models import tiny_model, tokens
+from tests.support.tolerances import MODULE_TOLERANCE
 from tests.support.transformers_models import gradients
 
 
@@ -86,7 +87,7 @@ def test_joined_layers_and_convolutions_match_float64(kernel_device, dtype, rows
     for name, x, wanted in zip(
         [*"qkv", *found], [*outputs, *found.values()], [*exact, *expected.values()], strict=True
     ):
-        assert_near(x, wanted, 2 * TOLERANCES[dtype], name)  # two layers deep
+        assert_near(x, wanted, 2 * MODULE_TOLERANCE[dtype], name)  # two layers deep
 
 
 @pytest.mark.parametrize(
@@ -99,12 +100,12 @@ def test_joined_layers_and_convolutions_match_float64(kernel_device, dtype, rows
 )
 def test_a_convolution_that_does_more_is_called(kernel_device, change):
     inputs = draw(1, 5, kernel_device)
-    assert_near(project(**inputs, change=change)[1], project(**inputs)[1] + 1, TOLERANCES[torch.float32])
+    assert_near(project(**inputs, change=change)[1], project(**inputs)[1] + 1, MODULE_TOLERANCE[torch.float32])
 
 
 def test_joining_passes_opcheck_and_refuses_a_second_derivative(kernel_device):
     inputs = draw(1, 5, kernel_device)
-    with Recorder() as recorder:
+    with OpRecorder() as recorder:
         evaluate(project, inputs)
     op, args = recorder.calls[-1]
     assert "join" in op.name()
@@ -128,7 +129,7 @@ def test_joined_gradients_past_2_31_elements():
 
     _, found, _ = evaluate(project, inputs | {"x": behind_zeros(inputs["x"])}, [*map(behind_zeros, upstream)])
     for name, gradient in (found | {"x": found["x"][-1:]}).items():
-        assert_near(gradient, alone[name], TOLERANCES[torch.bfloat16], name)
+        assert_near(gradient, alone[name], MODULE_TOLERANCE[torch.bfloat16], name)
 
 
 @each_dtype

@@ -9,8 +9,9 @@ from benchmarks.meters import peak_mib
 from fla.modules import FusedCrossEntropyLoss, FusedKLDivLoss, FusedLinearCrossEntropyLoss
 from fla.modules.fused_cross_entropy import cross_entropy_loss
 from fla.modules.fused_linear_cross_entropy import token_log_probs
-from tests.modules.support import TOLERANCES, assert_matches, each_dtype, evaluate, random
+from tests.modules.support import assert_matches, each_dtype, evaluate, random
 from tests.support.compare import HALF, assert_near, relative_error
+from tests.support.tolerances import MODULE_TOLERANCE
 
 EVERYTHING = {"label_smoothing": 0.2, "logit_scale": 0.7, "logit_softcapping": 3.0, "lse_square_scale": 0.05}
 
@@ -189,7 +190,7 @@ def test_the_losses_compile_whole(backend):
     expected = evaluate(partial(losses, target=target), inputs)
     found = evaluate(partial(compiled, target=target), inputs, expected[2])
     for actual, wanted in zip([*found[0], *found[1].values()], [*expected[0], *expected[1].values()], strict=True):
-        assert_near(actual, wanted, TOLERANCES[HALF])
+        assert_near(actual, wanted, MODULE_TOLERANCE[HALF])
 
 
 def split_classes(rank, store):

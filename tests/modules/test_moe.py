@@ -42,7 +42,7 @@ def reference(moe, x, top_k, scoring="softmax", num_groups=1, top_groups=1, norm
     return torch.stack(outputs).view_as(x)
 
 
-def check(device, dtype, tolerance, width, size, tokens, options):
+def assert_moe_matches_loop(device, dtype, tolerance, width, size, tokens, options):
     moe = MoE(width, 6, 2, size, initializer_range=0.2, **options)
     if moe.router.correction_bias is not None:
         moe.router.correction_bias.normal_(0, 0.3)[4] = -9  # an expert with no token
@@ -59,7 +59,7 @@ def check(device, dtype, tolerance, width, size, tokens, options):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_options(name):
-    check("cpu", torch.float32, 1e-5, 32, 16, 9, OPTIONS[name])
+    assert_moe_matches_loop("cpu", torch.float32, 1e-5, 32, 16, 9, OPTIONS[name])
 
 
 @pytest.mark.parametrize(
@@ -73,11 +73,11 @@ def test_options(name):
     ],
 )
 def test_sizes_and_types(device, dtype, tolerance, width, size, tokens):
-    check(device, dtype, tolerance, width, size, tokens, OPTIONS["grouped"])
+    assert_moe_matches_loop(device, dtype, tolerance, width, size, tokens, OPTIONS["grouped"])
 
 
 def test_float64():
-    check("cpu", torch.float64, 1e-12, 16, 8, 4, {})
+    assert_moe_matches_loop("cpu", torch.float64, 1e-12, 16, 8, 4, {})
 
 
 def test_no_tokens(device):

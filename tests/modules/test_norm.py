@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from fla.modules.norm import FusedRMSNormGated, FusedRMSNormSwishGate, RMSNorm, rms_norm, rms_norm_gated
-from tests.modules.support import TOLERANCES, assert_matches, assert_same_bits, each_dtype, evaluate, random
+from tests.modules.support import assert_matches, assert_same_bits, each_dtype, evaluate, random
 from tests.support.compare import HALF, assert_near
+from tests.support.tolerances import MODULE_TOLERANCE
 
 
 def formula(x, g=None, weight=None, bias=None, residual=None, eps=1e-5, activation="swish", prenorm=False):
@@ -65,8 +66,8 @@ def test_the_sum_is_not_rounded_before_it_is_normalised(device):
     inputs = make_inputs("x weight", (3, 128), device) | make_inputs("residual", (3, 128), device, HALF)
     outputs, gradients, dy = evaluate(normalise, inputs)
     expected_outputs, expected_gradients, _ = evaluate(formula, {name: x.double() for name, x in inputs.items()}, dy)
-    assert_near(outputs[0], expected_outputs[0], TOLERANCES[torch.float32])
-    assert_near(gradients["x"], expected_gradients["x"], TOLERANCES[torch.float32])
+    assert_near(outputs[0], expected_outputs[0], MODULE_TOLERANCE[torch.float32])
+    assert_near(gradients["x"], expected_gradients["x"], MODULE_TOLERANCE[torch.float32])
 
 
 @pytest.mark.parametrize("output", [0, 1])

@@ -8,8 +8,9 @@ import torch
 from fla.modules.activations import swiglu
 from fla.modules.convolution import causal_conv1d, causal_conv1d_update
 from fla.modules.norm import rms_norm, rms_norm_gated
-from tests.modules.support import TOLERANCES, evaluate
+from tests.modules.support import evaluate
 from tests.support.compare import assert_near
+from tests.support.tolerances import MODULE_TOLERANCE
 
 pytestmark = pytest.mark.gpu
 random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
@@ -53,7 +54,7 @@ def test_the_row_past_2_31_elements_equals_that_row_alone(name, large_memory):
     (y_alone,), gradients_alone, _ = evaluate(function, {"x": x[-1:], "weight": weight}, [dy[-1:]])
     assert torch.equal(y[-1:], y_alone)
     assert torch.equal(gradients["x"][-1:], gradients_alone["x"])
-    assert_near(gradients["weight"], gradients_alone["weight"], TOLERANCES[torch.bfloat16])
+    assert_near(gradients["weight"], gradients_alone["weight"], MODULE_TOLERANCE[torch.bfloat16])
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -66,8 +67,8 @@ def test_a_sequence_past_2_31_elements_equals_its_parts_joined_by_the_state(pack
     (y, final), gradients, _ = evaluate(whole, {"x": x, "weight": weight}, [dy, dfinal])
     rest = partial(causal_conv1d, output_final_state=True, initial_state=x[:, cut - 4 : cut].mT)
     (y_rest, final_rest), gradients_rest, _ = evaluate(rest, {"x": x[:, cut:], "weight": weight}, [dy[:, cut:], dfinal])
-    assert_near(y[:, cut:], y_rest, TOLERANCES[torch.bfloat16])
-    assert_near(gradients["x"][:, cut:], gradients_rest["x"], TOLERANCES[torch.bfloat16])
+    assert_near(y[:, cut:], y_rest, MODULE_TOLERANCE[torch.bfloat16])
+    assert_near(gradients["x"][:, cut:], gradients_rest["x"], MODULE_TOLERANCE[torch.bfloat16])
     assert torch.equal(final, final_rest) and torch.equal(final, x[:, -4:].mT)
 
 
@@ -80,7 +81,7 @@ def test_more_sequences_than_a_second_grid_axis_holds():
     (y,), gradients, _ = evaluate(packed, {"x": x.view(1, -1, 64), "weight": weight}, [dy.view(1, -1, 64)])
     cache = torch.zeros_like(weight).repeat(70000, 1, 1)
     steps = [causal_conv1d_update(x[:, t], cache, weight=weight, activation="silu")[0] for t in range(2)]
-    tolerance = TOLERANCES[torch.bfloat16]
+    tolerance = MODULE_TOLERANCE[torch.bfloat16]
     assert_near(y.view_as(x), expected, tolerance)
     assert_near(torch.stack(steps, 1), expected, tolerance)
     for name, gradient in expected_gradients.items():

@@ -3,7 +3,7 @@
 import ast
 import sys
 
-from tests.package.support import ROOT
+from tests.support.processes import ROOT
 
 NAME_FILES = ["__init__", "_catalog"]
 ORDER = [

@@ -8,7 +8,7 @@ import pytest
 
 import fla
 from fla import _catalog
-from tests.package.support import ROOT, USE_A_MODEL, run_python
+from tests.support.processes import ROOT, USE_A_MODEL, run_python
 
 TABLES = {folder: getattr(_catalog, folder.upper()) for folder in ("utils", "ops", "modules", "layers", "models")}
 

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.package.support import ROOT, USE_A_MODEL, run_python
+from tests.support.processes import ROOT, USE_A_MODEL, run_python
 
 SOURCES = ["fla", "pyproject.toml", "README.md", "LICENSE"]
 

@@ -14,7 +14,8 @@ from fla.models.base import decode_graph
 from fla.models.base.capture import HostTraffic
 from fla.models.utils import Cache
 from tests.support.compare import assert_near
-from tests.support.tiny_models import EXACT, OLD_CACHE_KEYWORD, SOFTMAX, left_mask, tiny_model, tokens
+from tests.support.tiny_models import OLD_CACHE_KEYWORD, SOFTMAX, left_mask, tiny_model, tokens
+from tests.support.tolerances import EXACT
 
 pytestmark = OLD_CACHE_KEYWORD
 SCORED = {"return_dict_in_generate": True, "output_logits": True}

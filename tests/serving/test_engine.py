@@ -12,11 +12,11 @@ from fla.serving import Engine, Options, QueueFull
 from fla.serving import engine as engine_file
 from fla.serving.request import Request, Span
 from fla.serving.sampler import sample
-from tests.docs.test_samples import run_page
 from tests.models.case import Case
 from tests.serving.support import HYBRID, RECURRENT, SMALL, drain, draw, greedy, pretend_graphs, tokens
 from tests.serving.test_stress import tiny_engine
 from tests.support.compare import assert_near
+from tests.support.manual import run_page
 
 DEVICES = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

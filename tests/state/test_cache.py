@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from fla.models.utils import Cache, FLACache, FLALayer, LegacyFLACache
 from fla.state import serialization
 from tests.support.compare import assert_near
-from tests.support.tiny_models import EXACT, left_mask, tiny_model, tokens, uncached
+from tests.support.tiny_models import left_mask, tiny_model, tokens, uncached
+from tests.support.tolerances import EXACT
 
 WINDOW = {"window_size": 4}
 

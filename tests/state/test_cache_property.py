@@ -8,7 +8,8 @@ import torch
 
 from fla.models.utils import Cache
 from tests.support.compare import assert_near
-from tests.support.tiny_models import EXACT, tiny_model, tokens, uncached
+from tests.support.tiny_models import tiny_model, tokens, uncached
+from tests.support.tolerances import EXACT
 
 OPERATIONS = [
     "prefill",

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM
 
 VOCABULARY = 100
-EXACT = 2e-5  # float32, summed in another order
 # The tests say `past_key_values`, which every release accepts and the newest deprecate.
 OLD_CACHE_KEYWORD = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated:FutureWarning")
 SOFTMAX = {"num_heads": 4, "num_kv_heads": 2}
@@ -51,3 +51,40 @@ def left_mask(lengths, width, device="cpu"):
 def uncached(model, ids):
     """The logits of one plain pass."""
     return model(ids, use_cache=False).logits
+
+
+def gradients(model, ids, **keywords):
+    model.train().zero_grad()
+    torch.manual_seed(1)
+    model(ids, labels=ids, **keywords).loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+@torch.no_grad()
+def in_pieces(model, ids, sizes, mask=None):
+    cache, logits, seen = None, [], 0
+    for piece in ids.split(sizes, 1):
+        seen += piece.shape[1]
+        output = model(piece, None if mask is None else mask[:, :seen], past_key_values=cache, use_cache=True)
+        cache = output.past_key_values
+        logits.append(output.logits)
+    assert cache.get_seq_length() == seen
+    return torch.cat(logits, 1)
+
+
+def assert_fresh(model):
+    for name, parameter in model.named_parameters():
+        values = parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
+        if name.endswith("A_log"):
+            assert values.exp().min() > 0 and 8 < values.exp().max() <= 16 and values.std() > 0.3
+        elif name.endswith("dt_bias"):
+            assert 0.99e-3 <= F.softplus(values).min() < 0.01 < F.softplus(values).max() <= 0.101
+        elif name.endswith(("bias", "res_proj.weight", "norm.weight")):
+            assert (values == ("norm" in name)).all(), name
+        else:
+            assert 0.017 < values.std() < 0.023, name
+        assert hasattr(parameter, "_no_weight_decay") == name.endswith(("A_log", "dt_bias")), name
+
+
+def wide_config(**changes):
+    return tiny_config("hybrid", num_heads=32, attnres_block_size=2, initializer_range=0.02, **changes)

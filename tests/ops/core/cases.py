@@ -9,6 +9,7 @@ from fla.ops.core.dispatch import run
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from tests.ops.core.reference import expected, results, token_loop
 from tests.support.compare import assert_near
+from tests.support.tolerances import OP_TOLERANCE, SUMMED
 
 FORMS = {"chunk": chunk_gated_delta_rule, "recurrent": fused_recurrent_gated_delta_rule}
 GRID = {
@@ -21,9 +22,6 @@ GRID = {
     "low rank, head": Kind("low rank", erase=True, probe_first=True),
     "low rank, channel": Kind("low rank", erase=True, by_channel=True, probe_first=True),
 }
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}
-# These rest on a few long sums of terms of both signs (over a state, over all tokens), so they keep fewer digits.
-SUMMED = {"dg": 3, "dA_log": 4, "ddt_bias": 4}
 
 
 def make(
@@ -100,10 +98,10 @@ def count_segments(arguments, erase=True):
     return Plan(Inputs(q, k, v, *[None] * 5, arguments.get("cu_seqlens")), erase).segments
 
 
-def check(function, arguments, tolerance=None, reference=token_loop):
+def assert_matches_token_loop(function, arguments, tolerance=None, reference=token_loop):
     """Compares the output, the final state and every gradient, and returns them."""
     actual, dtype = results(function, arguments), arguments["v"].dtype
     assert actual["o"].dtype == dtype and actual["state"].dtype == torch.float32
     for name, value in expected(arguments, reference=reference).items():
-        assert_near(actual[name], value, (tolerance or TOLERANCE[dtype]) * SUMMED.get(name, 1), name)
+        assert_near(actual[name], value, (tolerance or OP_TOLERANCE[dtype]) * SUMMED.get(name, 1), name)
     return actual

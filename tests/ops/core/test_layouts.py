@@ -12,9 +12,10 @@ from fla.ops.gated_delta_rule import (
     naive_chunk_gated_delta_rule,
     naive_recurrent_gated_delta_rule,
 )
-from tests.ops.core.cases import FORMS, TOLERANCE, as_a_layer_calls, check, make
+from tests.ops.core.cases import FORMS, as_a_layer_calls, assert_matches_token_loop, make
 from tests.ops.core.reference import expected, results
 from tests.support.compare import assert_near
+from tests.support.tolerances import OP_TOLERANCE
 
 PER_TOKEN = ("q", "k", "v", "g", "beta")
 both_forms = pytest.mark.parametrize("function", FORMS.values(), ids=FORMS)
@@ -39,7 +40,7 @@ def test_packed_equals_separate(device):
 
 def test_more_sequences_than_one_search_step(kernel_device):
     offsets = [0, *torch.randint(0, 40, (130,)).sort().values.tolist(), 110]
-    check(chunk_gated_delta_rule, make(kernel_device, 110, heads=1, offsets=offsets))
+    assert_matches_token_loop(chunk_gated_delta_rule, make(kernel_device, 110, heads=1, offsets=offsets))
 
 
 @both_forms
@@ -68,7 +69,7 @@ def test_step_into_another_state_leaves_the_first(device):
     before, after = state.clone(), torch.empty_like(state)
     o = GATED_DELTA_RULE.step(**arguments, state=state, output_state=after)
     assert torch.equal(state, before)
-    assert_near(o, wanted["o"], TOLERANCE[torch.bfloat16])
+    assert_near(o, wanted["o"], OP_TOLERANCE[torch.bfloat16])
     assert_near(after, wanted["state"], 1e-5)
 
 
@@ -138,9 +139,9 @@ def test_intermediate_states(device, function, offsets):
             part = tokens(arguments, start, stop) | {"initial_state": first[None]}
             wanted.append(expected(part)["state"][0] if stop > start else first.double())
     assert states.dtype == torch.bfloat16
-    assert_near(states, torch.stack(wanted)[None], TOLERANCE[torch.bfloat16])
+    assert_near(states, torch.stack(wanted)[None], OP_TOLERANCE[torch.bfloat16])
 
 
 @pytest.mark.parametrize("function", [naive_chunk_gated_delta_rule, naive_recurrent_gated_delta_rule])
 def test_naive_forms(function):
-    check(function, make("cpu", 70, dtype=torch.float32))
+    assert_matches_token_loop(function, make("cpu", 70, dtype=torch.float32))

@@ -7,9 +7,10 @@ import torch
 
 from fla.ops.gated_delta_rule import GATED_DELTA_RULE, chunk_gated_delta_rule
 from fla.utils import hardware
-from tests.ops.core.cases import FORMS, GRID, TOLERANCE, check, make, run_by_name
+from tests.ops.core.cases import FORMS, GRID, assert_matches_token_loop, make, run_by_name
 from tests.ops.core.reference import expected, results
 from tests.support.compare import assert_near
+from tests.support.tolerances import OP_TOLERANCE
 
 pytestmark = pytest.mark.gpu
 PER_TOKEN = ("q", "k", "v", "g", "beta")
@@ -79,18 +80,18 @@ def test_many_sequences():
     packed = {name: rows[name].flatten(0, 1)[None] for name in PER_TOKEN}
     found = results(chunk_gated_delta_rule, rows | packed | {"cu_seqlens": torch.arange(0, 4097, 2, device="cuda")})
     for name, value in wanted.items():
-        assert_near(found[name].view_as(value), value, TOLERANCE[torch.bfloat16], name)
+        assert_near(found[name].view_as(value), value, OP_TOLERANCE[torch.bfloat16], name)
 
     state = rows["initial_state"].clone()
     o = torch.cat(
         [GATED_DELTA_RULE.step(**{n: rows[n][:, t, None] for n in PER_TOKEN}, state=state) for t in (0, 1)], 1
     )
-    assert_near(o, wanted["o"], TOLERANCE[torch.bfloat16])
+    assert_near(o, wanted["o"], OP_TOLERANCE[torch.bfloat16])
     assert_near(state, wanted["state"], 1e-5)
 
 
 def test_a_long_sequence_is_split_by_rule():
-    check(chunk_gated_delta_rule, make("cuda", 6200, heads=1, keys=128, values=128))
+    assert_matches_token_loop(chunk_gated_delta_rule, make("cuda", 6200, heads=1, keys=128, values=128))
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -119,7 +120,7 @@ def test_bad_offsets_stay_in_bounds(function, bad, shape):
     """An access that far out would end the CUDA context; compute-sanitizer also finds the near ones."""
     arguments = make("cuda", 70, offsets=[0, 30, 70], **shape)
     results(function, arguments | {"cu_seqlens": torch.tensor(bad, device="cuda")})
-    check(function, arguments)
+    assert_matches_token_loop(function, arguments)
 
 
 @pytest.mark.parametrize("shape", [(8, 1024, 16), (2, 1024, 16), (1, 16384, 16)], ids=["whole", "apart", "split"])
@@ -139,4 +140,4 @@ def test_a_new_thread():
 
 
 def test_cpu_tensors_take_the_cpu_path():
-    assert check(chunk_gated_delta_rule, make("cpu", 70))["o"].is_cpu
+    assert assert_matches_token_loop(chunk_gated_delta_rule, make("cpu", 70))["o"].is_cpu

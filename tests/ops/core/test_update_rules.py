@@ -7,7 +7,15 @@ import torch
 
 from fla.kernels.recurrence import schedule
 from fla.utils import hardware
-from tests.ops.core.cases import GRID, as_a_layer_calls, check, count_segments, for_kind, make, run_by_name
+from tests.ops.core.cases import (
+    GRID,
+    as_a_layer_calls,
+    assert_matches_token_loop,
+    count_segments,
+    for_kind,
+    make,
+    run_by_name,
+)
 from tests.ops.core.reference import results, token_loop
 from tests.support.ahead_of_time import CARDS
 
@@ -25,7 +33,7 @@ main_kinds, by_channel = (
 
 def check_kind(kind, arguments):
     reference = partial(token_loop, erase=kind.erase, probe_first=kind.probe_first)
-    return check(partial(run_by_name, kind), arguments, reference=reference)
+    return assert_matches_token_loop(partial(run_by_name, kind), arguments, reference=reference)
 
 
 @main_kinds

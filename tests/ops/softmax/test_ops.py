@@ -9,8 +9,8 @@ from benchmarks.meters import peak_mib
 from fla.ops.softmax import blockwise
 from tests.ops.softmax.cases import CASES, cut
 from tests.support.compare import assert_near
+from tests.support.tolerances import EXACT_FLOAT64
 
-EXACT = 1e-11  # float64 on both sides
 OF_QUERIES = ("q", "r", "g_cmp", "g_slc", "g_swa", "block_indices", "block_counts")
 
 
@@ -22,7 +22,7 @@ def leaves(given):
     return {name: x.requires_grad_() for name, x in given.items() if x.is_floating_point() and "_idx" not in name}
 
 
-def compare(case, given, spans, tolerance, convert=lambda x: x, **keywords):
+def assert_matches_definition(case, given, spans, tolerance, convert=lambda x: x, **keywords):
     """The results and all gradients."""
     converted = {name: convert(x).detach() for name, x in given.items()}
     given = {name: x.cpu().to(given[name].dtype).detach() for name, x in converted.items()}
@@ -39,7 +39,7 @@ def compare(case, given, spans, tolerance, convert=lambda x: x, **keywords):
 
 @each()
 def test_rows(case, small_blocks):
-    compare(case, case.inputs(2, 41), [(0, 0, 41), (1, 0, 41)], EXACT)
+    assert_matches_definition(case, case.inputs(2, 41), [(0, 0, 41), (1, 0, 41)], EXACT_FLOAT64)
 
 
 @each()
@@ -48,7 +48,9 @@ def test_packed(case, small_blocks):
     bounds, given = [0, 1, 1, 20, 52, 55], case.inputs(1, 57)
     for x in cut({name: x for name, x in given.items() if name != "sink_bias"}, (0, slice(55, None))).values():
         x.fill_(torch.nan if x.is_floating_point() else -1)
-    compare(case, given, [(0, *span) for span in pairwise(bounds)], EXACT, cu_seqlens=torch.tensor(bounds))
+    assert_matches_definition(
+        case, given, [(0, *span) for span in pairwise(bounds)], EXACT_FLOAT64, cu_seqlens=torch.tensor(bounds)
+    )
 
 
 @each([case for case in CASES if case.history])
@@ -56,11 +58,13 @@ def test_fewer_queries_are_the_last(case, small_blocks):
     given = case.inputs(1, 60)
     wanted = case.expected(given, [(0, 0, 25), (0, 25, 60)])[0]
     dense = {name: x[:, 5:] if name in OF_QUERIES else x for name, x in given.items()}
-    assert_near(case.run(dense)[0][0], case.expected(given, [(0, 0, 60)])[0][5:], EXACT)
+    assert_near(case.run(dense)[0][0], case.expected(given, [(0, 0, 60)])[0][5:], EXACT_FLOAT64)
     last = [*range(22, 25), *range(56, 60)]
     packed = {name: x[:, last] if name in OF_QUERIES else x for name, x in given.items()}
     assert_near(
-        case.run(packed, cu_seqlens=(torch.tensor([0, 3, 7]), torch.tensor([0, 25, 60])))[0][0], wanted[last], EXACT
+        case.run(packed, cu_seqlens=(torch.tensor([0, 3, 7]), torch.tensor([0, 25, 60])))[0][0],
+        wanted[last],
+        EXACT_FLOAT64,
     )
 
 
@@ -78,8 +82,10 @@ def test_lower_precision(case, where, dtype, tolerance, small_blocks):
         return x.to(where, dtype if x.is_floating_point() else None)
 
     given = case.inputs(1, 50)
-    compare(case, given, [(0, 0, 50)], tolerance, convert)
-    compare(case, given, [(0, 0, 19), (0, 19, 50)], tolerance, convert, cu_seqlens=convert(torch.tensor([0, 19, 50])))
+    assert_matches_definition(case, given, [(0, 0, 50)], tolerance, convert)
+    assert_matches_definition(
+        case, given, [(0, 0, 19), (0, 19, 50)], tolerance, convert, cu_seqlens=convert(torch.tensor([0, 19, 50]))
+    )
 
 
 @each()

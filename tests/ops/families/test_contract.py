@@ -1,4 +1,4 @@
-"""What every row of the table must pass."""
+"""The checks that every row of the table must pass."""
 
 import inspect
 from dataclasses import replace
@@ -10,58 +10,20 @@ import torch
 import fla.ops
 from fla._catalog import OPS
 from tests.ops.families.case import Sample, by_op, by_reference, results, separately
+from tests.ops.families.support import (
+    OFFSETS,
+    assert_matches_reference,
+    assert_same_results,
+    chunked,
+    each_case,
+    each_form,
+    exact,
+    packing,
+)
 from tests.ops.families.table import CASES, SIGNATURES
 from tests.ops.softmax import cases as softmax
 from tests.support.compare import assert_near
-
-TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}
-# The gradient of a log decay is a long sum of terms of both signs, so it keeps fewer digits.
-SUMMED = {"dg": 3, "dw": 3, "dA_log": 4, "ddt_bias": 4}
-OFFSETS = [0, 1, 1, 67, 90]
-
-
-def each_case(*needs, when=lambda case: True):
-    cases = [case for case in CASES if when(case) and not set(needs) & set(case.lacks)]
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
-
-
-def each_form(when=lambda function: True):
-    pairs = [(case, getattr(fla.ops, form), f"{case.name}-{form}") for case in CASES for form in case.forms]
-    return pytest.mark.parametrize(("case", "function"), [pytest.param(c, f, id=i) for c, f, i in pairs if when(f)])
-
-
-def chunked(case):
-    return by_op(case, getattr(fla.ops, case.forms[0]))
-
-
-def packing(case, offsets=OFFSETS):
-    return {"batch": 2} if "packing" in case.lacks else {"offsets": offsets}
-
-
-def compare(case, actual, wanted, dtype):
-    assert actual.keys() == wanted.keys()
-    for name, value in wanted.items():
-        tolerance = TOLERANCE[dtype] * (SUMMED | case.slack).get(name, 1)
-        if dtype == torch.float64 and value.norm() < 1e-3:
-            # Terms of order one cancel here, as in the gradient of a query whose weights must sum to 1.
-            torch.testing.assert_close(actual[name], value, rtol=0, atol=1e-13, msg=name)
-        else:
-            assert_near(actual[name], value, tolerance, name)
-
-
-def check(case, compute, sample):
-    """Against the float64 reference: the output, the final state and every gradient."""
-    dtype = sample.tokens.get("v", next(iter(sample.tokens.values()))).dtype
-    has_state = bool(Sample.of(case, length=1).state)
-    actual = results(compute, sample, through_state=has_state)
-    assert actual["o"].dtype == dtype
-    assert all(x.dtype == torch.promote_types(dtype, torch.float32) for n, x in actual.items() if n.startswith("state"))
-    compare(case, actual, results(by_reference(case), sample, torch.float64, has_state), dtype)
-
-
-def exact(case, **sizes):
-    """In float64, where a fault in the logic cannot hide behind rounding."""
-    return Sample.of(case, **sizes).map(torch.Tensor.double)
+from tests.support.tolerances import OP_TOLERANCE
 
 
 def test_every_family_has_a_case():
@@ -81,7 +43,7 @@ def test_signature(name):
 
 @each_form()
 def test_each_form(case, function):
-    check(case, by_op(case, function), Sample.of(case, length=90, **packing(case)))
+    assert_matches_reference(case, by_op(case, function), Sample.of(case, length=90, **packing(case)))
 
 
 @each_form(lambda function: "recurrent" in function.__name__)
@@ -95,20 +57,20 @@ def test_a_few_tokens_without_gradients(case, function):
 @each_case()
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(case, dtype):
-    check(case, chunked(case), Sample.of(case, batch=2, dtype=dtype))
+    assert_matches_reference(case, chunked(case), Sample.of(case, batch=2, dtype=dtype))
 
 
 @each_case("kernels")
 def test_on_the_kernels(kernel_device, case):
     sizes = {"K": 64, "V": 64} | case.kernel_sizes | packing(case, [0, 20, 90])
     sample = Sample.of(case, length=90, dtype=torch.bfloat16, **sizes)
-    check(case, chunked(case), sample.map(lambda x: x.to(kernel_device)))
+    assert_matches_reference(case, chunked(case), sample.map(lambda x: x.to(kernel_device)))
 
 
 @each_case()
 @pytest.mark.parametrize("length", [1, 63, 64, 65, 129])
 def test_chunk_edges_from_no_state(case, length):
-    check(case, chunked(case), replace(exact(case, length=length), state=[]))
+    assert_matches_reference(case, chunked(case), replace(exact(case, length=length), state=[]))
 
 
 @each_case()
@@ -122,7 +84,7 @@ def test_no_tokens(case):
 @each_case("packing")
 def test_packed_equals_separate(case):
     sample = exact(case, length=100, offsets=OFFSETS)  # the last ten rows belong to no sequence
-    compare(case, results(chunked(case), sample), results(separately(chunked(case)), sample), torch.float64)
+    assert_same_results(case, results(chunked(case), sample), results(separately(chunked(case)), sample), torch.float64)
 
 
 @each_case("packing")
@@ -148,7 +110,7 @@ def test_split_equals_whole(case):
 
     sample = exact(case, length=150, batch=2)
     before = [part.clone() for part in sample.state]
-    compare(case, results(in_two, sample), results(chunked(case), sample), torch.float64)
+    assert_same_results(case, results(in_two, sample), results(chunked(case), sample), torch.float64)
     torch.testing.assert_close(sample.state, before, rtol=0, atol=0)
 
 
@@ -161,7 +123,9 @@ def test_reverse(case, function):
 
     sample = exact(case, length=30, offsets=[0, 5, 5, 26])
     backwards = replace(sample, shared=sample.shared | {"reverse": True})
-    compare(case, results(by_op(case, function), backwards), results(separately(flipped), sample), torch.float64)
+    assert_same_results(
+        case, results(by_op(case, function), backwards), results(separately(flipped), sample), torch.float64
+    )
 
 
 @each_case(when=lambda case: case.gates)
@@ -172,14 +136,14 @@ def test_extreme_gates(case, decay):
         sample.tokens[name].fill_(decay)
     actual = results(chunked(case), sample)
     assert all(value.isfinite().all() for value in actual.values())
-    assert_near(actual["o"], by_reference(case)(sample.map(torch.Tensor.double))[0], TOLERANCE[torch.float32])
+    assert_near(actual["o"], by_reference(case)(sample.map(torch.Tensor.double))[0], OP_TOLERANCE[torch.float32])
 
 
 @each_case(when=lambda case: "k" in Sample.of(case, length=1).tokens)
 def test_repeated_keys(case):
     sample = exact(case, length=130)
     sample.tokens["k"] = sample.tokens["k"][:, :1].expand_as(sample.tokens["k"])
-    check(case, chunked(case), sample)
+    assert_matches_reference(case, chunked(case), sample)
 
 
 @each_case()
@@ -189,7 +153,7 @@ def test_autocast(case):
         o, state = chunked(case)(sample)
     wanted, wanted_state = chunked(case)(sample)
     assert [x.dtype for x in (o, *state)] == [x.dtype for x in (wanted, *wanted_state)]
-    assert_near(o, wanted, TOLERANCE[torch.bfloat16])
+    assert_near(o, wanted, OP_TOLERANCE[torch.bfloat16])
 
 
 @each_case("compile")
@@ -198,7 +162,7 @@ def test_one_graph(case):
     sample = Sample.of(case, length=12, **({} if "packed compile" in case.lacks else packing(case, [0, 5, 12])))
     compiled = torch.compile(partial(case.call, getattr(fla.ops, case.forms[0])), fullgraph=True, backend="aot_eager")
     actual = results(lambda sample: compiled(sample.arguments(), sample.state), sample)
-    compare(case, actual, results(chunked(case), sample), torch.float32)
+    assert_same_results(case, actual, results(chunked(case), sample), torch.float32)
 
 
 @each_form()

@@ -8,8 +8,9 @@ import torch
 from fla.ops.core.custom_op import Op
 from tests.conftest import HAS_GPU
 from tests.ops.families.case import Sample, by_reference, results
-from tests.ops.families.test_families import TOLERANCE, check, chunked, compare, each_case, packing
+from tests.ops.families.support import assert_matches_reference, assert_same_results, chunked, each_case, packing
 from tests.support.compare import assert_near
+from tests.support.tolerances import OP_TOLERANCE
 
 lengthy = pytest.mark.gpu if HAS_GPU else pytest.mark.slow
 
@@ -23,7 +24,7 @@ def draw(case, device, offsets):
 @lengthy
 @each_case("kernels")
 def test_chunk_edges(kernel_device, case):
-    check(case, chunked(case), draw(case, kernel_device, [0, 1, 1, 64, 128, 193]))
+    assert_matches_reference(case, chunked(case), draw(case, kernel_device, [0, 1, 1, 64, 128, 193]))
 
 
 @lengthy
@@ -44,7 +45,7 @@ def test_split_equals_whole(kernel_device, case):
         {"o": output} | {f"state{n}": x for n, x in enumerate(parts) if x.is_floating_point()}
         for output, parts in ((torch.cat([head, tail], 1), state), (o, wanted))
     )
-    compare(case, found, wanted, torch.bfloat16)
+    assert_same_results(case, found, wanted, torch.bfloat16)
 
 
 @lengthy
@@ -57,7 +58,7 @@ def test_extreme_gates(kernel_device, case):
     found = results(chunked(case), sample)
     assert all(value.isfinite().all() for value in found.values())
     wanted = by_reference(case)(sample.map(torch.Tensor.double))[0]
-    assert_near(found["o"], wanted, TOLERANCE[torch.bfloat16] * case.slack.get("o", 1))
+    assert_near(found["o"], wanted, OP_TOLERANCE[torch.bfloat16] * case.slack.get("o", 1))
 
 
 @lengthy
@@ -69,7 +70,7 @@ def test_repeated_keys(kernel_device, case):
     if "a" in sample.tokens and "b" in sample.tokens:
         sample.tokens["b"] = -0.85 * sample.tokens["a"]
     wanted = by_reference(case)(sample.map(torch.Tensor.double))[0]
-    assert_near(chunked(case)(sample)[0], wanted, TOLERANCE[torch.bfloat16] * case.slack.get("o", 1))
+    assert_near(chunked(case)(sample)[0], wanted, OP_TOLERANCE[torch.bfloat16] * case.slack.get("o", 1))
 
 
 def opcheck(case, sample, monkeypatch):

@@ -1,4 +1,4 @@
-"""What the table does not reach in momentum_delta_rule, ttt and titans."""
+"""The rates, defaults and reference forms of ttt, titans and momentum_delta_rule."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,8 +9,8 @@ import torch
 import fla.ops
 from tests.ops.families.case import Sample, by_op
 from tests.ops.families.cases_online import momentum_delta_rule
+from tests.ops.families.support import assert_matches_reference, chunked, exact
 from tests.ops.families.table import BY_NAME
-from tests.ops.families.test_families import check, chunked, exact
 from tests.support.compare import assert_near
 
 MOMENTUM, TTT, TITANS = CASES = [BY_NAME[name] for name in ("momentum_delta_rule", "ttt", "titans")]
@@ -21,7 +21,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 @pytest.mark.gpu
 def test_on_a_gpu(case):
     sizes = {"batch": 2} if case is TITANS else {"offsets": [0, 20, 70]}
-    check(case, chunked(case), Sample.of(case, dtype=torch.bfloat16, **sizes).map(torch.Tensor.cuda))
+    assert_matches_reference(case, chunked(case), Sample.of(case, dtype=torch.bfloat16, **sizes).map(torch.Tensor.cuda))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_extreme_rates_among_ordinary_ones(case, rates):
     sample = Sample.of(case)
     for shift, (name, value) in enumerate(rates.items()):
         sample.tokens[name][:, 20 + shift : 40 : 3] = value
-    check(case, chunked(case), sample)
+    assert_matches_reference(case, chunked(case), sample)
 
 
 def test_the_defaults_of_momentum():
@@ -64,7 +64,7 @@ def test_the_ref_forms_neither_normalise_nor_rescale(name):
         return getattr(fla.ops, name)(**arguments, initial_S=initial_state[0], initial_M=initial_state[1])
 
     case = replace(MOMENTUM, reference=partial(momentum_delta_rule, plain=True))
-    check(case, by_op(case, with_one_state), exact(case, length=20))
+    assert_matches_reference(case, by_op(case, with_one_state), exact(case, length=20))
 
 
 @pytest.mark.parametrize("name", ["eps", "chunk_size"])

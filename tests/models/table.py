@@ -1,0 +1,13 @@
+"""The model cases, for tests that run on each of them."""
+
+import pytest
+
+from tests.models.case import table
+
+CASES = table()
+PLAIN = [case for case in CASES if not case.variant]
+
+
+def each(cases, *needs):
+    cases = [case for case in cases if not set(needs) & set(case.lacks)]
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)

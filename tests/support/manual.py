@@ -1,0 +1,21 @@
+"""The manual's pages, and a way to run their samples."""
+
+import importlib
+import re
+
+from tests.support.processes import ROOT
+
+FILES = {file.stem: file for file in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+PAGES = {name: file.read_text(encoding="utf-8") for name, file in FILES.items()}
+
+
+def samples(name):
+    return re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL)
+
+
+def run_page(name, folder, monkeypatch):
+    """Returns the page's samples as one module, which has run in `folder`."""
+    (folder / f"{name}_page.py").write_text("\n".join(samples(name)), encoding="utf-8")
+    monkeypatch.chdir(folder)
+    monkeypatch.syspath_prepend(folder)
+    return importlib.import_module(f"{name}_page")

@@ -1,0 +1,16 @@
+"""The tolerances that tests share, as relative L2 errors. A test that needs another one says why beside it."""
+
+import torch
+
+# Two computations of one model or layer, which sum in different orders.
+EXACT = 2e-5  # float32
+EXACT_FLOAT64 = 1e-11
+MODEL_BFLOAT16 = 5e-2  # logits, against the same weights in float32
+
+# An op against its float64 token loop, by the dtype of the inputs.
+OP_TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}
+# Multiples of that for the gradients of decays: long sums of terms of both signs, which keep fewer digits.
+SUMMED = {"dg": 3, "dw": 3, "dA_log": 4, "ddt_bias": 4}
+
+# A module against its float64 formula: twice the error of rounding one exact result; in float32, of a few operations.
+MODULE_TOLERANCE = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}
