@@ -14,7 +14,7 @@ from fla.modules import init
 from fla.modules.activations import swiglu
 from fla.modules.layernorm_gated import RMSNormGated
 from fla.modules.norm import RMSNorm
-from fla.ops.mamba3 import MAMBA3
+from fla.ops.core.mamba3_scan import MAMBA3
 from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.modules._logits import SETTINGS_SCHEMA, Objective, Settings, checked_settings, reduce_rows, weigh_targets
 from fla.ops.core.custom_op import Op
+from fla.ops.nn.cross_entropy import SETTINGS_SCHEMA, Objective, Settings, checked_settings, reduce_rows, weigh_targets
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.modules._head import allocate_gradients, check_head, scale_gradients, through_head, wanted_gradients
 from fla.ops.core.custom_op import Op
+from fla.ops.nn.chunked_head import allocate_gradients, check_head, scale_gradients, through_head, wanted_gradients
 
 __all__ = ["FusedKLDivLoss", "fused_kl_div_loss"]
 

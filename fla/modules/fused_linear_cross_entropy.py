@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fla._compat.lazy import lazy_names
-from fla.modules._head import allocate_gradients, check_head, scale_gradients, through_head, wanted_gradients
-from fla.modules._logits import SETTINGS_SCHEMA, Objective, Settings, checked_settings, reduce_rows, weigh_targets
 from fla.modules.l2warp import L2_PENALTY_FACTOR
 from fla.ops.core.custom_op import Op
+from fla.ops.nn.chunked_head import allocate_gradients, check_head, scale_gradients, through_head, wanted_gradients
+from fla.ops.nn.cross_entropy import SETTINGS_SCHEMA, Objective, Settings, checked_settings, reduce_rows, weigh_targets
 from fla.utils.allocation import allocate_like
 
 __all__ = ["FusedLinearCrossEntropyLoss", "fused_linear_cross_entropy_loss", "token_log_probs"]

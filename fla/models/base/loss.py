@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fla.modules._logits import check_labels, checked_settings
 from fla.modules.fused_cross_entropy import cross_entropy
 from fla.modules.fused_linear_cross_entropy import fused_linear_cross_entropy_loss
 from fla.modules.l2warp import L2_PENALTY_FACTOR, l2_warp
+from fla.ops.nn.cross_entropy import check_labels, checked_settings
 from fla.utils.checks import INTEGERS, check_tensor
 from fla.utils.hardware import uses_kernels
 from fla.utils.modules import is_plain
