@@ -11,8 +11,9 @@ from fla.ops.core.custom_op import KernelOp, needs_gradient
 from fla.ops.cp.comm import for_first_sequence, preceding
 from fla.ops.cp.context import FLACPContext, own_offsets
 from fla.utils.allocation import allocate_like
-from fla.utils.checks import MASKS, check_offsets, check_tensor, warn_unknown
+from fla.utils.checks import INTEGERS, MASKS, check_offsets, check_tensor, warn_unknown
 from fla.utils.hardware import uses_kernels
+from fla.utils.modules import is_plain
 from fla.utils.precision import widen
 
 __all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
@@ -74,7 +75,7 @@ def causal_conv1d_update(
     operands = (x, cache, weight, bias, residual)
     tracked = needs_gradient(*operands)
     if uses_kernels(x) and not tracked:
-        return _STEP(*operands, silu), cache
+        return _STEP(*operands, silu, None), cache
 
     shape = (sequences, 1, x.shape[-1])
     residual = None if residual is None else residual.reshape(shape)
@@ -185,7 +186,13 @@ def _allocate_gradients(
 
 
 def _allocate_step(
-    x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, silu: bool
+    x: Tensor,
+    cache: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    silu: bool,
+    slots: Tensor | None,
 ) -> Tensor:
     return allocate_like(x)
 
@@ -270,6 +277,17 @@ class ShortConvolution(nn.Conv1d):
             cu_seqlens=cu_seqlens,
             **kwargs,
         )
+
+    def can_step_slots(self, x: Tensor) -> bool:
+        """Whether `step_slots` has a kernel for `x`, and computes what calling this module would."""
+        return uses_kernels(x) and is_plain(self, ShortConvolution)
+
+    def step_slots(self, x: Tensor, pool: Tensor, slots: Tensor) -> Tensor:
+        """One token `x` [N, 1, C] of each sequence, without gradients. Shifts `pool[slots]`, of [S, C, W], in place."""
+        check_tensor("slots", slots, ("N",), x.device, INTEGERS)
+        check_tensor("x", x, (len(slots), 1, self.hidden_size))
+        check_tensor("pool", pool, ("S", self.hidden_size, *self.kernel_size), x.device)
+        return _STEP(x, pool, self.weight.squeeze(1), self.bias, None, _is_silu(self.activation), slots)
 
     def step(
         self,

@@ -154,4 +154,4 @@ def _attend(
     return form(kind, q, k, v, g, beta, probe=k if p is None else p, **keywords)
 
 
-COMBA = Recurrence(chunk=chunk_comba, step=partial(_attend, step, _CHUNK))
+COMBA = Recurrence(chunk=chunk_comba, step=partial(_attend, step, _CHUNK), takes_slots=True)

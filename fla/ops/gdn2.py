@@ -180,4 +180,4 @@ def _attend(
     return form(kind, q, k, (w * v).to(v.dtype), g, probe=(b * k).to(k.dtype), **keywords)
 
 
-GDN2 = Recurrence(chunk=chunk_gdn2, step=partial(_attend, step, _CHUNK))
+GDN2 = Recurrence(chunk=chunk_gdn2, step=partial(_attend, step, _CHUNK), takes_slots=True)

@@ -152,4 +152,4 @@ def _step(
     return step(_CHUNK, q, k, v, _decay(v, g, g_gamma, keywords), **keywords)
 
 
-SIMPLE_GLA = Recurrence(chunk_simple_gla, _step)
+SIMPLE_GLA = Recurrence(chunk_simple_gla, _step, takes_slots=True)

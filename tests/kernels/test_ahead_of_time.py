@@ -10,6 +10,7 @@ EACH_KERNEL = [
     "tests.kernels.workload_nn:run",
     "tests.modules.test_moe:workload",
     "tests.kernels.workload_scan:run",
+    "tests.kernels.workload_slots:steps",
     "tests.kernels.workload_around_passes:run",
     "tests.kernels.workload_families:run",
 ]

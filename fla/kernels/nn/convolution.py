@@ -183,14 +183,15 @@ def convolution_backward_kernel(
 
 @triton.jit
 def convolution_step_kernel(
-    x, x_stride, residual, residual_stride, weight, bias, cache, cache_stride, y, channels,
+    x, x_stride, residual, residual_stride, weight, bias, cache, cache_stride, slots, y, channels,
     SILU: tl.constexpr, W: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     sequence, channel, live = split_program(channels, BLOCK)
     row = sequence.to(tl.int64)
     tap = tl.arange(0, TAPS)[None, :]
     place, mask = channel[:, None] * W + tap, live[:, None] & (tap < W)
-    cache += row * cache_stride + place
+    slot = row if slots is None else tl.load(slots + row).to(tl.int64)
+    cache += slot * cache_stride + place
     newest = load_float(x + row * x_stride + channel, live)
     window = tl.where(tap == W - 1, newest[:, None], load_float(cache + 1, mask & (tap < W - 1)))
     out = tl.sum(window * load_float(weight + place, mask), 1) + load_bias(bias, channel, live)
@@ -250,14 +251,21 @@ def join_gradients(
 
 
 def step(
-    x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, silu: bool, y: Tensor
+    x: Tensor,
+    cache: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    silu: bool,
+    slots: Tensor | None,
+    y: Tensor,
 ) -> None:
-    sequences, channels, width = cache.shape
+    sequences, (channels, width) = len(cache if slots is None else slots), cache.shape[1:]
     rows = cache if cache.stride()[1:] == (width, 1) and cache.stride(0) >= channels * width else cache.contiguous()
     launch(
         convolution_step_kernel, sequences * ceil_div(channels, STEP_BLOCK),
-        *as_rows(x), *as_rows(residual), dense(weight), dense(bias), rows, rows.stride(0), y, channels,
-        SILU=silu, W=width, TAPS=power_of_two(width), BLOCK=STEP_BLOCK,
+        *as_rows(x), *as_rows(residual), dense(weight), dense(bias), rows, rows.stride(0), dense(slots), y,
+        channels, SILU=silu, W=width, TAPS=power_of_two(width), BLOCK=STEP_BLOCK,
     )  # fmt: skip
     if rows is not cache:
         cache.copy_(rows)

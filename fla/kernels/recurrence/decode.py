@@ -16,8 +16,8 @@ ROWS = 16  # whatever the batch, so that a sequence gets the same bits alone and
 
 @triton.jit(do_not_specialize=["length", "has_first", "has_last"])
 def step_tokens(
-    q, k, v, g, beta, A_log, dt_bias, first_state, offsets, p, b, gk, gv, o, last_state, scale, lower_bound, length,
-    has_first, has_last,
+    q, k, v, g, beta, A_log, dt_bias, first_state, offsets, p, b, gk, gv, o, last_state, slots, scale, lower_bound,
+    length, has_first, has_last,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     NORMALIZE: tl.constexpr, GATE: tl.constexpr, BETA_RANGE: tl.constexpr, WIDE_BETA: tl.constexpr,
     V_FIRST: tl.constexpr, ERASE: tl.constexpr, BY_CHANNEL: tl.constexpr, PROBE_FIRST: tl.constexpr,
@@ -26,6 +26,8 @@ def step_tokens(
     row, owner = tl.program_id(0) % SLICES * BV, tl.program_id(0) // SLICES
     head = owner % HV
     start, tokens, _ = locate_sequence(offsets, owner // HV, length, 1)
+    if slots is not None:
+        owner = tl.load(slots + owner // HV).to(tl.int32) * HV + head
     rows, columns = row + tl.arange(0, BV), tl.arange(0, BK)
     state = load_rows(first_state, owner, row, V, K, BV, BK, V_FIRST, has_first != 0).to(tl.float32)
 
@@ -68,9 +70,17 @@ def step_tokens(
 
 
 def run(
-    x: Inputs, options: Options, last_state: Tensor | None, gk: Tensor | None = None, gv: Tensor | None = None
+    x: Inputs,
+    options: Options,
+    last_state: Tensor | None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> Tensor:
-    """Returns the output. `last_state`, which may be the initial state itself, is filled if it is wanted."""
+    """Returns the output. `last_state`, which may be the initial state itself, is filled if it is wanted.
+
+    With contiguous `slots` [N], both states are pools, of which sequence n uses entry `slots[n]`.
+    """
     *tensors, state, offsets, p, b, gk, gv = (None if t is None else t.contiguous() for t in (*x, gk, gv))
     (_, length, heads, keys), (value_heads, values) = x.q.shape, x.v.shape[2:]
     o = (torch.empty if offsets is None else torch.zeros)(x.v.shape, dtype=x.v.dtype, device=x.v.device)
@@ -78,7 +88,7 @@ def run(
     last_state = o.new_empty(0, dtype=torch.float32) if last_state is None else last_state
     launch(
         step_tokens, x.sequences * value_heads * ceil_div(values, ROWS), *tensors,
-        last_state if state is None else state, offsets, p, b, gk, gv, o, last_state, options.scale,
+        last_state if state is None else state, offsets, p, b, gk, gv, o, last_state, slots, options.scale,
         options.lower_bound, length, int(state is not None), int(options.keep_state),
         H=heads, HV=value_heads, K=keys, V=values, BK=width, BV=ROWS, NORMALIZE=options.normalize, GATE=options.gate,
         BETA_RANGE=options.beta_range, WIDE_BETA=x.beta is not None and x.beta.dim() == 4, V_FIRST=options.v_first,

@@ -123,7 +123,7 @@ def run_in_pytorch(
 
 def recurrence(chunk: Callable[..., Any], kind: Kind) -> Recurrence:
     """For layers: a public chunked function, with the in-place step of the same `kind`."""
-    return Recurrence(chunk=chunk, step=partial(step, kind))
+    return Recurrence(chunk=chunk, step=partial(step, kind), takes_slots=True)
 
 
 def step(
@@ -142,18 +142,26 @@ def step(
     cu_seqlens: Tensor | None = None,
     probe: Tensor | None = None,
     direction: Tensor | None = None,
+    slots: Tensor | None = None,
     **keywords: Any,
 ) -> Tensor:
+    """The `step` of a `Recurrence` that `takes_slots`."""
     q, k, v, *erase = autocast(q, k, v, probe, direction)
-    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, *erase)
+    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state if slots is None else None, cu_seqlens, *erase)
     x, options = parse(kind, x, output_final_state=True, **keywords)
     output_state = state if output_state is None else output_state
     dtype = torch.promote_types(v.dtype, torch.float32)
-    check_tensor("output_state", output_state, x.state_shape(options.v_first), q.device, (dtype,))
+    sequences, *shape = x.state_shape(options.v_first)
+    if slots is not None:
+        check_tensor("slots", slots, (sequences,), q.device, (torch.long,))
+        if output_state is not state:
+            raise ValueError("with `slots` the pool `state` is updated in place, so `output_state` cannot be given")
+        slots = slots.contiguous()
+    check_tensor("output_state", output_state, (sequences if slots is None else "S", *shape), q.device, (dtype,))
     if not output_state.is_contiguous():
         raise ValueError("`output_state`, or `state` if it is updated in place, must be contiguous")
     _refuse_gradients("the in-place step", *x)
-    return library.step(output_state, *x[:7], None if state is output_state else state, *x[8:], *options)
+    return library.step(output_state, slots, *x[:7], None if state is output_state else state, *x[8:], *options)
 
 
 def _refuse_gradients(what: str, *tensors: Tensor | None) -> None:

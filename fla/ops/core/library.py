@@ -77,16 +77,20 @@ def _recurrent_fake(gk: Tensor | None, gv: Tensor | None, *args: Any) -> Results
     return allocate_like(x.v), _empty_state(x, options)
 
 
-def _step(output_state: Tensor, *args: Any) -> Tensor:
-    """Without a `state` among the inputs, it continues from `output_state`."""
+def _step(output_state: Tensor, slots: Tensor | None, *args: Any) -> Tensor:
+    """Without a `state` among the inputs, it continues from `output_state`, or from its entries `slots`."""
     x, options = _unpack(args)
     x = x._replace(state=output_state) if x.state is None else x
     if on_kernels(x.q):
         from fla.kernels.recurrence.decode import run
 
-        return run(x, options, output_state)
-    o, state = torch_backend.recur(x, options)
-    output_state.copy_(state)
+        return run(x, options, output_state, slots=slots)
+    if slots is None:
+        o, state = torch_backend.recur(x, options)
+        output_state.copy_(state)
+    else:
+        o, state = torch_backend.recur(x._replace(state=output_state.index_select(0, slots)), options)
+        output_state.index_copy_(0, slots, state)
     return o
 
 
@@ -140,9 +144,9 @@ chunk = Op("recurrence_chunk", f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tens
 recurrent = Op("recurrence_recurrent", f"({_DECAYS}, {_ARGUMENTS}) -> (Tensor, Tensor)", _recurrent, _recurrent_fake)
 step = Op(
     "recurrence_step",
-    f"(Tensor(a!) output_state, {_ARGUMENTS}) -> Tensor",
+    f"(Tensor(a!) output_state, Tensor? slots, {_ARGUMENTS}) -> Tensor",
     _step,
-    lambda output_state, q, k, v, *rest: allocate_like(v),
+    lambda output_state, slots, q, k, v, *rest: allocate_like(v),
     mutates=("output_state",),
 )
 backward = Op(

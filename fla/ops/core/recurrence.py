@@ -12,13 +12,15 @@ class Recurrence:
     `chunk` is differentiable: it takes `initial_state`, `output_final_state` and `cu_seqlens`, and returns
     `(o, final_state)`. A few tokens without gradients go to the first that exists of `step`, `recurrent` and `chunk`,
     which must not need the host if a CUDA graph is to replay it. `recurrent` is called as `chunk` is. `step` reads
-    `state`, writes `output_state` (by default `state` itself), and returns `o`.
+    `state`, writes `output_state` (by default `state` itself), and returns `o`. If it `takes_slots`, then given
+    `slots` [N] it treats `state` as a pool, and updates entry `slots[n]` for sequence n. Slots are not range-checked.
     """
 
     chunk: Callable[..., Any]
     step: Callable[..., Any] | None = None
     recurrent: Callable[..., Any] | None = None
     keys: tuple[str, ...] = ("recurrent_state",)  # where the cache shows the state; with several, it is a tuple
+    takes_slots: bool = False
 
     def read(self, entry: Callable[[str], Any]) -> Any:
         parts = tuple(entry(key) for key in self.keys)

@@ -18,7 +18,7 @@ def test_opcheck(device, op, keep_state):
     names = ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "initial_state")
     x = Inputs(*(given[name].requires_grad_(op != "step") for name in names), given["cu_seqlens"])
     options = Options(True, 0.125, True, "softplus", 0.0, 1.0, True, keep_state or op == "step")
-    first = {"chunk": (), "recurrent": (None, None), "step": (torch.zeros_like(x.state),)}[op]
+    first = {"chunk": (), "recurrent": (None, None), "step": (torch.zeros_like(x.state), None)}[op]
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
     # The last check compares values, and the workspaces have unused slots. The test below compares compiled results.
     checks += [] if op == "chunk" else ["test_aot_dispatch_dynamic"]
