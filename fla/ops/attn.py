@@ -1,13 +1,13 @@
 """Causal softmax attention with an optional forget gate, window and sink."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from fla.ops.softmax.blockwise import Block, average, walk, with_sink
-from fla.ops.softmax.sdpa import fused
+from fla.ops.softmax.attention import attention
+from fla.ops.softmax.kv import DenseKV, Mask, PackedKV
+from fla.ops.softmax.torch_backend import attend_padded
 from fla.ops.softmax.varlen import check_optional, checked_heads, resolved_scale, run
 from fla.utils.checks import check_counts, check_offsets
 from fla.utils.precision import widen
@@ -23,38 +23,20 @@ def gated_rows(
     first: Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
-    sink_bias: Tensor | None = None,
-    causal: bool = True,
-    with_max: bool = False,
-) -> Any:
-    if g is None and sink_bias is None and not with_max:
-        if causal and first is None and q.shape[1] == k.shape[1] <= (window or k.shape[1]):
-            return fused(q, k, v, causal=True, scale=resolved_scale(scale, q)).to(q.dtype)
-        return walk(Block.attend, (q,), (k, v), first, scale, window, causal)
-
-    def formula(block: Block, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None) -> Any:
-        scores = block.scores(q, k) if g is None else block.scores(q, k) + block.gate_sums(g)
-        scores = with_sink(block.masked(scores), sink_bias)
-        return (average(scores, v), scores.amax(-1)) if with_max else average(scores, v)
-
-    return walk(formula, (q,), (k, v, g), first, scale, window, causal)
+) -> Tensor:
+    """`attention` as a row function: see `fla.ops.softmax.varlen`."""
+    lengths = None if first is None else k.shape[1] - first
+    return attention(q, DenseKV(k.to(q.dtype), v.to(q.dtype), lengths), Mask(window=window), scale=scale, gate=g)
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor | None,
-    window_size: int | None,
-    cu_seqlens: Any,
-    sink_bias: Tensor | None,
-    **options: Any,
-) -> Any:
+def _checked(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, window_size: int | None, sink_bias: Tensor | None
+) -> tuple[Tensor, ...]:
     q, k, v = checked_heads(q, k, v)
     check_optional(q, (*k.shape[:2], q.shape[2]), g=g)
     check_optional(q, (q.shape[2],), sink_bias=sink_bias)
     check_counts(window_size=window_size)
-    return run(partial(gated_rows, window=window_size, sink_bias=sink_bias, **options), (q,), (k, v, g), cu_seqlens)
+    return q, k, v
 
 
 def parallel_attn(
@@ -74,7 +56,12 @@ def parallel_attn(
     q is [B, T, H, K], k and v are [B, S, H_kv, ·] and g is [B, S, H]. The queries are the last T of the S tokens.
     `sink_bias` [H] is one more logit, with no value. `chunk_indices` is a hint that no result depends on.
     """
-    return _attend(q, k, v, g, window_size, cu_seqlens, sink_bias, scale=scale)
+    q, k, v = _checked(q, k, v, g, window_size, sink_bias)
+    of_queries = None
+    if isinstance(cu_seqlens, tuple | list) and len(cu_seqlens) == 2:
+        of_queries, cu_seqlens = cu_seqlens
+    kv = DenseKV(k, v) if cu_seqlens is None else PackedKV(k, v, cu_seqlens)
+    return attention(q, kv, Mask(window=window_size), scale=scale, gate=g, sink=sink_bias, cu_seqlens=of_queries)
 
 
 def naive_parallel_attn(
@@ -89,7 +76,9 @@ def naive_parallel_attn(
     sink_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Also returns each query's largest logit, [B, T, H]. Without `causal` there is no window either."""
-    return _attend(q, k, v, g, window_size, None, sink_bias, scale=scale, causal=causal, with_max=True)
+    q, k, v = _checked(q, k, v, g, window_size, sink_bias)
+    mask, scale = Mask(causal, window_size if causal else None), resolved_scale(scale, q)
+    return run(partial(attend_padded, mask=mask, scale=scale, sink=sink_bias, with_max=True), (q,), (k, v, g))
 
 
 def attn_decoding_one_step(
@@ -104,12 +93,10 @@ def attn_decoding_one_step(
     sink_bias: Tensor | None = None,
 ) -> Tensor:
     """One query for each packed sequence of keys: q is [1, N, H, K]. `do_gate_scale` multiplies g by `scale`."""
-    q, k, v = checked_heads(q, k, v)
+    q, k, v = _checked(q, k, v, g, None, sink_bias)
     if cu_seqlens is None or check_offsets(cu_seqlens, k) != q.shape[1]:
         raise ValueError(f"`cu_seqlens` must give the keys of each of the {q.shape[1]} queries")
-    check_optional(q, (*k.shape[:2], q.shape[2]), g=g)
     if do_gate_scale and g is not None:
         g = widen(g) * resolved_scale(scale, q)
-    return _attend(
-        q, k, v, g, None, (torch.arange(q.shape[1] + 1, device=q.device), cu_seqlens), sink_bias, scale=scale
-    )
+    one_each = torch.arange(q.shape[1] + 1, device=q.device)
+    return attention(q, PackedKV(k, v, cu_seqlens), Mask(), scale=scale, gate=g, sink=sink_bias, cu_seqlens=one_each)

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.attn import gated_rows
 from fla.ops.softmax.blockwise import Block, hide, product, walk
+from fla.ops.softmax.sdpa import fused
 from fla.ops.softmax.varlen import check_optional, checked_heads, each, run
 from fla.utils.checks import MASKS, check_counts, check_tensor
 
@@ -34,7 +34,7 @@ def corrected_values(
 
 def _rows(q: Tensor, beta: Tensor | None, k: Tensor, v: Tensor, first: None, size: int) -> Tensor:
     v = v.repeat_interleave(q.shape[2] // v.shape[2], 2)
-    return gated_rows(q, k, corrected_values(q, beta, k, v, size=size))
+    return fused(q, k, corrected_values(q, beta, k, v, size=size), causal=True).to(q.dtype)
 
 
 def deltaformer_attn(

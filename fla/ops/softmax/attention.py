@@ -1,95 +1,65 @@
-"""Causal softmax attention on PyTorch's fused kernels, arranged so that no mask grows with the square of the length.
-
-q is [B, T, H, d], and k and v are [B, S, H_kv, d]. A window of W shows W keys, the query's own included.
-"""
-
-from typing import Any
+"""The entry point of softmax attention, over dense, packed and paged keys."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.softmax.sdpa import attend_visible, fused
-from fla.ops.softmax.varlen import on_sequences
-from fla.utils.checks import check_offset_values
+from fla.ops.core.arguments import autocast
+from fla.ops.softmax import torch_backend
+from fla.ops.softmax.checks import check_attention
+from fla.ops.softmax.kv import KV, DenseKV, Mask, PackedKV, PagedKV
+from fla.ops.softmax.varlen import resolved_scale
 
-_QUERY_BLOCK = 512
+
+def attention(
+    q: Tensor,
+    kv: KV,
+    mask: Mask,
+    *,
+    scale: float | None = None,
+    gate: Tensor | None = None,
+    sink: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Softmax attention of each sequence's last tokens over its keys.
+
+    Args:
+        q: [N, T, H, K], or [1, T, H, K] if packed. H is a multiple of the keys' heads.
+        kv: The keys and values, the queries' own included.
+        mask: The keys that each query sees.
+        scale: Multiplies q . k. The default is K ** -0.5.
+        gate: Log forget gates, laid out like the keys: [..., H]. The logit of query t and key s gains
+            `gate[s + 1] + ... + gate[t]`.
+        sink: [H]. One more logit for each head, which has no value.
+        cu_seqlens: Integers [N + 1] that cut packed queries into sequences. A `PackedKV` lends its own by default.
+
+    Returns:
+        [N or 1, T, H, V] in the dtype of q. It is 0 for padding, and for any query that sees no key.
+    """
+    if not isinstance(kv, (DenseKV, PackedKV, PagedKV)):
+        raise TypeError(f"`kv` must be a DenseKV, PackedKV or PagedKV, got {type(kv).__name__}")
+    q, keys, values = autocast(q, kv.keys, kv.values)
+    if keys is not kv.keys or values is not kv.values:
+        kv = kv._replace(keys=keys, values=values)
+    check_attention(q, kv, mask, gate, sink, cu_seqlens)
+    return torch_backend.attend(q, kv, mask, resolved_scale(scale, q), gate, sink, cu_seqlens)
 
 
 def attend_rows(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-    """Each row is one sequence with no history."""
-    rows, length = q.shape[:2]
-    if window is None or length <= window:
-        return fused(q, k, v, causal=True)
-    # The first W queries are plainly causal. Each block of later ones sees the same band, so they share one mask.
-    block = min(max(window, 64), 4 * _QUERY_BLOCK)
-    span, spare = block + window - 1, (window - length) % block
-
-    def blocks(x: Tensor, size: int) -> Tensor:
-        return F.pad(x, (0, 0, 0, 0, 0, spare)).unfold(1, size, block).movedim(-1, 2).flatten(0, 1).contiguous()
-
-    band = torch.ones(block, span, dtype=torch.bool, device=q.device).triu().tril(window - 1)
-    first = fused(q[:, :window], k[:, :window], v[:, :window], causal=True)
-    later = fused(blocks(q[:, window:], block), blocks(k[:, 1:], span), blocks(v[:, 1:], span), band)
-    return torch.cat([first, later.reshape(rows, -1, *later.shape[2:])[:, : length - window]], 1)
+    """Causal attention where each batch entry is one sequence with no history."""
+    return attention(q, DenseKV(k, v), Mask(window=window))
 
 
-def attend_packed(q: Tensor, k: Tensor, v: Tensor, bounds: list[int], window: int | None) -> Tensor:
-    """One row of sequences with no history."""
-    return on_sequences(lambda q, k, v, first: attend_rows(q, k, v, window).to(q.dtype), (q,), (k, v), bounds)
+def attend_packed(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: list[int], window: int | None) -> Tensor:
+    """Causal attention over packed sequences with no history."""
+    on_device = torch.tensor(cu_seqlens, device="cpu").to(q.device, non_blocking=True)
+    return attention(q, PackedKV(k, v, on_device), Mask(window=window))
 
 
 def attend_history(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, window: int | None) -> Tensor:
-    """The queries are the last positions of the keys, of which row n's last `lengths[n]` are real."""
-    steps, outputs = k.shape[1], []
-    for start in range(0, q.shape[1], _QUERY_BLOCK):
-        block = q[:, start : start + _QUERY_BLOCK]
-        first = steps - q.shape[1] + start
-        low, high = 0 if window is None else max(first - window + 1, 0), first + block.shape[1]
-        visible = None
-        if block.shape[1] > 1 or lengths is not None:
-            keys = torch.arange(low, high, device=q.device)
-            age = torch.arange(first, high, device=q.device)[:, None] - keys
-            visible = ((age >= 0) & (age < (window or steps)))[None]
-            if lengths is not None:  # a pad sees itself, since a softmax over nothing is NaN
-                visible = (visible & (keys >= steps - lengths[:, None, None])) | (age == 0)
-        outputs.append(attend_visible(block, k[:, low:high], v[:, low:high], visible))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+    """Causal attention of the last tokens over left-padded keys."""
+    return attention(q, DenseKV(k, v, lengths), Mask(window=window))
 
 
-# How the work is divided depends on the lengths, so the compiler is given one opaque op.
-_READS_ON_HOST = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
-_TAGS: dict[str, Any] = {"tags": _READS_ON_HOST} if _READS_ON_HOST else {}
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, bounds: list[int] | None, window: int | None) -> Tensor:
-    if bounds is None:
-        return attend_rows(q, k, v, window).to(q.dtype)
-    check_offset_values("cu_seqlens", bounds, q.shape[1])
-    return attend_packed(q, k, v, bounds, window)
-
-
-@torch.library.custom_op("fla::softmax_attention", mutates_args=(), **_TAGS)
 def attend_compiled(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, window: int | None) -> Tensor:
-    return _attend(q, k, v, None if cu_seqlens is None else cu_seqlens.tolist(), window).contiguous()
-
-
-@torch.library.custom_op("fla::softmax_attention_backward", mutates_args=(), **_TAGS)
-def _gradients(
-    do: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, window: int | None
-) -> list[Tensor]:
-    bounds = None if cu_seqlens is None else cu_seqlens.tolist()
-    pull_back = torch.func.vjp(lambda *qkv: _attend(*qkv, bounds, window), q, k, v)[1]  # type: ignore[call-arg]
-    return [gradient.contiguous() for gradient in pull_back(do)]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.window = inputs[4]
-
-
-attend_compiled.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]))
-_gradients.register_fake(lambda do, q, k, v, *_: [x.new_empty(x.shape) for x in (q, k, v)])
-attend_compiled.register_autograd(
-    lambda ctx, do: (*_gradients(do, *ctx.saved_tensors, ctx.window), None, None), setup_context=_save
-)
+    """Causal attention with no history, dense or packed."""
+    return attention(q, DenseKV(k, v) if cu_seqlens is None else PackedKV(k, v, cu_seqlens), Mask(window=window))

@@ -61,14 +61,14 @@ def run(function: RowFunction, queries: Tensors, steps: Tensors, cu_seqlens: Any
     if not isinstance(cu_seqlens, tuple | list) or len(cu_seqlens) != 2:
         if q.shape[1] != k.shape[1]:
             raise ValueError(f"with `cu_seqlens`, `q` and `k` need one length, got {q.shape[1]} and {k.shape[1]}")
-        return on_sequences(function, queries, steps, _bounds(cu_seqlens, q))
-    bounds, step_bounds = _bounds(cu_seqlens[0], q), _bounds(cu_seqlens[1], k)
+        return on_sequences(function, queries, steps, read_cu_seqlens(cu_seqlens, q))
+    bounds, step_bounds = read_cu_seqlens(cu_seqlens[0], q), read_cu_seqlens(cu_seqlens[1], k)
     if len(bounds) != len(step_bounds):
         raise ValueError(f"`cu_seqlens` has {len(bounds)} offsets for the queries and {len(step_bounds)} for the keys")
     return on_sequences(function, queries, steps, bounds, step_bounds)
 
 
-def _bounds(cu_seqlens: Any, x: Tensor) -> list[int]:
+def read_cu_seqlens(cu_seqlens: Any, x: Tensor) -> list[int]:
     check_tensor("cu_seqlens", cu_seqlens, dtypes=INTEGERS)
     check_offsets(cu_seqlens, x)
     bounds = cu_seqlens.tolist()

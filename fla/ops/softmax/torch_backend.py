@@ -1,0 +1,197 @@
+"""Softmax attention in PyTorch: the CPU path, and the reference of the kernels.
+
+Every layout becomes left-padded batch entries, as `fla.ops.softmax.varlen` describes.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fla.ops.core.custom_op import needs_gradient
+from fla.ops.softmax.blockwise import Block, average, walk, with_sink
+from fla.ops.softmax.checks import is_on_host
+from fla.ops.softmax.kv import KV, DenseKV, Mask, PackedKV, PagedKV
+from fla.ops.softmax.sdpa import attend_visible, fused
+from fla.ops.softmax.varlen import each, on_sequences, read_cu_seqlens, run
+
+_QUERY_BLOCK = 512
+
+
+def attend(
+    q: Tensor, kv: KV, mask: Mask, scale: float, gate: Tensor | None, sink: Tensor | None, cu_seqlens: Tensor | None
+) -> Tensor:
+    """`attention`, for checked arguments."""
+    is_plain = mask.causal and gate is None and sink is None and cu_seqlens is None
+    if is_plain and torch.compiler.is_compiling():
+        if isinstance(kv, PackedKV):
+            return _opaque(q, kv.keys, kv.values, kv.cu_seqlens, mask.window, scale)
+        if isinstance(kv, DenseKV) and kv.lengths is None and mask.window and q.shape[1] == kv.keys.shape[1]:
+            return _opaque(q, kv.keys, kv.values, None, mask.window, scale)
+    function = partial(attend_padded, mask=mask, scale=scale, sink=sink)
+    if isinstance(kv, PackedKV):
+        packing = kv.cu_seqlens if cu_seqlens is None else (cu_seqlens, kv.cu_seqlens)
+        return run(function, (q,), (kv.keys, kv.values, gate), packing)
+    if 0 in q.shape[:2]:
+        return run(function, (q,), [q, q.new_zeros(*q.shape[:3], kv.values.shape[3])])
+    queries = q if cu_seqlens is None else _unpack(q, cu_seqlens)
+    if isinstance(kv, PagedKV):
+        counts = q.shape[1] if cu_seqlens is None else cu_seqlens.diff()[:, None]
+        kv, gate = _gather_pages(kv, gate, counts, queries.shape[1], mask.window)
+    queries = queries[:, -kv.keys.shape[1] :]
+    steps = kv.keys.shape[1]
+    first = None if kv.lengths is None else (steps - kv.lengths).clamp_min(0)
+    o = function(queries, kv.keys, kv.values, gate, first=first)
+    if first is not None:
+        is_real = torch.arange(steps - queries.shape[1], steps, device=q.device) >= first[:, None]
+        o = o.where(is_real[:, :, None, None], 0)
+    return o if cu_seqlens is None else _pack(o, cu_seqlens, q.shape[1])
+
+
+def attend_padded(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None = None,
+    *,
+    first: Tensor | None = None,
+    mask: Mask,
+    scale: float,
+    sink: Tensor | None = None,
+    with_max: bool = False,
+) -> Any:
+    """Attention as a row function. `with_max` also returns each query's largest logit."""
+    if gate is None and sink is None and not with_max:
+        if mask.causal and first is None and q.shape[1] == k.shape[1]:
+            return _without_history(q, k, v, mask.window, scale).to(q.dtype)
+        if mask.causal and not needs_gradient(q, k, v):  # a backward pass would keep its masks
+            return _with_history(q, k, v, first, mask.window, scale).to(q.dtype)
+        return walk(Block.attend, (q,), (k, v), first, scale, mask.window, mask.causal)
+
+    def formula(block: Block, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None) -> Any:
+        scores = block.scores(q, k) if g is None else block.scores(q, k) + block.gate_sums(g)
+        scores = with_sink(block.masked(scores), sink)
+        return (average(scores, v), scores.amax(-1)) if with_max else average(scores, v)
+
+    return walk(formula, (q,), (k, v, gate), first, scale, mask.window, mask.causal)
+
+
+def _without_history(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -> Tensor:
+    """Plain causal attention on SDPA, with no mask that grows with the square of the length."""
+    rows, length = q.shape[:2]
+    if window is None or length <= window:
+        return fused(q, k, v, causal=True, scale=scale)
+    # The first W queries are plainly causal. Each block of later ones sees the same band, so they share one mask.
+    block = min(max(window, 64), 4 * _QUERY_BLOCK)
+    span, spare = block + window - 1, (window - length) % block
+
+    def blocks(x: Tensor, size: int) -> Tensor:
+        return F.pad(x, (0, 0, 0, 0, 0, spare)).unfold(1, size, block).movedim(-1, 2).flatten(0, 1).contiguous()
+
+    band = torch.ones(block, span, dtype=torch.bool, device=q.device).triu().tril(window - 1)
+    first = fused(q[:, :window], k[:, :window], v[:, :window], causal=True, scale=scale)
+    later = fused(blocks(q[:, window:], block), blocks(k[:, 1:], span), blocks(v[:, 1:], span), band, scale=scale)
+    return torch.cat([first, later.reshape(rows, -1, *later.shape[2:])[:, : length - window]], 1)
+
+
+def _with_history(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, window: int | None, scale: float) -> Tensor:
+    """Plain causal attention on SDPA for inference, which traces with dynamic shapes."""
+    steps, outputs = k.shape[1], []
+    for start in range(0, q.shape[1], _QUERY_BLOCK):
+        block = q[:, start : start + _QUERY_BLOCK]
+        own = steps - q.shape[1] + start
+        low, high = 0 if window is None else max(own - window + 1, 0), own + block.shape[1]
+        visible = None
+        if block.shape[1] > 1 or first is not None:
+            keys = torch.arange(low, high, device=q.device)
+            age = torch.arange(own, high, device=q.device)[:, None] - keys
+            visible = ((age >= 0) & (age < (window or steps)))[None]
+            if first is not None:  # a pad sees itself, since a softmax over nothing is NaN
+                visible = (visible & (keys >= first[:, None, None])) | (age == 0)
+        outputs.append(attend_visible(block, k[:, low:high], v[:, low:high], visible, scale))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+def _unpack(q: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """One batch entry for each sequence of packed queries, padded with zeros on the left."""
+    longest = max(int(cu_seqlens.diff().max()), 1) if is_on_host(cu_seqlens) else q.shape[1]
+    index = cu_seqlens[1:, None] + torch.arange(-longest, 0, device=q.device)
+    is_real = index >= cu_seqlens[:-1, None]
+    return q[0, index.clamp(0, q.shape[1] - 1)].where(is_real[:, :, None, None], 0)
+
+
+def _pack(o: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """The reverse of `_unpack`. Tokens outside every sequence give 0."""
+    token, ends = torch.arange(tokens, device=o.device), cu_seqlens[1:].long().contiguous()
+    sequence = torch.searchsorted(ends, token, right=True).clamp_max(len(o) - 1)
+    column = o.shape[1] + token - ends[sequence]
+    is_real = (column >= 0) & (column < o.shape[1])
+    return o[sequence, column.clamp(0, o.shape[1] - 1)].where(is_real[:, None, None], 0)[None]
+
+
+def _gather_pages(
+    kv: PagedKV, gate: Tensor | None, counts: Tensor | int, longest: int, window: int | None
+) -> tuple[DenseKV, Tensor | None]:
+    """Copies the keys, values and gates that the queries may see out of their pages.
+
+    Each sequence has `counts` queries, at most `longest`. One whose table does not fit gets NaN values.
+    """
+    (pages, page_size), columns = kv.keys.shape[:2], kv.page_table.shape[1]
+    room = columns * page_size
+    steps = room if window is None else min(room, window - 1 + longest)
+    if is_on_host(kv.lengths):
+        steps = min(steps, int(kv.lengths.max()))
+    position = kv.lengths[:, None] + torch.arange(-max(steps, longest), 0, device=kv.keys.device)
+    page = kv.page_table.gather(1, position // page_size % columns)
+    lengths = kv.lengths[:, None]
+    oldest = torch.zeros_like(lengths) if window is None else (lengths - counts - window + 1).clamp_min(0)
+    is_seen = position >= oldest
+    is_bad = (is_seen & ((page < 0) | (page >= pages))).any(1, keepdim=True) | (lengths - oldest > room)
+    page, place = page.clamp(0, pages - 1), position % page_size
+
+    def gather(pool: Tensor) -> Tensor:
+        found = pool[page, place]
+        return found.flatten(2).where(is_seen[:, :, None], 0).view(found.shape)
+
+    keys, values, gate = each(gather, (kv.keys, kv.values, gate))
+    return DenseKV(keys, values.masked_fill(is_bad[:, :, None, None], torch.nan), kv.lengths), gate
+
+
+# How the work is divided depends on the lengths, so the compiler is given one opaque op.
+_READS_ON_HOST = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+_TAGS: dict[str, Any] = {"tags": _READS_ON_HOST} if _READS_ON_HOST else {}
+
+
+def _attend_plain(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: list[int] | None, window: int | None, scale: float
+) -> Tensor:
+    return on_sequences(partial(attend_padded, mask=Mask(window=window), scale=scale), (q,), (k, v), cu_seqlens)
+
+
+@torch.library.custom_op("fla::softmax_attention", mutates_args=(), **_TAGS)
+def _opaque(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, window: int | None, scale: float) -> Tensor:
+    on_host = None if cu_seqlens is None else read_cu_seqlens(cu_seqlens, q)
+    return _attend_plain(q, k, v, on_host, window, scale).contiguous()
+
+
+@torch.library.custom_op("fla::softmax_attention_backward", mutates_args=(), **_TAGS)
+def _gradients(
+    do: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, window: int | None, scale: float
+) -> list[Tensor]:
+    on_host = None if cu_seqlens is None else cu_seqlens.tolist()
+    pull_back = torch.func.vjp(lambda *qkv: _attend_plain(*qkv, on_host, window, scale), q, k, v)[1]  # type: ignore[call-arg]
+    return [gradient.contiguous() for gradient in pull_back(do)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.settings = inputs[4:]
+
+
+_opaque.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:3], v.shape[3]))
+_gradients.register_fake(lambda do, q, k, v, *_: [x.new_empty(x.shape) for x in (q, k, v)])
+_opaque.register_autograd(
+    lambda ctx, do: (*_gradients(do, *ctx.saved_tensors, *ctx.settings), None, None, None), setup_context=_save
+)
