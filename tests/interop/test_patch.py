@@ -10,6 +10,7 @@ import transformers
 
 import fla
 from benchmarks.meters import peak_mib
+from fla.interop.patch import rotary
 from tests.support.compare import assert_near
 from tests.support.tiny_models import tiny_model
 from tests.support.tolerances import EXACT
@@ -183,3 +184,12 @@ def test_the_hooks_of_a_device_map_run_the_patch():
 def test_a_patched_model_is_one_graph():
     plain, patched = pair("gemma3_text", num_hidden_layers=1, use_cache=False)
     assert_same_step(plain, torch.compile(patched, backend="aot_eager", fullgraph=True), batch())
+
+
+def test_only_the_patched_instance_rotates_on_our_kernel(monkeypatch):
+    (plain, patched), calls, rotate = pair(), [], rotary.rotate_pairs
+    monkeypatch.setattr(rotary, "rotate_pairs", lambda *args: calls.append(args) or rotate(*args))
+    plain(**batch())
+    assert not calls
+    patched(**batch())
+    assert len(calls) == 4  # q and k in two layers

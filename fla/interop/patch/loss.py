@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from fla._compat.torch_internals import map_instances
+from fla.interop.patch.recipe import by_name, positional_names
 from fla.models.base.loss import IGNORED, TokenLoss, next_tokens
 
 
@@ -129,11 +130,11 @@ def _with_accuracy(output: type) -> type:
 
 
 def fused_forward(original: Callable[..., Any], head: str) -> Callable[..., Any]:
-    names = list(inspect.signature(original).parameters)[1:]
+    names = positional_names(original)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         skips, accuracy = kwargs.pop("skip_logits", None), bool(kwargs.pop("return_token_accuracy", False))
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        given = by_name(names, args, kwargs)
         labels, shift_labels = given.get("labels"), given.get("shift_labels")
         if labels is None and shift_labels is None:
             if skips:

@@ -1,0 +1,158 @@
+"""A hybrid's decoder and blocks, which bring each call's layout to the mixers and the softmax layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fla.interop.patch.attention import attention_forward
+from fla.interop.patch.layers import add_and_norm
+from fla.interop.patch.layout import (
+    BOUNDARIES,
+    CACHE_NAMES,
+    LAYOUT,
+    Layout,
+    document_starts,
+    find_cache,
+    is_padding_mask,
+    read_batch,
+)
+from fla.interop.patch.loss import fused_forward
+from fla.interop.patch.mixers import mixer_forward
+from fla.interop.patch.recipe import (
+    Forward,
+    Recipe,
+    builder_of,
+    by_name,
+    is_from_transformers,
+    positional_names,
+    takes_keywords,
+)
+from fla.models.base.loss import IGNORED
+
+_MIXERS_WITHOUT_CONVOLUTION = ("MiniMaxLightningAttention", "RwkvSelfAttention", "xLSTMLayer")
+_FOR_ATTENTION = ("position_embeddings", "position_ids", "use_cache")
+_PRE_NORM_BLOCKS = ("Qwen3NextDecoderLayer", "Qwen3_5DecoderLayer", "Qwen3_5MoeDecoderLayer")
+
+
+def find_decoder(model: PreTrainedModel) -> Any:
+    """Returns a hybrid's text model, which takes the tokens and holds the blocks, or None if `model` is no hybrid."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and not module.can_generate():
+            blocks = [child for child in module.children() if isinstance(child, nn.ModuleList)]
+            mixes = any(is_mixer(part) for stack in blocks for part in stack.modules())
+            if mixes and "input_ids" in positional_names(type(module).forward):
+                return module
+    return None
+
+
+def is_mixer(module: nn.Module) -> bool:
+    """Whether it mixes tokens by a convolution or a recurrence, which no attention mask can stop at a boundary."""
+    if hasattr(module, "base_layer") or isinstance(module, nn.ModuleDict):  # the inside of one of PEFT's adapters
+        return False
+    convolves = any(isinstance(getattr(child, "base_layer", child), nn.Conv1d) for child in module.children())
+    return convolves or type(module).__name__ in _MIXERS_WITHOUT_CONVOLUTION
+
+
+def _tokens(given: dict[str, Any]) -> Tensor | None:
+    return given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
+
+
+def outer_forward(original: Forward, head: str | None) -> Forward:
+    """The model around the decoder, which has the labels. With the name of its `head`, its loss is fused too."""
+    names, inner = positional_names(original), original if head is None else fused_forward(original, head)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = by_name(names, args, kwargs)
+        x, layout = _tokens(given), given.get(LAYOUT)
+        if layout is None and x is not None and any(given.get(name) is not None for name in BOUNDARIES):
+            layout = Layout(read_batch(x, given))
+        if layout is None or not layout.batch.documents:
+            return inner(self, **given)
+        labels = given.get("labels")
+        if self.can_generate() and labels is not None and labels.shape == (layout.batch.rows, layout.batch.length):
+            # A document's first token is no target for the document before it.
+            starts = document_starts(layout.batch).to(labels.device)
+            given["labels"] = labels.masked_fill(starts, given.get("ignore_index", IGNORED))
+        output = inner(self, **given | {LAYOUT: layout})
+        _check_readers(self, layout, (decoder_forward,))
+        return output
+
+    return forward
+
+
+def decoder_forward(original: Forward, has_our_mixers: bool, obstacle: str | None) -> Forward:
+    """`obstacle` names a part that cannot keep documents apart."""
+    names = positional_names(original)
+    passes_layout = has_our_mixers and takes_keywords(original)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = by_name(names, args, kwargs)
+        x = _tokens(given)
+        if x is None:
+            return original(self, **given)  # which says what is missing
+        layout = given.pop(LAYOUT, None) or Layout(read_batch(x, given))
+        if not layout.batch.documents:
+            return original(self, **given, **({LAYOUT: layout} if passes_layout else {}))
+        layout.batch_for(self, x.device)
+        if obstacle is not None or not passes_layout:
+            raise _cannot_pack(obstacle or type(self).__name__)
+        mask = given.get("attention_mask")
+        if mask is None or is_padding_mask(mask):
+            # transformers takes a mask with four axes as finished, so it builds none of T x T.
+            given["attention_mask"], layout.replaces_mask = (
+                torch.ones(1, 1, 1, 1, dtype=torch.bool, device=x.device),
+                True,
+            )
+        output = original(self, **given | {"use_cache": False, LAYOUT: layout})
+        _check_readers(self, layout, (mixer_forward, attention_forward) if layout.replaces_mask else (mixer_forward,))
+        return output
+
+    return forward
+
+
+def _check_readers(model: nn.Module, layout: Layout, builders: tuple[Forward, ...]) -> None:
+    """Some models and blocks do not hand their keywords on, so each part patched by `builders` must have been told."""
+    for module in () if torch.compiler.is_compiling() else model.modules():
+        if builder_of(module) in builders and id(module) not in layout.readers:
+            raise _cannot_pack(f"{type(module).__name__}, which this release of transformers does not tell of them,")
+
+
+def _cannot_pack(part: str) -> ValueError:
+    return ValueError(
+        f"the input holds packed documents (by `position_ids`, `cu_seq_lens_q` or `seq_idx`), but {part} cannot keep "
+        "them apart: put each document in a row of its own"
+    )
+
+
+def find_block(module: Any) -> Recipe:
+    children = {name for name, _ in module.named_children()}
+    if not is_from_transformers(module) or type(module).__name__ not in _PRE_NORM_BLOCKS:
+        return None
+    mixer = children - {"input_layernorm", "post_attention_layernorm", "mlp"}
+    return (_block_forward, *mixer) if len(children) == 4 and mixer in ({"linear_attn"}, {"self_attn"}) else None
+
+
+def _block_forward(original: Forward, mixer: str) -> Forward:
+    """Qwen's block with the first residual sum inside the second norm. Every release's mixer gets the layout."""
+    names = positional_names(original)
+    block_cache = next(name for name in names if name in CACHE_NAMES)
+    mixer_cache = "cache" if block_cache == "cache" else "cache_params"
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        given = by_name(names, args, kwargs)
+        x, cache = given.pop("hidden_states"), find_cache(given)
+        given = {name: value for name, value in given.items() if name not in CACHE_NAMES}
+        given.setdefault("attention_mask", None)
+        normed = self.input_layernorm(x)
+        if mixer == "self_attn":
+            y = self.self_attn(hidden_states=normed, **given, **{block_cache: cache})[0]
+        else:
+            given = {name: value for name, value in given.items() if name not in _FOR_ATTENTION}
+            y = self.linear_attn(hidden_states=normed, **given, **{mixer_cache: cache})
+        normed, x = add_and_norm(self.post_attention_layernorm, y, x)
+        y = self.mlp(normed)
+        return x + (y[0] if isinstance(y, tuple) else y)  # transformers 4 returns the router's logits too
+
+    return forward
