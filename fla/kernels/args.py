@@ -1,5 +1,6 @@
 """The settings of a recurrence, as the ops hand them to a back end."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,12 +17,12 @@ class Inputs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    g: Tensor | None  # per head, or with a fourth axis per key channel
-    beta: Tensor | None
-    A_log: Tensor | None
-    dt_bias: Tensor | None
-    state: Tensor | None
-    offsets: Tensor | None
+    g: Tensor | None = None  # per head, or with a fourth axis per key channel
+    beta: Tensor | None = None
+    A_log: Tensor | None = None
+    dt_bias: Tensor | None = None
+    state: Tensor | None = None
+    offsets: Tensor | None = None  # `cu_seqlens`
     probe: Tensor | None = None  # reads the state for the erase, in k's place
     direction: Tensor | None = None  # the low-rank update: what the probe reads is added along this, and v along k
 
@@ -32,6 +33,22 @@ class Inputs(NamedTuple):
     @property
     def by_channel(self) -> bool:
         return self.g is not None and self.g.dim() == 4
+
+    def map_tokens(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+        """Applies `function` to each tensor that has a time axis."""
+
+        def optional(x: Tensor | None) -> Tensor | None:
+            return None if x is None else function(x)
+
+        return self._replace(
+            q=function(self.q),
+            k=function(self.k),
+            v=function(self.v),
+            g=optional(self.g),
+            beta=optional(self.beta),
+            probe=optional(self.probe),
+            direction=optional(self.direction),
+        )
 
     def state_shape(self, v_first: bool) -> tuple[int, int, int, int]:
         heads, key_size, value_size = self.v.shape[2], self.q.shape[3], self.v.shape[3]

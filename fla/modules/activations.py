@@ -156,8 +156,8 @@ def _allocate_gradients(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:-1])
-    ctx.kind = inputs[-1]
+    *tensors, ctx.kind = inputs
+    ctx.save_for_backward(*tensors)
 
 
 def _differentiate(ctx: Any, dz: Tensor | None) -> tuple[Tensor, ...]:
@@ -167,7 +167,8 @@ def _differentiate(ctx: Any, dz: Tensor | None) -> tuple[Tensor, ...]:
 def _differentiate_linear(ctx: Any, dout: Tensor | None) -> tuple[Tensor | None, ...]:
     if dout is None:
         return ()
-    (x, y, weight, _), (trains_weight, trains_bias) = ctx.saved_tensors, ctx.needs_input_grad[2:4]
+    x, y, weight, _ = ctx.saved_tensors
+    _, _, trains_weight, trains_bias, _ = ctx.needs_input_grad
     dout = dout.reshape(-1, dout.shape[-1])
     dx, dy, z = _GLU_BACKWARD(x, y, dout, weight, ctx.kind, trains_weight)
     dweight = dout.T @ z.view(-1, x.shape[-1]).to(dout.dtype) if trains_weight else None

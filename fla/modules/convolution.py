@@ -9,7 +9,7 @@ from torch.types import Device
 
 from fla.ops.core.custom_op import KernelOp, needs_gradient
 from fla.ops.cp.comm import for_first_sequence, preceding
-from fla.ops.cp.context import FLACPContext, own_offsets
+from fla.ops.cp.context import FLACPContext, local_cu_seqlens
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import INTEGERS, MASKS, check_offsets, check_tensor, warn_unknown
 from fla.utils.hardware import uses_kernels
@@ -45,7 +45,7 @@ def causal_conv1d(
     check_tensor("x", x, ["B", "T", "C"])
     _check_operands(x, weight, bias, residual)
     if cp_context is not None:
-        cu_seqlens = own_offsets(cp_context, x, initial_state=initial_state, output_final_state=output_final_state)
+        cu_seqlens = local_cu_seqlens(cp_context, x, initial_state=initial_state, output_final_state=output_final_state)
         before, cu_seqlens_cpu = preceding(x, cp_context, weight.shape[1] - 1).mT, None
         initial_state = for_first_sequence(F.pad(before, (weight.shape[1] - before.shape[2], 0)), cp_context)
     sequences = check_offsets(cu_seqlens, x, cu_seqlens_cpu)
@@ -105,39 +105,39 @@ def _convolve(
     bias: Tensor | None,
     residual: Tensor | None,
     state: Tensor | None,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     silu: bool,
     keep_state: bool,
 ) -> tuple[Tensor, Any]:
     if uses_kernels(x) and weight.shape[1] <= WIDEST_KERNEL_WINDOW and x.numel() > 0:
-        y, final = FORWARD(x, weight, bias, residual, state, offsets, silu, keep_state)
+        y, final = FORWARD(x, weight, bias, residual, state, cu_seqlens, silu, keep_state)
         return y, final if keep_state else None
 
     # Each sequence is laid out behind its state, so that one pass over the row serves them all.
     (batch, length, channels), width = x.shape, weight.shape[1]
-    sequences = batch if offsets is None else offsets.shape[0] - 1
+    sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
     inputs = widen(x)
     history = inputs.new_zeros(sequences, width, channels) if state is None else state.mT.to(inputs.dtype)
-    if offsets is None:
+    if cu_seqlens is None:
         row = torch.cat([history, inputs], 1)
         last = row[:, length:]
     else:
-        offsets = offsets.long().clamp(0, length).cummax(0).values  # those on a GPU were not checked
+        cu_seqlens = cu_seqlens.long().clamp(0, length).cummax(0).values  # those on a GPU were not checked
         tokens = torch.arange(length, device=x.device)
-        used = _used_rows(offsets, length)
-        places = tokens + width * torch.searchsorted(offsets[:-1], tokens, right=True).clamp(min=1)
+        used = _used_rows(cu_seqlens, length)
+        places = tokens + width * torch.searchsorted(cu_seqlens[:-1], tokens, right=True).clamp(min=1)
         gaps = torch.arange(sequences * width, device=x.device).view(sequences, width)
         row = inputs.new_zeros(1, length + sequences * width, channels)
         row[:, places] = torch.where(used, inputs, 0)
-        row[0, offsets[:-1, None] + gaps] = history
-        last = row[0, offsets[1:, None] + gaps]
+        row[0, cu_seqlens[:-1, None] + gaps] = history
+        last = row[0, cu_seqlens[1:, None] + gaps]
 
     outputs = row.shape[1] - width
     taps = weight.T.contiguous()
     y = row[:, width:] * taps[-1]
     for tap in range(width - 1):
         y = torch.addcmul(y, row[:, tap + 1 : tap + 1 + outputs], taps[tap])
-    if offsets is not None:
+    if cu_seqlens is not None:
         y = y[:, places - width]
     if bias is not None:
         y = y + bias
@@ -145,15 +145,15 @@ def _convolve(
         y = F.silu(y)
     if residual is not None:
         y = y + residual
-    if offsets is not None:
+    if cu_seqlens is not None:
         y = torch.where(used, y, 0)
     final = last.mT.to(x.dtype, copy=True, memory_format=torch.contiguous_format) if keep_state else None
     return y.to(x.dtype), final
 
 
-def _used_rows(offsets: Tensor, length: int) -> Tensor:
-    tokens = torch.arange(length, device=offsets.device)[:, None]
-    return (tokens >= offsets[0]) & (tokens < offsets[-1])
+def _used_rows(cu_seqlens: Tensor, length: int) -> Tensor:
+    tokens = torch.arange(length, device=cu_seqlens.device)[:, None]
+    return (tokens >= cu_seqlens[0]) & (tokens < cu_seqlens[-1])
 
 
 def _allocate_outputs(
@@ -162,11 +162,11 @@ def _allocate_outputs(
     bias: Tensor | None,
     residual: Tensor | None,
     state: Tensor | None,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     silu: bool,
     keep_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    sequences = x.shape[0] if offsets is None else offsets.shape[0] - 1
+    sequences = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     return allocate_like(x), x.new_empty(sequences, *weight.shape) if keep_state else None
 
 
@@ -175,12 +175,12 @@ def _allocate_gradients(
     weight: Tensor,
     bias: Tensor | None,
     state: Tensor | None,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     dy: Tensor,
     dfinal: Tensor | None,
     silu: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Those of x, of the taps with the bias as a last row, and of the state. Channels come last in all."""
+    """The gradients of x, of the taps with the bias as a last row, and of the state. Channels come last in all."""
     dparameters = x.new_empty(weight.shape[1] + int(bias is not None), x.shape[2], dtype=torch.float32)
     return allocate_like(x), dparameters, None if state is None else allocate_like(state.mT)
 
@@ -198,17 +198,18 @@ def _allocate_step(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, _, state, offsets, ctx.silu, ctx.keep_state = inputs
-    ctx.save_for_backward(x, weight, bias, state, offsets)
+    x, weight, bias, _, state, cu_seqlens, ctx.silu, ctx.keep_state = inputs
+    ctx.save_for_backward(x, weight, bias, state, cu_seqlens)
 
 
 def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
-    x, weight, bias, state, offsets = ctx.saved_tensors
+    x, weight, bias, state, cu_seqlens = ctx.saved_tensors
     dy = torch.zeros_like(x) if dy is None else dy
     dfinal = dfinal.mT if ctx.keep_state and dfinal is not None else None
-    dx, dparameters, dstate = _BACKWARD(x, weight, bias, state, offsets, dy, dfinal, ctx.silu)
-    if ctx.needs_input_grad[3] and offsets is not None:
-        dy = torch.where(_used_rows(offsets, x.shape[1]), dy, 0)
+    dx, dparameters, dstate = _BACKWARD(x, weight, bias, state, cu_seqlens, dy, dfinal, ctx.silu)
+    _, _, _, trains_residual, *_ = ctx.needs_input_grad
+    if trains_residual and cu_seqlens is not None:
+        dy = torch.where(_used_rows(cu_seqlens, x.shape[1]), dy, 0)
     dweight, dbias = (dparameters, None) if bias is None else (dparameters[:-1], dparameters[-1])
     return dx, dweight.T, dbias, dy, None if state is None else dstate.mT
 
@@ -302,7 +303,7 @@ class ShortConvolution(nn.Conv1d):
         weight = self.weight.squeeze(1)
         if cache is not None and cu_seqlens is None and not kwargs:
             return causal_conv1d_update(x, cache, residual, weight, self.bias, self.activation)
-        # N packed tokens need not be one for each of N sequences, and offsets on a GPU cannot be read to find out.
+        # N packed tokens need not be one for each of N sequences, and `cu_seqlens` on a GPU cannot be read to find out.
         y, state = causal_conv1d(
             *(x, weight, self.bias, residual, None if cache is None else cache.clone()),
             output_final_state=output_final_state or cache is not None,

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def _weights(x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
-    """In the dtype of the products, or None if the layers have to be called."""
+    """In the dtype of the matmuls, or None if the layers have to be called."""
     if not (torch.is_grad_enabled() and type(x) is Tensor and uses_kernels(x)):
         return None
     if not all(is_plain(layer) and layer.bias is None for layer in layers):
@@ -36,23 +36,23 @@ def _weights(x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
 
 
 class _Linears(torch.autograd.Function):
-    """The backward pass is two products, however many layers there are. `silu` has an entry for each convolution."""
+    """The backward pass is two matmuls, however many layers there are. `silu` has an entry for each convolution."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, offsets: Tensor | None, silu: tuple[bool, ...], *parameters: Tensor) -> Any:
+    def forward(ctx: Any, x: Tensor, cu_seqlens: Tensor | None, silu: tuple[bool, ...], *parameters: Tensor) -> Any:
         count = len(silu)
         outputs = [F.linear(x, weight) for weight in parameters[count:]]
-        ctx.save_for_backward(x, offsets, *outputs[:count], *parameters)
+        ctx.save_for_backward(x, cu_seqlens, *outputs[:count], *parameters)
         ctx.silu = silu
         for n in range(count):
-            outputs[n] = convolution.FORWARD(outputs[n], parameters[n], None, None, None, offsets, silu[n], False)[0]
+            outputs[n] = convolution.FORWARD(outputs[n], parameters[n], None, None, None, cu_seqlens, silu[n], False)[0]
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, offsets, *saved), count = ctx.saved_tensors, len(ctx.silu)
+        (x, cu_seqlens, *saved), count = ctx.saved_tensors, len(ctx.silu)
         inputs, taps, weights = saved[:count], saved[count : 2 * count], saved[2 * count :]
-        dy, sums = _JOIN(x, list(gradients), inputs, taps, offsets, list(ctx.silu))
+        dy, sums = _JOIN(x, list(gradients), inputs, taps, cu_seqlens, list(ctx.silu))
         widths = [weight.shape[0] for weight in weights]
         padding = dy.shape[2] - sum(widths)
         dx = dy @ torch.cat([*weights, x.new_zeros(padding, x.shape[-1])]) if ctx.needs_input_grad[0] else None
@@ -68,11 +68,11 @@ def _allocate_joined(
     gradients: list[Tensor],
     inputs: list[Tensor],
     taps: list[Tensor],
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     silu: list[bool],
 ) -> tuple[Tensor, Tensor]:
     width = sum(gradient.shape[2] for gradient in gradients)
-    width += -width % 16  # rows that are not aligned would get slow stores and products
+    width += -width % 16  # rows that are not aligned would get slow stores and matmuls
     return x.new_empty(*x.shape[:2], width), x.new_empty(sum(weight.numel() for weight in taps), dtype=torch.float32)
 
 
@@ -109,8 +109,8 @@ class _NormAndInput(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor, passed: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        gradients = _norm.BACKWARD(x, None, dy, passed, weight, None, *ctx.options, None, False)
-        return gradients[0], None if weight is None else gradients[3], None
+        dx, _, _, dweight, _, _ = _norm.BACKWARD(x, None, dy, passed, weight, None, *ctx.options, None, False)
+        return dx, None if weight is None else dweight, None
 
 
 def norm_and_input(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,18 +165,20 @@ def _fake(x: Tensor, residual: Tensor | None, gate: Any, weight: Any, first: Any
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, residual, *tensors, eps, gating = inputs
-    ctx.save_for_backward(x if residual is None else output[2], *tensors)
+    _, _, total = output
+    ctx.save_for_backward(x if residual is None else total, *tensors)
     ctx.options, ctx.summed = (eps, gating, False, 1), residual is not None
 
 
-def _differentiate(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, dfirst: Tensor | None, dsecond: Tensor | None, dtotal: Tensor | None) -> tuple[Any, ...]:
     total, gate, weight, *matrices = ctx.saved_tensors
-    dtotal, trained = gradients[2] if ctx.summed else None, ctx.needs_input_grad[4:6]
-    rows = [None if w is None or d is None else d.flatten(0, 1) for w, d in zip(matrices, gradients, strict=False)]
+    _, _, _, _, *trained, _, _ = ctx.needs_input_grad  # of the two matrices
+    dtotal, gradients = dtotal if ctx.summed else None, (dfirst, dsecond)
+    rows = [None if w is None or d is None else d.flatten(0, 1) for w, d in zip(matrices, gradients, strict=True)]
     factors: list[Any] = [factor for pair in zip(rows, matrices, strict=True) if pair[0] is not None for factor in pair]
     if not factors:
         return dtotal, dtotal
-    dy = factors[0] @ factors[1] if len(factors) == 2 else _TWO_PRODUCTS(*factors)
+    dy = factors[0] @ factors[1] if len(factors) == 2 else _TWO_MATMULS(*factors)
     wider = None if total.dtype == dy.dtype else total.dtype
     dx, dwider, dgate, dweight, _, y = _norm.BACKWARD(
         total, gate, dy.view(total.shape), dtotal, weight, None, *ctx.options, wider, any(trained)
@@ -188,9 +190,9 @@ def _differentiate(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, 
     return dx, dx, dgate, dweight, *dmatrices
 
 
-# An op, because a compiled graph would add the products in a pass of its own.
-_TWO_PRODUCTS = Op(
-    "two_products",
+# An op, because a compiled graph would add the matmuls in a pass of its own.
+_TWO_MATMULS = Op(
+    "two_matmuls",
     "(Tensor a, Tensor b, Tensor c, Tensor d) -> Tensor",
     lambda a, b, c, d: (a @ b).addmm_(c, d),
     lambda a, b, c, d: a.new_empty(a.shape[0], b.shape[1]),

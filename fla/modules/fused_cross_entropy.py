@@ -85,21 +85,24 @@ def _backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.inplace, ctx.early, *ctx.settings = inputs[3:]
-    ctx.mark_non_differentiable(*(x for x in output[3:] if x is not None))
-    ctx.save_for_backward(*(output[3:] if ctx.early else (*inputs[:3], output[2])))
+    logits, target, class_weight, ctx.inplace, ctx.early, *ctx.settings = inputs
+    _, _, lse, gradient = output
+    if gradient is not None:
+        ctx.mark_non_differentiable(gradient)
+    ctx.save_for_backward(*((gradient,) if ctx.early else (logits, target, class_weight, lse)))
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *unused: Any) -> tuple[Tensor, ...]:
     if upstream is None:
         return ()
-    logits, *_ = saved = ctx.saved_tensors
     if ctx.early:
-        return ((saved[0] * upstream[:, None]).to(saved[0].dtype),)
+        (gradient,) = ctx.saved_tensors
+        return ((gradient * upstream[:, None]).to(gradient.dtype),)
+    logits, target, class_weight, lse = ctx.saved_tensors
     if ctx.inplace and type(logits) is Tensor and logits.is_contiguous() and not torch.is_grad_enabled():
         torch.autograd.graph.increment_version(logits)  # whoever else saved the logits now gets an error
-        return (_backward(*saved, upstream, *ctx.settings, out=logits.detach()),)  # type: ignore[call-arg]
-    return (_BACKWARD(*saved, upstream, *ctx.settings),)
+        return (_backward(logits, target, class_weight, lse, upstream, *ctx.settings, out=logits.detach()),)
+    return (_BACKWARD(logits, target, class_weight, lse, upstream, *ctx.settings),)
 
 
 _ROWS = "Tensor logits, Tensor target, Tensor? class_weight"

@@ -57,19 +57,22 @@ def _run(
         if any(wanted):
             torch.sub(log_q.exp_(), p, out=logits)
 
-    return total, *through_head(x, weight, None, dtype, wide, wanted, _CHUNKS, visit)[:2]
+    dx, dweight, _ = through_head(x, weight, None, dtype, wide, wanted, _CHUNKS, visit)
+    return total, dx, dweight
 
 
-def _fake(x: Tensor, weight: Tensor, *rest: Any) -> Any:
-    wanted, dtype, wide = rest[2:]
-    total = x.new_empty((), dtype=torch.promote_types(dtype, torch.float32))
-    return total, *allocate_gradients(x, weight, dtype, wide, wanted)[:2]
+def _fake(
+    x: Tensor, weight: Tensor, target_x: Tensor, target_weight: Tensor, wanted: list[bool], dtype: Any, wide: bool
+) -> Any:
+    dx, dweight, _ = allocate_gradients(x, weight, dtype, wide, wanted)
+    return x.new_empty((), dtype=torch.promote_types(dtype, torch.float32)), dx, dweight
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.dtypes = [x.dtype for x in inputs[:2]]
-    ctx.mark_non_differentiable(*(x for x in output[1:] if x is not None))
-    ctx.save_for_backward(*output[1:])
+    (x, weight, *_), (_, *gradients) = inputs, output
+    ctx.dtypes = [x.dtype, weight.dtype]
+    ctx.mark_non_differentiable(*(gradient for gradient in gradients if gradient is not None))
+    ctx.save_for_backward(*gradients)
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *unused: Any) -> Any:

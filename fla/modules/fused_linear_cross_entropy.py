@@ -120,17 +120,32 @@ def _run(
     return losses.sum() if summed else losses, z_losses, hits, dx, *gradients
 
 
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Any:
-    wanted, summed, _, dtype, wide = rest[3:8]
+def _fake(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+    upstream: Tensor | None,
+    warp: Tensor | None,
+    wanted: list[bool],
+    summed: bool,
+    accuracy: bool,
+    dtype: torch.dtype,
+    wide: bool,
+    *_: Any,
+) -> Any:
     rows = allocate_like(target, torch.promote_types(dtype, torch.float32))
     losses = rows.new_empty(() if summed else rows.shape)
     return losses, rows, allocate_like(target, torch.bool), *allocate_gradients(x, weight, dtype, wide, wanted)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.summed, ctx.options, ctx.dtypes = inputs[8], inputs[10:], [getattr(x, "dtype", None) for x in inputs[:3]]
-    ctx.mark_non_differentiable(*(x for x in output[1:] if x is not None))
-    ctx.save_for_backward(*(output[3:] if ctx.summed else inputs[:5]))
+    x, weight, bias, target, class_weight, _upstream, _warp, _wanted, ctx.summed, _accuracy, *ctx.options = inputs
+    _, z_losses, hits, *gradients = output
+    ctx.dtypes = [x.dtype, weight.dtype, None if bias is None else bias.dtype]
+    ctx.mark_non_differentiable(z_losses, hits, *(gradient for gradient in gradients if gradient is not None))
+    ctx.save_for_backward(*(gradients if ctx.summed else (x, weight, bias, target, class_weight)))
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *unused: Any) -> Any:
@@ -141,7 +156,8 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *unused: Any) -> Any:
     # The logits' gradient is rounded to their dtype, so the weights are brought near 1 for it.
     unit = torch.cat([upstream.abs(), upstream.new_full([1], 1e-30)]).max().log2().ceil().exp2()
     options = (list(ctx.needs_input_grad[:3]), False, False, *ctx.options)
-    return scale_gradients(ctx, _LOSS(*ctx.saved_tensors, upstream / unit, None, *options)[3:], unit)
+    _, _, _, *gradients = _LOSS(*ctx.saved_tensors, upstream / unit, None, *options)
+    return scale_gradients(ctx, gradients, unit)
 
 
 _SCHEMA = f"""(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fla.kernels.args import NORM_EPS
-from fla.ops.nn.l2norm import unit
+from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.checks import check_tensor
 
 __all__ = ["L2Norm", "l2_norm", "l2norm"]
@@ -13,7 +13,7 @@ __all__ = ["L2Norm", "l2_norm", "l2norm"]
 def l2norm(x: Tensor, eps: float = NORM_EPS, output_dtype: torch.dtype | None = None) -> Tensor:
     """x / sqrt(sum x^2 + eps) over the last axis, by default in the dtype of `x`."""
     check_tensor("x", x)
-    return unit(x, eps, output_dtype)
+    return l2_normalize(x, eps, output_dtype)
 
 
 l2_norm = l2norm

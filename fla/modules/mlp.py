@@ -70,7 +70,10 @@ class GatedMLP(nn.Module):
     def after_norm(self, norm: nn.Module, x: Tensor, residual: Tensor) -> Tensor | None:
         """s + self(norm(s)) for s = x + residual, without storing norm(s). None where that cannot be done."""
         results = norm_two_linears(norm, x, residual, self.gate_proj, self.up_proj)
-        return None if results is None else results[2] + self._down(*results[:2])
+        if results is None:
+            return None
+        gate, up, total = results
+        return total + self._down(gate, up)
 
     def _down(self, gate: Tensor, up: Tensor) -> Tensor:
         down = self.down_proj

@@ -44,8 +44,8 @@ def _allocate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, transposed
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-    ctx.interleaved, ctx.transposed = inputs[3:]
+    _, cos, sin, ctx.interleaved, ctx.transposed = inputs
+    ctx.save_for_backward(cos, sin)
 
 
 def _differentiate(ctx: Any, dy: Tensor | None) -> tuple[Tensor, ...]:

@@ -12,17 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.kernels.args import Inputs
-from fla.kernels.families.support import blank_like, has_own_kernels
-from fla.ops.core.arguments import Kind
-from fla.ops.core.composed_checks import checked
-from fla.ops.core.custom_op import KernelOp
+from fla.kernels.families.support import has_own_kernels
+from fla.ops.core.arguments import RecurrenceVariant, parse_qkv
+from fla.ops.core.custom_op import KernelOp, or_zeros
 from fla.ops.core.dispatch import run
+from fla.utils.allocation import allocate_tokens
 from fla.utils.precision import widen
 
 __all__ = ["fused_chunk_based", "parallel_based"]
-_KIND = Kind("fused_chunk_based")
+_VARIANT = RecurrenceVariant("fused_chunk_based")
 _EPS = 1e-6
-_MOST_PAIRED = 2**15  # tokens of an average sequence
+_LONGEST_QUADRATIC = 2**15  # tokens of an average sequence
 
 
 def fused_chunk_based(
@@ -35,9 +35,9 @@ def fused_chunk_based(
     cu_seqlens: Tensor | None = None,
 ) -> Tensor:
     """Returns o alone. `use_norm` divides it by the sum of the weights."""
-    x, scale = checked(_KIND.name, q, k, v, cu_seqlens, scale=scale)
-    if goes_by_pairs(x):
-        return sum_by_pairs(x, [1.0, scale, scale * scale / 2], _EPS if use_norm else None)[0]
+    x, scale = parse_qkv(_VARIANT.name, q, k, v, cu_seqlens, scale=scale)
+    if uses_quadratic_kernel(x):
+        return quadratic_attention(x, [1.0, scale, scale * scale / 2], _EPS if use_norm else None)[0]
     q, k = scale * widen(x.q), widen(x.k)
     q2, k2 = squares(q, k)
     q, k = (torch.cat([torch.ones_like(t[..., :1]), t, t2], -1) for t, t2 in ((q, q2 / 2), (k, k2)))
@@ -58,33 +58,33 @@ def sum_by_features(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None) 
     # A column of ones sums the weights, and more like it keep rows aligned. Such sums overflow float16.
     values = F.pad(v.float() if v.dtype == torch.float16 else v, (0, 16 - v.shape[3] % 16), value=1.0)
     q, k = (F.pad(t.to(values.dtype), (0, -t.shape[3] % 16)) for t in (q, k))
-    sums, _ = run(_KIND, q, k, values, scale=1.0, cu_seqlens=cu_seqlens)
+    sums, _ = run(_VARIANT, q, k, values, scale=1.0, cu_seqlens=cu_seqlens)
     return sums[..., : v.shape[3]], widen(sums[..., v.shape[3], None])
 
 
-def goes_by_pairs(x: Inputs) -> bool:
-    is_short = x.q.shape[0] * x.q.shape[1] <= _MOST_PAIRED * x.sequences
+def uses_quadratic_kernel(x: Inputs) -> bool:
+    is_short = x.q.shape[0] * x.q.shape[1] <= _LONGEST_QUADRATIC * x.sequences
     return has_own_kernels(x.q, x.v) and (x.q.shape[3] > 16 or is_short)
 
 
-def sum_by_pairs(x: Inputs, terms: list[float], eps: float | None) -> tuple[Tensor, Tensor]:
+def quadratic_attention(x: Inputs, terms: list[float], eps: float | None) -> tuple[Tensor, Tensor]:
     """The weights are the polynomial `terms` of q^T k. Returns o, divided unless `eps` is None, and their sums."""
     group = x.v.shape[2] // x.q.shape[2]
-    q, k = (t.repeat_interleave(group, dim=2) if group > 1 else t for t in x[:2])
+    q, k = (t.repeat_interleave(group, dim=2) if group > 1 else t for t in (x.q, x.k))
     return _FORWARD(q, k, x.v, x.offsets, terms, eps)
 
 
 def _allocate_outputs(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, terms: Sequence[float], eps: float | None
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, terms: Sequence[float], eps: float | None
 ) -> tuple[Tensor, Tensor]:
-    return blank_like(v, offsets), blank_like(v[..., 0].movedim(2, 0), offsets, torch.float32)
+    return allocate_tokens(v, cu_seqlens), allocate_tokens(v[..., 0].movedim(2, 0), cu_seqlens, torch.float32)
 
 
 def _allocate_gradients(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     o: Tensor,
     totals: Tensor,
     do: Tensor,
@@ -92,21 +92,20 @@ def _allocate_gradients(
     terms: Sequence[float],
     eps: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return blank_like(q, offsets), blank_like(k, offsets), blank_like(v, offsets)
+    return allocate_tokens(q, cu_seqlens), allocate_tokens(k, cu_seqlens), allocate_tokens(v, cu_seqlens)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.settings = inputs[4:]
+    q, k, v, cu_seqlens, ctx.terms, ctx.eps = inputs
+    ctx.save_for_backward(q, k, v, cu_seqlens, *output)
 
 
-def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor, ...]:
-    saved = ctx.saved_tensors
-    filled = (torch.zeros_like(t) if d is None else d for t, d in zip(saved[4:], upstream, strict=True))
-    return _BACKWARD(*saved, *filled, *ctx.settings)
+def _differentiate(ctx: Any, do: Tensor | None, d_totals: Tensor | None) -> tuple[Tensor, ...]:
+    q, k, v, cu_seqlens, o, totals = ctx.saved_tensors
+    return _BACKWARD(q, k, v, cu_seqlens, o, totals, or_zeros(do, o), or_zeros(d_totals, totals), ctx.terms, ctx.eps)
 
 
-_FORWARD = KernelOp("polynomial_forward", "families.based:forward", _allocate_outputs)
-_BACKWARD = KernelOp("polynomial_backward", "families.based:backward", _allocate_gradients)
+_FORWARD = KernelOp("based_forward", "families.based:forward", _allocate_outputs)
+_BACKWARD = KernelOp("based_backward", "families.based:backward", _allocate_gradients)
 _FORWARD.register_autograd(_differentiate, _save)
 parallel_based = fused_chunk_based

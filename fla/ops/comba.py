@@ -11,15 +11,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind, autocast
+from fla.ops.core.arguments import RecurrenceVariant, autocast
 from fla.ops.core.dispatch import run, run_in_pytorch, step
 from fla.ops.core.recurrence import Recurrence
-from fla.ops.nn.l2norm import unit
+from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.checks import check_tensor
 
 __all__ = ["COMBA", "chunk_comba", "fused_recurrent_comba", "naive_chunk_comba", "naive_recurrent_comba"]
-_CHUNK = Kind("chunk_comba", erase=True, probe_first=True)
-_RECURRENT = Kind("fused_recurrent_comba", erase=True, stepwise=True, probe_first=True)
+_CHUNK = RecurrenceVariant("chunk_comba", erase=True, probe_first=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_comba", erase=True, stepwise=True, probe_first=True)
 
 
 def chunk_comba(
@@ -134,7 +134,7 @@ def naive_recurrent_comba(
 
 def _attend(
     form: Callable[..., Any],
-    kind: Kind,
+    variant: RecurrenceVariant,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -150,8 +150,8 @@ def _attend(
     if p is not None:
         check_tensor("p", p, q.shape, q.device, (q.dtype,))
     if use_qk_l2norm_in_kernel:
-        q, k, p = unit(q), unit(k), None if p is None else unit(p)
-    return form(kind, q, k, v, g, beta, probe=k if p is None else p, **keywords)
+        q, k, p = l2_normalize(q), l2_normalize(k), None if p is None else l2_normalize(p)
+    return form(variant, q, k, v, g, beta, probe=k if p is None else p, **keywords)
 
 
 COMBA = Recurrence(chunk=chunk_comba, step=partial(_attend, step, _CHUNK), takes_slots=True)

@@ -8,6 +8,7 @@ are [B, T, H, K] and are RMS-normalised first, v is [B, T, H, V], g, delta and b
 with P odd. The state is (X, Y, clock): [N, H, K, M], [N, H, M, V] and [N, H].
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,18 +16,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core import cyfa_clock
-from fla.ops.core.arguments import Kind
-from fla.ops.core.composed_checks import check_optional, checked, state_parts
+from fla._compat.torch_internals import constant_when_compiled
+from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, state_parts
+from fla.ops.core.custom_op import KernelOp, save_inputs
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.segments import Sequences
 from fla.ops.nn.norm import normalize
-from fla.utils.checks import check_tensor
+from fla.utils import hardware
+from fla.utils.allocation import allocate_like, allocate_tokens
+from fla.utils.checks import check_optional, check_tensor
+from fla.utils.hardware import uses_kernels
 
 __all__ = ["CYFA", "chunk_cyfa", "fused_recurrent_cyfa", "naive_recurrent_cyfa"]
 State = tuple[Tensor | None, Tensor | None, Tensor | None]
-_CHUNK = Kind("chunk_cyfa")
-_RECURRENT = Kind("fused_recurrent_cyfa", stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_cyfa")
+_RECURRENT = RecurrenceVariant("fused_recurrent_cyfa", stepwise=True)
+_MOST_SLOTS = 128  # the kernels hold a head's readout matrix in registers
 
 
 def chunk_cyfa(
@@ -98,7 +104,7 @@ def _normalize(name: str, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _attend(
-    kind: Kind,
+    variant: RecurrenceVariant,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -108,10 +114,10 @@ def _attend(
     readout: Tensor,
     state: State | None,
     keep: bool,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     **keywords: Any,
 ) -> tuple[Tensor, State | None]:
-    x, scale = checked(kind.name, q, k, v, offsets, **keywords)
+    x, scale = parse_qkv(variant.name, q, k, v, cu_seqlens, **keywords)
     check_tensor("v", v, (*q.shape[:3], "V"))
     for name, gate in (("g", g), ("delta", delta), ("beta", beta)):
         check_tensor(name, gate, q.shape[:3], q.device)
@@ -126,14 +132,14 @@ def _attend(
 
     dtype = torch.promote_types(x.v.dtype, torch.float32)
     start = v.new_zeros(x.sequences, heads, dtype=dtype) if start is None else start.to(dtype)
-    writes, clock, last = cyfa_clock.wind(delta, beta, start, offsets, period, x.v.dtype)
+    writes, clock, last = advance_clock(delta, beta, start, cu_seqlens, period, x.v.dtype)
     ones = start.new_ones(1, period, 1)  # a clock that runs back from 1 writes each row of Phi in turn
-    reader = readout.to(dtype) @ cyfa_clock.wind(-ones, ones, ones[:, 0], None, period, dtype)[0][0, :, 0]
+    reader = readout.to(dtype) @ advance_clock(-ones, ones, ones[:, 0], None, period, dtype)[0][0, :, 0]
 
-    shared: dict[str, Any] = {"output_final_state": keep, "cu_seqlens": offsets}
-    spectrum, keys = run(kind, x.q, x.k, writes, g, scale=scale, initial_state=keys, **shared)
+    shared: dict[str, Any] = {"output_final_state": keep, "cu_seqlens": cu_seqlens}
+    spectrum, keys = run(variant, x.q, x.k, writes, g, scale=scale, initial_state=keys, **shared)
     o, values = run(
-        kind, cyfa_clock.read(spectrum, clock, reader), writes, x.v, g, scale=1.0, initial_state=values, **shared
+        variant, softmax_over_slots(spectrum, clock, reader), writes, x.v, g, scale=1.0, initial_state=values, **shared
     )
     return o, (keys, values, last) if keep else None
 
@@ -142,6 +148,95 @@ def _with_flat_readout(form: Callable[..., Any], *inputs: Tensor, readout: Tenso
     """A layer passes `readout` as [H P, P], since a cache takes an option with three axes for one of each token."""
     return form(*inputs, readout.unflatten(0, (-1, readout.shape[1])), **options)
 
+
+def advance_clock(
+    delta: Tensor, beta: Tensor, start: Tensor, cu_seqlens: Tensor | None, period: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the writes in `dtype`, each token's clock less whole turns, and each sequence's last clock."""
+    if uses_kernels(start) and period < _MOST_SLOTS:
+        return _CLOCK(delta, beta, start, cu_seqlens, period, dtype)
+    ticks, start = delta.to(start.dtype)[..., None], start[..., None]
+    sequences = Sequences(ticks, cu_seqlens)
+    # A long float32 sum would blur the phase. Coarse ticks add up exactly, and what is left of them stays small.
+    coarse = (ticks.detach() * 64).round() / 64
+    coarse, fine = sequences.running_sum(torch.cat([coarse, ticks - coarse], -1)).split(1, -1)
+    clock = (sequences.spread(start % period) + coarse % period + fine)[..., 0]
+    cos, sin = _phases(clock, period)
+    amplitudes = (torch.arange(1, period // 2 + 2, device=start.device).clamp(max=2).to(start.dtype) / period).sqrt()
+    writes = sequences.used(beta[..., None]) * _interleave(amplitudes * cos, -amplitudes * sin)
+    return writes.to(dtype), clock, (start + sequences.last(coarse + fine, torch.zeros_like(start)))[..., 0]
+
+
+def softmax_over_slots(spectrum: Tensor, clock: Tensor, reader: Tensor) -> Tensor:
+    """A^T softmax(A spectrum), with A = reader R(clock)."""
+    if (
+        uses_kernels(spectrum)
+        and spectrum.dtype == torch.bfloat16
+        and reader.shape[2] <= _readable_slots(reader.device)
+    ):
+        return _SOFTMAX(spectrum, clock, reader.float())
+    cos, sin = _phases(clock, reader.shape[1])
+    weights = torch.einsum("hpm,bthm->bthp", reader, _rotate(spectrum, cos, sin)).softmax(-1)
+    return _rotate(torch.einsum("hpm,bthp->bthm", reader, weights), cos, -sin).to(spectrum.dtype)
+
+
+@constant_when_compiled
+def _readable_slots(device: torch.device) -> int:
+    """Three copies of a head's reader lie in shared memory."""
+    return _MOST_SLOTS if hardware.card(device).shared_bytes >= 160 * 1024 else _MOST_SLOTS // 2
+
+
+def _phases(clock: Tensor, period: int) -> tuple[Tensor, Tensor]:
+    """The cosine and sine at each frequency. Whole turns are dropped in integers, so a late clock loses no digits."""
+    frequencies, whole = torch.arange(period // 2 + 1, device=clock.device), clock.detach().floor()[..., None]
+    angle = (frequencies * whole.long() % period + frequencies * (clock[..., None] - whole)) * (2 * math.pi / period)
+    return angle.cos(), angle.sin()
+
+
+def _interleave(even: Tensor, odd: Tensor) -> Tensor:
+    return torch.stack([even, odd], -1).flatten(-2)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    even, odd = x[..., ::2], x[..., 1::2]
+    return _interleave(even * cos - odd * sin, even * sin + odd * cos)
+
+
+def _allocate_clock(
+    delta: Tensor, beta: Tensor, start: Tensor, cu_seqlens: Tensor | None, period: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    clock = allocate_tokens(delta, cu_seqlens, torch.float32)
+    writes = allocate_tokens(delta[..., None].expand(-1, -1, -1, period + 1), cu_seqlens, dtype)
+    return writes, clock, allocate_like(start)
+
+
+def _allocate_clock_gradients(
+    d_writes: Tensor, d_clock: Tensor, d_last: Tensor, clock: Tensor, beta: Tensor, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    return allocate_tokens(clock, cu_seqlens), allocate_tokens(beta, cu_seqlens), allocate_like(d_last)
+
+
+def _save_clock(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    (_, beta, _, cu_seqlens, _, _), (_, clock, _) = inputs, output
+    save_inputs(ctx, (clock, beta, cu_seqlens), output)
+
+
+def _allocate_softmax(spectrum: Tensor, clock: Tensor, reader: Tensor) -> Tensor:
+    return allocate_like(spectrum)
+
+
+def _allocate_softmax_gradients(
+    d_out: Tensor, spectrum: Tensor, clock: Tensor, reader: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    return allocate_like(spectrum), allocate_like(clock), allocate_like(reader)
+
+
+_CLOCK = KernelOp("cyfa_clock", "families.cyfa:wind", _allocate_clock)
+_CLOCK_BACKWARD = KernelOp("cyfa_clock_backward", "families.cyfa:unwind", _allocate_clock_gradients)
+_CLOCK.register_autograd(lambda ctx, *gradients: _CLOCK_BACKWARD(*gradients, *ctx.saved_tensors), _save_clock)
+_SOFTMAX = KernelOp("cyfa_softmax", "families.cyfa:read", _allocate_softmax)
+_SOFTMAX_BACKWARD = KernelOp("cyfa_softmax_backward", "families.cyfa:differentiate", _allocate_softmax_gradients)
+_SOFTMAX.register_autograd(lambda ctx, d_out: _SOFTMAX_BACKWARD(d_out, *ctx.saved_tensors), save_inputs)
 
 naive_recurrent_cyfa = fused_recurrent_cyfa
 CYFA = Recurrence(partial(_with_flat_readout, chunk_cyfa), recurrent=partial(_with_flat_readout, fused_recurrent_cyfa))

@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind
+from fla.ops.core.arguments import RecurrenceVariant
 from fla.ops.core.dispatch import run, step
 from fla.ops.core.recurrence import Recurrence
 
 __all__ = ["DELTA_RULE", "chunk_delta_rule", "fused_chunk_delta_rule", "fused_recurrent_delta_rule"]
-_CHUNK = Kind("chunk_delta_rule", erase=True)
-_RECURRENT = Kind("fused_recurrent_delta_rule", erase=True, stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_delta_rule", erase=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_delta_rule", erase=True, stepwise=True)
 
 
 def chunk_delta_rule(

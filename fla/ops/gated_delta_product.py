@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind
+from fla.ops.core.arguments import RecurrenceVariant
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
-from fla.ops.cp.context import own_offsets
+from fla.ops.cp.context import local_cu_seqlens
 from fla.utils.checks import check_counts, check_offsets, check_tensor
 
 __all__ = ["GATED_DELTA_PRODUCT", "chunk_gated_delta_product"]
-_CHUNK = Kind("chunk_gated_delta_product", erase=True)
+_CHUNK = RecurrenceVariant("chunk_gated_delta_product", erase=True)
 _RECURRENT = _CHUNK._replace(stepwise=True)
 
 
@@ -57,7 +57,7 @@ def chunk_gated_delta_product(
 
 
 def _attend(
-    kind: Kind,
+    variant: RecurrenceVariant,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -71,7 +71,7 @@ def _attend(
     check_counts(num_householder=num_householder)
     check_tensor("q", q, ("B", "T", "H", "K"))
     if (context := keywords.get("cp_context")) is not None:
-        cu_seqlens, cu_seqlens_cpu = own_offsets(context, q), None
+        cu_seqlens, cu_seqlens_cpu = local_cu_seqlens(context, q), None
         keywords["cp_context"] = context.stretched(num_householder)
     check_offsets(cu_seqlens, q, cu_seqlens_cpu)
     steps, (batch, length) = num_householder, q.shape[:2]
@@ -80,13 +80,15 @@ def _attend(
         check_tensor("g", g, (batch, length, v.shape[2]))
         g = F.pad(g[:, :, None], (0, 0, 0, steps - 1)).flatten(1, 2)
     q = q if steps == 1 else torch.stack([q] * steps, 2).flatten(1, 2)
-    o, state = run(kind, q, k, v, g, beta, cu_seqlens=None if cu_seqlens is None else cu_seqlens * steps, **keywords)
+    o, state = run(variant, q, k, v, g, beta, cu_seqlens=None if cu_seqlens is None else cu_seqlens * steps, **keywords)
     return o[:, steps - 1 :: steps].contiguous(), state
 
 
-def _by_token(kind: Kind, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, **options: Any) -> Any:
+def _by_token(
+    variant: RecurrenceVariant, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, **options: Any
+) -> Any:
     """A layer passes k, v and beta as [B, T, n, ...], since a cache needs one row for each token."""
-    return _attend(kind, q, k.flatten(1, 2), v.flatten(1, 2), g, beta.flatten(1, 2), k.shape[2], **options)
+    return _attend(variant, q, k.flatten(1, 2), v.flatten(1, 2), g, beta.flatten(1, 2), k.shape[2], **options)
 
 
 GATED_DELTA_PRODUCT = Recurrence(partial(_by_token, _CHUNK), recurrent=partial(_by_token, _RECURRENT))

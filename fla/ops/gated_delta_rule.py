@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.core import torch_backend
-from fla.ops.core.arguments import Kind
+from fla.ops.core.arguments import RecurrenceVariant
 from fla.ops.core.dispatch import recurrence, run, run_in_pytorch
 from fla.utils.checks import check_tensor
 
@@ -26,8 +26,8 @@ __all__ = [
     "naive_chunk_gated_delta_rule",
     "naive_recurrent_gated_delta_rule",
 ]
-_CHUNK = Kind("chunk_gated_delta_rule", erase=True)
-_RECURRENT = Kind("fused_recurrent_gated_delta_rule", erase=True, stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_gated_delta_rule", erase=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_gated_delta_rule", erase=True, stepwise=True)
 
 
 def chunk_gated_delta_rule(

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core.arguments import warn_others
-from fla.ops.core.composed_checks import check_optional, checked
+from fla.ops.core.arguments import parse_qkv, warn_others
 from fla.ops.core.value_decay import decay_by_column
-from fla.ops.nn.l2norm import unit
+from fla.ops.nn.l2norm import l2_normalize
+from fla.utils.checks import check_optional
 
 __all__ = ["chunk_gated_oja_rule", "fused_recurrent_gated_oja_rule"]
 
@@ -38,13 +38,13 @@ def chunk_gated_oja_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns `(o, final_state)`, the second None unless asked for. `use_qk_l2norm_in_kernel` sets both norms."""
     warn_others("chunk_gated_oja_rule", kwargs)
-    x, scale = checked("chunk_gated_oja_rule", q, k, v, cu_seqlens, scale=scale, cu_seqlens_cpu=cu_seqlens_cpu)
-    q, k, v = x[:3]
+    x, scale = parse_qkv("chunk_gated_oja_rule", q, k, v, cu_seqlens, scale=scale, cu_seqlens_cpu=cu_seqlens_cpu)
+    q, k, v = x.q, x.k, x.v
     check_optional("gv", gv, v.shape, q.device)
     check_optional("beta", beta, v.shape[:3], q.device)
     check_optional("initial_state", initial_state, x.state_shape(v_first=False), q.device)
-    q = unit(q) if use_q_l2norm or use_qk_l2norm_in_kernel else q
-    k = unit(k) if use_k_l2norm or use_qk_l2norm_in_kernel else k
+    q = l2_normalize(q) if use_q_l2norm or use_qk_l2norm_in_kernel else q
+    k = l2_normalize(k) if use_k_l2norm or use_qk_l2norm_in_kernel else k
     if (group := v.shape[2] // q.shape[2]) > 1:
         q, k = (t.repeat_interleave(group, dim=2) for t in (q, k))
     gv, beta = torch.zeros_like(v) if gv is None else gv, v.new_ones(v.shape[:3]) if beta is None else beta

@@ -11,16 +11,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind
-from fla.ops.core.composed_checks import checked
+from fla.ops.core.arguments import RecurrenceVariant, parse_qkv
 from fla.ops.core.dispatch import run, run_in_pytorch, step
 from fla.ops.core.recurrence import Recurrence
-from fla.ops.nn.l2norm import unit
+from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.checks import check_tensor
 
 __all__ = ["GDN2", "chunk_gdn2", "fused_recurrent_gdn2", "naive_chunk_gdn2", "naive_recurrent_gdn2"]
-_CHUNK = Kind("chunk_gdn2", erase=True, by_channel=True)
-_RECURRENT = Kind("fused_recurrent_gdn2", erase=True, by_channel=True, stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_gdn2", erase=True, by_channel=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_gdn2", erase=True, by_channel=True, stepwise=True)
 
 
 def chunk_gdn2(
@@ -160,7 +159,7 @@ def naive_recurrent_gdn2(
 
 def _attend(
     form: Callable[..., Any],
-    kind: Kind,
+    variant: RecurrenceVariant,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -170,14 +169,15 @@ def _attend(
     use_qk_l2norm_in_kernel: bool = False,
     **keywords: Any,
 ) -> Any:
-    q, k, v = checked(kind.name, q, k, v)[0][:3]
+    x, _ = parse_qkv(variant.name, q, k, v)
+    q, k, v = x.q, x.k, x.v
     check_tensor("b", b, (*v.shape[:3], k.shape[3]), q.device)
     check_tensor("w", w, v.shape, q.device)
     if use_qk_l2norm_in_kernel:
-        q, k = unit(q), unit(k)
+        q, k = l2_normalize(q), l2_normalize(k)
     if v.shape[2] > q.shape[2]:  # each value head has a probe of its own
         q, k = (t.repeat_interleave(v.shape[2] // q.shape[2], dim=2) for t in (q, k))
-    return form(kind, q, k, (w * v).to(v.dtype), g, probe=(b * k).to(k.dtype), **keywords)
+    return form(variant, q, k, (w * v).to(v.dtype), g, probe=(b * k).to(k.dtype), **keywords)
 
 
 GDN2 = Recurrence(chunk=chunk_gdn2, step=partial(_attend, step, _CHUNK), takes_slots=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind, autocast
+from fla.ops.core.arguments import RecurrenceVariant, autocast
 from fla.ops.core.dispatch import run
 from fla.utils.checks import check_tensor
 
@@ -21,8 +21,8 @@ __all__ = [
 ]
 
 
-def low_rank(name: str) -> Kind:
-    return Kind(name, erase=True, by_channel=True, stepwise="recurrent" in name, probe_first=True)
+def low_rank(name: str) -> RecurrenceVariant:
+    return RecurrenceVariant(name, erase=True, by_channel=True, stepwise="recurrent" in name, probe_first=True)
 
 
 def run_low_rank(
@@ -31,15 +31,16 @@ def run_low_rank(
     """`tensors` are q, k, v, a, b and any decay, under the names that the caller knows."""
     if lower_bound is not None and not lower_bound < 0:  # a promise about the decay, which the kernels do not need
         raise ValueError(f"`lower_bound` must be negative, got {lower_bound}")
-    names, (q, k, v, a, b, *decay) = list(tensors), tensors.values()
+    (q_name, q), (_, k), (_, v), (a_name, a), (b_name, b), *decays = tensors.items()
     q, k, v, a, b = autocast(q, k, v, a, b)
-    check_tensor(names[0], q, ("B", "T", "H", "K"))
+    check_tensor(q_name, q, ("B", "T", "H", "K"))
     check_tensor("v", v, (*q.shape[:2], "HV", "V"))
-    for key, x in zip(names[3:5], (a, b), strict=True):
-        check_tensor(key, x, q.shape, q.device, (q.dtype,))
-    if decay:
-        check_tensor(names[5], decay[0], (*v.shape[:3], q.shape[3]), q.device)
-    return run(low_rank(name), q, k, v, *decay, probe=a, direction=b, **keywords)
+    check_tensor(a_name, a, q.shape, q.device, (q.dtype,))
+    check_tensor(b_name, b, q.shape, q.device, (q.dtype,))
+    decay = None
+    for decay_name, decay in decays:
+        check_tensor(decay_name, decay, (*v.shape[:3], q.shape[3]), q.device)
+    return run(low_rank(name), q, k, v, decay, probe=a, direction=b, **keywords)
 
 
 def chunk_dplr_delta_rule(

@@ -9,14 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind
-from fla.ops.core.composed_checks import check_optional
+from fla.ops.core.arguments import RecurrenceVariant
 from fla.ops.core.dispatch import recurrence, run
-from fla.utils.checks import check_tensor
+from fla.utils.checks import check_optional, check_tensor
 
 __all__ = ["GLA", "chunk_gla", "fused_chunk_gla", "fused_recurrent_gla"]
-_CHUNK = Kind("chunk_gla", by_channel=True)
-_RECURRENT = Kind("fused_recurrent_gla", by_channel=True, stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_gla", by_channel=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_gla", by_channel=True, stepwise=True)
 
 
 def chunk_gla(

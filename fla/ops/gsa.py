@@ -13,18 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind, autocast, time_reversal, warn_others
-from fla.ops.core.composed_checks import check_optional, checked, state_parts
+from fla.ops.core.arguments import RecurrenceVariant, autocast, parse_qkv, state_parts, time_reversal, warn_others
 from fla.ops.core.dispatch import run
 from fla.ops.core.library import on_kernels
 from fla.ops.core.linear_scan import running_softmax
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.value_decay import decay_by_column
-from fla.utils.checks import check_tensor
+from fla.utils.checks import check_optional, check_tensor
 
 __all__ = ["GSA", "chunk_gsa", "fused_recurrent_gsa"]
-_CHUNK = Kind("chunk_gsa", by_channel=True)
-_RECURRENT = Kind("fused_recurrent_gsa", by_channel=True, stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_gsa", by_channel=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_gsa", by_channel=True, stepwise=True)
 State = Sequence[Tensor | None]
 
 
@@ -64,7 +63,7 @@ def fused_recurrent_gsa(
 
 
 def _attend(
-    kind: Kind,
+    variant: RecurrenceVariant,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -74,8 +73,8 @@ def _attend(
     state: State | None,
     keep: bool,
     reverse: bool,
-    offsets: Tensor | None,
-    offsets_cpu: Tensor | None,
+    cu_seqlens: Tensor | None,
+    cu_seqlens_cpu: Tensor | None,
 ) -> tuple[Tensor, State]:
     q, k, v, s = autocast(q, k, v, s)
     check_tensor("q", q, ("B", "T", "HQ", "K"))
@@ -83,7 +82,7 @@ def _attend(
     check_tensor("v", v, (*k.shape[:3], "V"))
     check_tensor("s", s, (*k.shape[:3], "M"), q.device)
     check_optional("g", g, s.shape, q.device)
-    x, scale = checked(kind.name, k, k, v, offsets, scale=scale, cu_seqlens_cpu=offsets_cpu)
+    x, scale = parse_qkv(variant.name, k, k, v, cu_seqlens, scale=scale, cu_seqlens_cpu=cu_seqlens_cpu)
     heads, slots = s.shape[2:]
     if q.shape[2] % heads:
         raise ValueError(f"`q` has {q.shape[2]} heads, which is no multiple of the {heads} heads of `k` and `v`")
@@ -96,18 +95,18 @@ def _attend(
     flip = time_reversal(x) if reverse else lambda t: t
     q, k, v, s, g = map(flip, (q, k, v, s, g))
     if g is None:
-        s, g, z = running_softmax(s, z, offsets)
+        s, g, z = running_softmax(s, z, cu_seqlens)
     group = q.shape[2] // heads
     s = s.to(q.dtype)
     if group > 1:
         k, v, s, g = (t.repeat_interleave(group, dim=2) for t in (k, v, s, g))
         keys, values = (None if t is None else t.repeat_interleave(group, dim=1) for t in (keys, values))
-    shared: dict[str, Any] = {"output_final_state": keep, "cu_seqlens": offsets}
-    if kind.stepwise and on_kernels(q) and not torch.is_grad_enabled():
-        logits, keys = run(kind, q, k, s, gv=g, scale=scale, initial_state=keys, **shared)
+    shared: dict[str, Any] = {"output_final_state": keep, "cu_seqlens": cu_seqlens}
+    if variant.stepwise and on_kernels(q) and not torch.is_grad_enabled():
+        logits, keys = run(variant, q, k, s, gv=g, scale=scale, initial_state=keys, **shared)
     else:
-        logits, keys = decay_by_column(q, k, s, g, None, keys, offsets, scale)
-    o, values = run(kind, logits.softmax(-1, q.dtype), s, v, g, scale=1.0, initial_state=values, **shared)
+        logits, keys = decay_by_column(q, k, s, g, None, keys, cu_seqlens, scale)
+    o, values = run(variant, logits.softmax(-1, q.dtype), s, v, g, scale=1.0, initial_state=values, **shared)
     if not keep:
         return flip(o), [None, None]
     return flip(o), [keys[:, ::group].contiguous(), values[:, ::group].contiguous(), *([] if z is None else [z])]

@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-from fla.ops.core.composed_checks import check_optional
 from fla.ops.core.linear_scan import scan
 from fla.ops.core.recurrence import Recurrence
-from fla.utils.checks import check_offsets, check_tensor
+from fla.utils.checks import check_offsets, check_optional, check_tensor
 
 __all__ = ["HGRN", "chunk_hgrn", "fused_recurrent_hgrn"]
 

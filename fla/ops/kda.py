@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from fla.ops.core import torch_backend
-from fla.ops.core.arguments import Kind
+from fla.ops.core.arguments import RecurrenceVariant
 from fla.ops.core.dispatch import recurrence, run
 from fla.utils.checks import check_tensor
 
 __all__ = ["KDA", "chunk_kda", "fused_kda_gate", "fused_recurrent_kda"]
-_CHUNK = Kind("chunk_kda", erase=True, by_channel=True)
-_RECURRENT = Kind("fused_recurrent_kda", erase=True, by_channel=True, stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_kda", erase=True, by_channel=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_kda", erase=True, by_channel=True, stepwise=True)
 
 
 def chunk_kda(

@@ -8,16 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind
-from fla.ops.core.composed_checks import check_optional, checked, state_parts
+from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, state_parts
 from fla.ops.core.dispatch import run
 from fla.ops.core.linear_scan import running_softmax
 from fla.ops.core.recurrence import Recurrence
-from fla.utils.checks import check_tensor
+from fla.utils.checks import check_optional, check_tensor
 
 __all__ = ["LIGHTNET", "chunk_lightnet", "fused_recurrent_lightnet"]
-_CHUNK = Kind("chunk_lightnet", by_channel=True)
-_RECURRENT = Kind("fused_recurrent_lightnet", by_channel=True, stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_lightnet", by_channel=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_lightnet", by_channel=True, stepwise=True)
 State = tuple[Tensor | None, Tensor | None]
 
 
@@ -52,14 +51,20 @@ def fused_recurrent_lightnet(
 
 
 def _attend(
-    kind: Kind, q: Tensor, k: Tensor, v: Tensor, state: State | None, offsets: Tensor | None, keywords: dict[str, Any]
+    variant: RecurrenceVariant,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: State | None,
+    cu_seqlens: Tensor | None,
+    keywords: dict[str, Any],
 ) -> tuple[Tensor, State]:
-    x, _ = checked(kind.name, q, k, v, offsets)
+    x, _ = parse_qkv(variant.name, q, k, v, cu_seqlens)
     check_tensor("v", v, (*q.shape[:3], "V"))
     memory, z = state_parts(state, "S", "z")
     check_optional("initial_state[1]", z, (x.sequences, 1, *q.shape[2:]), q.device)
-    weights, decay, z = running_softmax(x.k, z, offsets)
-    o, memory = run(kind, x.q, weights, x.v, decay, initial_state=memory, cu_seqlens=offsets, **keywords)
+    weights, decay, z = running_softmax(x.k, z, cu_seqlens)
+    o, memory = run(variant, x.q, weights, x.v, decay, initial_state=memory, cu_seqlens=cu_seqlens, **keywords)
     return o, (memory, z)
 
 

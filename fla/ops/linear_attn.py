@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind
-from fla.ops.core.composed_checks import check_optional, checked, state_parts
+from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, state_parts
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
+from fla.utils.checks import check_optional
 
 __all__ = ["LINEAR_ATTN", "chunk_linear_attn", "fused_chunk_linear_attn", "fused_recurrent_linear_attn"]
-_CHUNK = Kind("chunk_linear_attn")
-_RECURRENT = Kind("fused_recurrent_linear_attn", stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_linear_attn")
+_RECURRENT = RecurrenceVariant("fused_recurrent_linear_attn", stepwise=True)
 _EPS = 1e-10
 _COLUMNS = 8  # equal ones that each sum the weights: the kernels would pad fewer
 State = Tensor | tuple[Tensor | None, Tensor | None] | None
@@ -57,24 +57,24 @@ def fused_recurrent_linear_attn(
 
 
 def _attend(
-    kind: Kind,
+    variant: RecurrenceVariant,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     state: Any,
     keep: bool,
     normalize: bool,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     **keywords: Any,
 ) -> Any:
     if not normalize:
-        return run(kind, q, k, v, initial_state=state, output_final_state=keep, cu_seqlens=offsets, **keywords)
-    x, _ = checked(kind.name, q, k, v, offsets)
+        return run(variant, q, k, v, initial_state=state, output_final_state=keep, cu_seqlens=cu_seqlens, **keywords)
+    x, _ = parse_qkv(variant.name, q, k, v, cu_seqlens)
     memory, z = (state, None) if isinstance(state, Tensor) else state_parts(state, "S", "z")
     sequences, heads, key_size, _ = x.state_shape(v_first=False)
     check_optional("initial_state[1]", z, (sequences, 1, heads, key_size), v.device)
-    q, k, v = (t.float() if t.dtype == torch.float16 else t for t in x[:3])  # the sums overflow float16
-    sum_up = partial(run, kind, q, k, cu_seqlens=offsets, **keywords)
+    q, k, v = (t.float() if t.dtype == torch.float16 else t for t in (x.q, x.k, x.v))  # the sums overflow float16
+    sum_up = partial(run, variant, q, k, cu_seqlens=cu_seqlens, **keywords)
     z = None if z is None else z[:, 0, ..., None].expand(-1, -1, -1, _COLUMNS)
     weights, z = sum_up(v.new_ones(*v.shape[:3], _COLUMNS), initial_state=z, output_final_state=True)
     sums, memory = sum_up(v, initial_state=memory, output_final_state=keep)

@@ -15,8 +15,7 @@ from torch import Tensor
 from fla._compat.torch_internals import assert_on_device, is_traced
 from fla.kernels.args import DECAY_FLOOR, Inputs
 from fla.kernels.families.support import has_own_kernels
-from fla.ops.core.arguments import Kind
-from fla.ops.core.composed_checks import checked, state_parts
+from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, state_parts
 from fla.ops.core.custom_op import Op, gradients_inside_op
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
@@ -25,7 +24,7 @@ from fla.utils.checks import INTEGERS, check_offset_values, check_tensor
 from fla.utils.precision import widen
 
 __all__ = ["LOG_LINEAR_ATTN", "LogLinearAttentionState", "chunk_log_linear_attn"]
-_KIND = Kind("chunk_log_linear_attn")
+_VARIANT = RecurrenceVariant("chunk_log_linear_attn")
 _BITS = 6
 _CHUNK = 2**_BITS
 
@@ -38,6 +37,14 @@ class LogLinearAttentionState(NamedTuple):
     v_prev: Tensor
     g_prev: Tensor
     level_scales_prev: Tensor
+
+
+class _Tokens(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    level_scales: Tensor
 
 
 def chunk_log_linear_attn(
@@ -59,22 +66,23 @@ def chunk_log_linear_attn(
     return o, LogLinearAttentionState(*final) if output_final_state else None
 
 
-def _in_pytorch(inputs: list[Tensor], initial_state: Any, offsets: Tensor | None, scale: float) -> list[Tensor]:
-    """o, then the parts of the final state. It reads the offsets and the state's counts on the host."""
-    q, state = inputs[0], _start(inputs, initial_state, offsets)
-    seen = [0] * len(state[1]) if initial_state is None else state[1].tolist()
+def _in_pytorch(inputs: _Tokens, initial_state: Any, cu_seqlens: Tensor | None, scale: float) -> list[Tensor]:
+    """o, then the parts of the final state. It reads `cu_seqlens` and the state's counts on the host."""
+    q, state = inputs.q, _start(inputs, initial_state, cu_seqlens)
+    _, tokens_seen, *_ = state
+    seen = [0] * len(tokens_seen) if initial_state is None else tokens_seen.tolist()
     with torch.autocast(q.device.type, enabled=False):
-        if offsets is None and all(count == seen[0] for count in seen):
+        if cu_seqlens is None and all(count == seen[0] for count in seen):
             return _advance(inputs, state, seen[0] if seen else 0, scale)
-        edges = [n * q.shape[1] for n in range(len(seen) + 1)] if offsets is None else offsets.tolist()
+        edges = [n * q.shape[1] for n in range(len(seen) + 1)] if cu_seqlens is None else cu_seqlens.tolist()
         check_offset_values("cu_seqlens", edges, q.shape[0] * q.shape[1])
         sizes = [end - start for start, end in pairwise([*edges, q.shape[0] * q.shape[1]])]
         pieces = zip(*(t.flatten(0, 1)[None].split(sizes, 1) for t in inputs), strict=True)
         rows = [
-            _advance(list(piece), [part[n : n + 1] for part in state], count, scale)
+            _advance(_Tokens._make(piece), [part[n : n + 1] for part in state], count, scale)
             for n, (count, piece) in enumerate(zip(seen, pieces, strict=False))
         ]
-        o = F.pad(torch.cat([row[0] for row in rows], 1), (0, 0, 0, 0, 0, sizes[-1])).reshape(inputs[2].shape)
+        o = F.pad(torch.cat([row[0] for row in rows], 1), (0, 0, 0, 0, 0, sizes[-1])).reshape(inputs.v.shape)
         return [o, *(torch.cat(parts) for parts in zip(*(row[1:] for row in rows), strict=True))]
 
 
@@ -101,7 +109,8 @@ def _few_tokens(
         torch.cat([old, torch.zeros_like(old)], 1).index_put_((rows, index), new)
         for old, new in zip(unfinished, inputs, strict=True)
     ]
-    q, k, v, g = (widen(t).transpose(1, 2) for t in (inputs[0], *window[1:4]))  # [N, heads, tokens, ...]
+    _, k, v, g, _ = window
+    q, k, v, g = (widen(t).transpose(1, 2) for t in (inputs.q, k, v, g))  # [N, heads, tokens, ...]
     q, k = (t.repeat_interleave(heads // t.shape[1], dim=1) for t in (q, k))
     total = g.to(slots.dtype).cumsum(2)
     own = total.take_along_dim(index[:, None], 2)[..., None]
@@ -134,11 +143,11 @@ def _few_tokens(
 
 def _checked(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, level_scales: Tensor, cu_seqlens: Tensor | None, scale: float | None
-) -> tuple[Inputs, list[Tensor], float]:
-    x, scale = checked(_KIND.name, q, k, v, cu_seqlens, scale=scale)
+) -> tuple[Inputs, _Tokens, float]:
+    x, scale = parse_qkv(_VARIANT.name, q, k, v, cu_seqlens, scale=scale)
     check_tensor("g", g, v.shape[:3], q.device)
     check_tensor("level_scales", level_scales, (*v.shape[:3], "levels"), q.device)
-    return x, [*x[:3], g.clamp(min=DECAY_FLOOR), level_scales], scale
+    return x, _Tokens(x.q, x.k, x.v, g.clamp(min=DECAY_FLOOR), level_scales), scale
 
 
 def _check_length(tokens: int | Tensor, levels: int) -> None:
@@ -156,17 +165,17 @@ def _check_length(tokens: int | Tensor, levels: int) -> None:
         raise ValueError(f"`level_scales` has {levels} levels, but a sequence of {tokens} tokens needs {needed}")
 
 
-def _state_after(x: Inputs, inputs: list[Tensor]) -> LogLinearAttentionState:
+def _state_after(x: Inputs, inputs: _Tokens) -> LogLinearAttentionState:
     """Each slot sums one stretch of its sequence, so one packed scan finds them all."""
     rows, device = [t.flatten(0, 1) for t in inputs], x.q.device
     edges = torch.arange(len(x.q) + 1, device=device) * x.q.shape[1] if x.offsets is None else x.offsets.long()
     edges = edges.clamp(0, len(rows[0])).cummax(0).values
-    shifts = _BITS + torch.arange(_count_slots(inputs[4]), -1, -1, device=device)
+    shifts = _BITS + torch.arange(_count_slots(inputs.level_scales), -1, -1, device=device)
     cuts = edges[:-1, None] + (edges.diff()[:, None] >> shifts << shifts)
-    offsets = torch.cat([cuts.flatten(), edges[-1:]])
+    cu_seqlens = torch.cat([cuts.flatten(), edges[-1:]])
     _, k, v, g, _ = (t[None] for t in rows)
-    sums = run(_KIND, k, k, v, g, output_final_state=True, cu_seqlens=offsets)[1]
-    decays = torch.segment_reduce(widen(g[0]), "sum", offsets=offsets, unsafe=True)
+    sums = run(_VARIANT, k, k, v, g, output_final_state=True, cu_seqlens=cu_seqlens)[1]
+    decays = torch.segment_reduce(widen(g[0]), "sum", offsets=cu_seqlens, unsafe=True)
     sums, decays = (t.unflatten(0, cuts.shape)[:, :-1].flip(1) for t in (sums, decays))
     later = F.pad(decays.cumsum(1), (0, 0, 1, 0))[:, :-1]
     index = cuts[:, -1:] + torch.arange(_CHUNK, device=device)
@@ -179,10 +188,10 @@ def _count_slots(level_scales: Tensor) -> int:
     return max(level_scales.shape[3] - _BITS, 1)
 
 
-def _start(inputs: list[Tensor], state: LogLinearAttentionState | None, offsets: Tensor | None) -> list[Tensor]:
+def _start(inputs: _Tokens, state: LogLinearAttentionState | None, cu_seqlens: Tensor | None) -> list[Tensor]:
     """The parts of the initial state."""
-    q, _, v, _, level_scales = inputs
-    count = q.shape[0] if offsets is None else offsets.shape[0] - 1
+    q, v, level_scales = inputs.q, inputs.v, inputs.level_scales
+    count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     slots = (count, _count_slots(level_scales), v.shape[2], q.shape[3], v.shape[3])
     shapes = [slots, (count,), *((count, _CHUNK, *t.shape[2:]) for t in inputs)]
     dtypes = [torch.promote_types(v.dtype, torch.float32), torch.int32, *(t.dtype for t in inputs)]
@@ -194,10 +203,10 @@ def _start(inputs: list[Tensor], state: LogLinearAttentionState | None, offsets:
     return [part.to(dtype) for part, dtype in zip(parts, dtypes, strict=True)]
 
 
-def _advance(inputs: list[Tensor], state: list[Tensor], seen: int, scale: float) -> list[Tensor]:
+def _advance(inputs: _Tokens, state: list[Tensor], seen: int, scale: float) -> list[Tensor]:
     """For sequences that have all seen the same number of tokens: o, then the parts of the next state."""
-    slots, offsets, *unfinished = state
-    (first, held), length, heads, levels = divmod(seen, _CHUNK), *inputs[4].shape[1:]
+    slots, tokens_seen, *unfinished = state
+    (first, held), length, heads, levels = divmod(seen, _CHUNK), *inputs.level_scales.shape[1:]
     _check_length(seen + length, levels)
     # The last chunk is always an unfinished one, so that what it reads is the next state.
     chunks = [
@@ -234,43 +243,44 @@ def _advance(inputs: list[Tensor], state: list[Tensor], seen: int, scale: float)
         read.append(earlier[:, -1])
         since = since + decays[:, ::2][:, pair].where(is_odd, 0)
         runs, decays = runs[:, ::2] * decays[:, 1::2].exp() + runs[:, 1::2], decays[:, ::2] + decays[:, 1::2]
-    o = o.transpose(2, 3).flatten(1, 2)[:, held : held + length].to(inputs[2].dtype).contiguous()
-    return [o, torch.stack(read, 1), offsets + length, *(t[:, -1].clone() for t in chunks)]
+    o = o.transpose(2, 3).flatten(1, 2)[:, held : held + length].to(inputs.v.dtype).contiguous()
+    return [o, torch.stack(read, 1), tokens_seen + length, *(t[:, -1].clone() for t in chunks)]
 
 
 def _output(*args: Any) -> Tensor:
-    *inputs, offsets, scale = args
-    q, _, v, _, level_scales = inputs
+    q, k, v, g, level_scales, cu_seqlens, scale = args
     if not has_own_kernels(q, v):
-        return _in_pytorch(inputs, None, offsets, scale)[0].clone()  # autograd forbids writing to an op's views
-    from fla.kernels.families import log_linear as levels
+        o, *_ = _in_pytorch(_Tokens(q, k, v, g, level_scales), None, cu_seqlens, scale)
+        return o.clone()  # autograd forbids writing to an op's views
+    from fla.kernels.families import log_linear
 
     if q.shape[1] > 2 ** (level_scales.shape[3] - 1):
-        _check_length(q.shape[1] if offsets is None else offsets.diff().max(), level_scales.shape[3])
-    return levels.forward(*args)
+        _check_length(q.shape[1] if cu_seqlens is None else cu_seqlens.diff().max(), level_scales.shape[3])
+    return log_linear.forward(*args)
 
 
 def _gradients(do: Tensor, *args: Any) -> list[Tensor]:
-    *inputs, offsets, scale = args
-    if has_own_kernels(inputs[0], inputs[2]):
-        from fla.kernels.families import log_linear as levels
+    *tensors, cu_seqlens, scale = args
+    inputs = _Tokens._make(tensors)
+    if has_own_kernels(inputs.q, inputs.v):
+        from fla.kernels.families import log_linear
 
-        return levels.backward(do, *args)
-    return gradients_inside_op(lambda *t: _in_pytorch(list(t), None, offsets, scale)[:1], inputs, [do])
+        return log_linear.backward(do, *args)
+    return gradients_inside_op(lambda *t: _in_pytorch(_Tokens._make(t), None, cu_seqlens, scale)[:1], inputs, [do])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:-1])
-    ctx.scale = inputs[-1]
+    *tensors, ctx.scale = inputs
+    ctx.save_for_backward(*tensors)
 
 
-_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor level_scales, Tensor? offsets, float scale"
-_FORWARD = Op("levels_forward", f"({_ARGUMENTS}) -> Tensor", _output, lambda *args: allocate_like(args[2]))
+_ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor g, Tensor level_scales, Tensor? cu_seqlens, float scale"
+_FORWARD = Op("log_linear_forward", f"({_ARGUMENTS}) -> Tensor", _output, lambda q, k, v, *_: allocate_like(v))
 _BACKWARD = Op(
-    "levels_backward",
+    "log_linear_backward",
     f"(Tensor do, {_ARGUMENTS}) -> Tensor[]",
     _gradients,
-    lambda *args: [*map(allocate_like, args[1:6])],
+    lambda do, q, k, v, g, level_scales, *_: [allocate_like(t) for t in (q, k, v, g, level_scales)],
 )
 _FORWARD.register_autograd(lambda ctx, do: () if do is None else _BACKWARD(do, *ctx.saved_tensors, ctx.scale), _save)
 LOG_LINEAR_ATTN = Recurrence(chunk_log_linear_attn, recurrent=_few_tokens)

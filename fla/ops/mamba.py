@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core.composed_checks import check_optional
-from fla.ops.core.custom_op import KernelOp
-from fla.ops.core.linear_scan import allocate_state, locate, on_kernels, or_zeros, scan
+from fla.ops.core.custom_op import KernelOp, nonempty_on_kernels, or_zeros
+from fla.ops.core.linear_scan import allocate_state, scan
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.segments import Sequences
 from fla.utils.allocation import allocate_like
-from fla.utils.checks import check_offsets, check_tensor
+from fla.utils.checks import check_offsets, check_optional, check_tensor
 from fla.utils.precision import widen
 
 __all__ = ["MAMBA", "mamba_scan"]
@@ -40,8 +40,8 @@ def mamba_scan(
     check_tensor("C", C, B.shape, u.device)
     check_optional("D", D, u.shape[2:], u.device)
     check_optional("initial_state", initial_state, (check_offsets(cu_seqlens, u), *A.shape), u.device)
-    compute = _FORWARD if on_kernels(u) and A.shape[1] else _in_pytorch
-    y, state = compute(u, delta, A, B, C, D, initial_state, cu_seqlens)[:2]
+    compute = _FORWARD if nonempty_on_kernels(u) and A.shape[1] else _in_pytorch
+    y, state, *_ = compute(u, delta, A, B, C, D, initial_state, cu_seqlens)
     return y, state if output_final_state else None
 
 
@@ -53,12 +53,12 @@ def _in_pytorch(
     C: Tensor,
     D: Tensor | None,
     state: Tensor | None,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    sequences, x = locate(u, offsets), widen(u)
+    sequences, x = Sequences(u, cu_seqlens), widen(u)
     tokens = (x[..., None], delta[..., None], B[:, :, None], C[:, :, None])
     x, delta, B, C = (sequences.used(t).to(x.dtype) for t in tokens)
-    states, state = scan(delta * x * B, delta * A.to(x.dtype), state, offsets)
+    states, state = scan(delta * x * B, delta * A.to(x.dtype), state, cu_seqlens)
     y = (states * C).sum(-1)
     return (y if D is None else y + D * x[..., 0]).to(u.dtype), state
 
@@ -71,12 +71,16 @@ def _allocate(
     C: Tensor,
     D: Tensor | None,
     state: Tensor | None,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     from fla.kernels.families.linear_scan import allocate_entering
     from fla.kernels.families.mamba import CHUNK
 
-    return allocate_like(u), allocate_state(u, offsets, A.shape[1]), allocate_entering(u, offsets, CHUNK, *A.shape)
+    return (
+        allocate_like(u),
+        allocate_state(u, cu_seqlens, A.shape[1]),
+        allocate_entering(u, cu_seqlens, CHUNK, *A.shape),
+    )
 
 
 def _allocate_gradients(
@@ -90,15 +94,16 @@ def _allocate_gradients(
     C: Tensor,
     D: Tensor | None,
     state: Tensor | None,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     dA, dB, dC, dD = (t.new_empty(t.shape, dtype=torch.float32) for t in (A, B, C, A[:, 0]))
-    return allocate_like(u), allocate_like(delta), dA, dB, dC, dD, allocate_state(u, offsets, A.shape[1])
+    return allocate_like(u), allocate_like(delta), dA, dB, dC, dD, allocate_state(u, cu_seqlens, A.shape[1])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(output[2])
-    ctx.save_for_backward(output[2], *inputs)
+    _, _, entering = output
+    ctx.mark_non_differentiable(entering)
+    ctx.save_for_backward(entering, *inputs)
 
 
 def _differentiate(ctx: Any, dy: Tensor | None, d_final: Tensor | None, _: None) -> tuple[Tensor, ...]:

@@ -15,16 +15,15 @@ from torch import Tensor
 
 from fla.kernels.args import Inputs
 from fla.kernels.families.support import MAX_SIZE, has_own_kernels
-from fla.ops.core.arguments import Kind
-from fla.ops.core.composed_checks import check_optional, checked, state_parts
+from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, state_parts
 from fla.ops.core.custom_op import KernelOp, Op, needs_gradient
 from fla.ops.core.dispatch import run
 from fla.ops.core.linear_scan import allocate_state
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
-from fla.ops.nn.l2norm import unit
+from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.allocation import allocate_like
-from fla.utils.checks import check_counts, check_tensor
+from fla.utils.checks import check_counts, check_optional, check_tensor
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen
 
@@ -35,7 +34,7 @@ __all__ = [
     "naive_mesa_net_decoding_one_step",
     "naive_mesa_net_exact",
 ]
-_CHUNK = Kind("chunk_mesa_net")
+_CHUNK = RecurrenceVariant("chunk_mesa_net")
 _DAMPING = 1e-5
 _GRADIENT_DAMPING = 1e-10  # for a gradient scaled to at most 1. A fixed damping would erase small ones.
 Result = tuple[Tensor, Any, Any]
@@ -57,15 +56,17 @@ def chunk_mesa_net(
     cu_seqlens_cpu: Tensor | None = None,
 ) -> Result:
     """The form for training and prompts. Returns `(o, C, S)`, the states None unless asked for."""
-    x, _ = checked(_CHUNK.name, q, k, v, cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)
+    x, _ = parse_qkv(_CHUNK.name, q, k, v, cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)
     _check(x, g, beta, lamb, h_kk_init=h_kk_init, h_kv_init=h_kv_init)
     check_counts(0, max_CG_iteration=max_CG_iteration)
-    q, k, v = x[:3] if has_own_kernels(x.q, x.v) else map(widen, x[:3])
+    q, k, v = x.q, x.k, x.v
+    if not has_own_kernels(q, v):
+        q, k, v = widen(q), widen(k), widen(v)
     if cu_seqlens is not None:
-        sequences = Sequences(x)
+        sequences = Sequences(x.q, x.offsets)
         q, k, beta = sequences.used(q), sequences.used(k), sequences.used(beta[..., None])[..., 0]
     if use_qk_l2norm_in_kernel:
-        q, k = unit(q), unit(k)
+        q, k = l2_normalize(q), l2_normalize(k)
     system = [None if t is None else t.detach() for t in (k, g, beta, lamb, h_kk_init, cu_seqlens)]
     solution, h_kk = _SOLVE(q.detach(), *system, max_CG_iteration, False)
     written = (beta[..., None] * k).to(k.dtype)
@@ -118,7 +119,7 @@ def naive_mesa_net_exact(
     h_kv_init: Tensor | None = None,
 ) -> Result:
     """One token at a time in plain PyTorch, with an exact solve. Returns `(o, C, S)`."""
-    x, _ = checked("naive_mesa_net_exact", q, k, v)
+    x, _ = parse_qkv("naive_mesa_net_exact", q, k, v)
     _check(x, g, beta, lamb, h_kk_init=h_kk_init, h_kv_init=h_kv_init)
     zeros = widen(x.v.new_zeros(x.state_shape(v_first=False)))
     h_kk, h_kv = (zeros if state is None else state.to(zeros) for state in (h_kk_init, h_kv_init))
@@ -178,7 +179,7 @@ def _few_tokens(
             cu_seqlens=cu_seqlens,
             max_CG_iteration=max_CG_iteration,
         )
-    q, k, v, g, beta = (t[:, 0] for t in (unit(q), unit(k), v, g, beta))
+    q, k, v, g, beta = (t[:, 0] for t in (l2_normalize(q), l2_normalize(k), v, g, beta))
     # Where the damping stalls depends on the start. Given a prompt's steps, a token starts from zero as a prompt does.
     damping = torch.inf if decoding_iterations == max_CG_iteration else _DAMPING
     h_kk, h_kv = state_parts(initial_state, "C", "S")
@@ -192,11 +193,11 @@ def _read(
     v: Tensor,
     g: Tensor,
     state: Tensor | None,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     keep: bool,
     scale: float = 1.0,
 ) -> tuple[Any, ...]:
-    return run(_CHUNK, q, k, v, g, scale=scale, initial_state=state, output_final_state=keep, cu_seqlens=offsets)
+    return run(_CHUNK, q, k, v, g, scale=scale, initial_state=state, output_final_state=keep, cu_seqlens=cu_seqlens)
 
 
 def _solve(
@@ -206,7 +207,7 @@ def _solve(
     beta: Tensor,
     lamb: Tensor,
     first: Tensor | None,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     steps: int,
     relative: bool,
 ) -> tuple[Tensor, Any]:
@@ -215,13 +216,13 @@ def _solve(
     if has_own_kernels(k, k):
         from fla.kernels.families import mesa_net as mesa
 
-        return mesa.solve(target, k, g, beta, lamb, first, offsets, steps, damping, relative)
+        return mesa.solve(target, k, g, beta, lamb, first, cu_seqlens, steps, damping, relative)
     written, ridge = (beta[..., None] * k).to(k.dtype), lamb.to(k.dtype)
     reach = target.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(k.dtype).tiny) if relative else 1.0
     x = _descend(
-        lambda p: _read(p, written, k, g, first, offsets, False)[0] + ridge * p, target / reach, steps, damping
+        lambda p: _read(p, written, k, g, first, cu_seqlens, False)[0] + ridge * p, target / reach, steps, damping
     )
-    return (x * reach).contiguous(), _read(k, written, k, g, first, offsets, True)[1]
+    return (x * reach).contiguous(), _read(k, written, k, g, first, cu_seqlens, True)[1]
 
 
 class _Implicit(torch.autograd.Function):
@@ -311,16 +312,16 @@ def _times(matrix: Tensor, x: Tensor) -> Tensor:
 
 
 def _solve_fake(
-    target: Tensor, k: Tensor, g: Tensor, beta: Tensor, lamb: Tensor, first: Any, offsets: Any, *_: Any
+    target: Tensor, k: Tensor, g: Tensor, beta: Tensor, lamb: Tensor, first: Any, cu_seqlens: Any, *_: Any
 ) -> Any:
-    return allocate_like(k), allocate_state(k, offsets, k.shape[3])
+    return allocate_like(k), allocate_state(k, cu_seqlens, k.shape[3])
 
 
 def _allocate_change(system: Tensor, residual: Tensor, steps: int, damping: float) -> Tensor:
     return allocate_like(residual)
 
 
-_SYSTEM = "Tensor k, Tensor g, Tensor beta, Tensor lamb, Tensor? first, Tensor? offsets"
+_SYSTEM = "Tensor k, Tensor g, Tensor beta, Tensor lamb, Tensor? first, Tensor? cu_seqlens"
 _SOLVE = Op(
     "mesa_solve", f"(Tensor target, {_SYSTEM}, SymInt steps, bool relative) -> (Tensor, Tensor)", _solve, _solve_fake
 )

@@ -11,9 +11,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind
-from fla.ops.core.composed_checks import checked
-from fla.ops.core.key_preconditioner import attend, paired
+from fla.ops.atk import preconditioned_recurrence, run_preconditioned
+from fla.ops.core.arguments import RecurrenceVariant, parse_qkv
 from fla.utils.precision import widen
 
 __all__ = [
@@ -22,8 +21,8 @@ __all__ = [
     "fused_recurrent_precond_gated_delta_rule",
     "naive_recurrent_precond_gated_delta_rule",
 ]
-_CHUNK = Kind("chunk_precond_gated_delta_rule", erase=True)
-_RECURRENT = Kind("fused_recurrent_precond_gated_delta_rule", erase=True, stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_precond_gated_delta_rule", erase=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_precond_gated_delta_rule", erase=True, stepwise=True)
 
 
 def chunk_precond_gated_delta_rule(
@@ -49,7 +48,7 @@ def chunk_precond_gated_delta_rule(
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """The form for training and prompts. It also takes the gate keywords of `chunk_gated_delta_rule`."""
-    return attend(
+    return run_preconditioned(
         _CHUNK,
         q,
         k,
@@ -97,7 +96,7 @@ def fused_recurrent_precond_gated_delta_rule(
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """The form for a few tokens. It also takes decays by key and by value channel, and a beta shaped like v."""
-    return attend(
+    return run_preconditioned(
         _RECURRENT,
         q,
         k,
@@ -140,9 +139,10 @@ def naive_recurrent_precond_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """The recurrent form, with q and k always normalised, as x / max(|x|, 1e-12)."""
-    q, k, v = checked("naive_recurrent_precond_gated_delta_rule", q, k, v)[0][:3]
+    parsed, _ = parse_qkv("naive_recurrent_precond_gated_delta_rule", q, k, v)
+    q, k, v = parsed.q, parsed.k, parsed.v
     q, k = (F.normalize(widen(t), dim=-1).to(t.dtype) for t in (q, k))
-    return attend(
+    return run_preconditioned(
         _RECURRENT,
         q,
         k,
@@ -164,6 +164,6 @@ def naive_recurrent_precond_gated_delta_rule(
     )
 
 
-PRECOND_GATED_DELTA_RULE = paired(
+PRECOND_GATED_DELTA_RULE = preconditioned_recurrence(
     chunk_precond_gated_delta_rule, fused_recurrent_precond_gated_delta_rule, "q", "k", "v", "g", "beta"
 )

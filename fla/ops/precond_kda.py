@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind
-from fla.ops.core.key_preconditioner import attend, paired
+from fla.ops.atk import preconditioned_recurrence, run_preconditioned
+from fla.ops.core.arguments import RecurrenceVariant
 
 __all__ = ["PRECOND_KDA", "chunk_precond_kda", "fused_recurrent_precond_kda", "naive_recurrent_precond_kda"]
-_CHUNK = Kind("chunk_precond_kda", erase=True, by_channel=True)
-_RECURRENT = Kind("fused_recurrent_precond_kda", erase=True, by_channel=True, stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_precond_kda", erase=True, by_channel=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_precond_kda", erase=True, by_channel=True, stepwise=True)
 
 
 def chunk_precond_kda(
@@ -49,7 +49,7 @@ def chunk_precond_kda(
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """The form for training and prompts. It also takes the gate keywords of `chunk_kda`."""
-    return attend(
+    return run_preconditioned(
         _CHUNK,
         q,
         k,
@@ -103,7 +103,7 @@ def fused_recurrent_precond_kda(
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """The form for a few tokens. It also takes a beta shaped like v."""
-    return attend(
+    return run_preconditioned(
         _RECURRENT,
         q,
         k,
@@ -147,7 +147,7 @@ def naive_recurrent_precond_kda(
     log_atk_scale: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """The recurrent form, with q and k as they are given."""
-    return attend(
+    return run_preconditioned(
         _RECURRENT,
         q,
         k,
@@ -168,4 +168,4 @@ def naive_recurrent_precond_kda(
     )
 
 
-PRECOND_KDA = paired(chunk_precond_kda, fused_recurrent_precond_kda, "q", "k", "v", "g", "beta")
+PRECOND_KDA = preconditioned_recurrence(chunk_precond_kda, fused_recurrent_precond_kda, "q", "k", "v", "g", "beta")

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from fla.ops.based import goes_by_pairs, squares, sum_by_features, sum_by_pairs
-from fla.ops.core.composed_checks import checked
+from fla.ops.based import quadratic_attention, squares, sum_by_features, uses_quadratic_kernel
+from fla.ops.core.arguments import parse_qkv
 from fla.ops.core.segments import Sequences
 from fla.utils.precision import widen
 
@@ -22,16 +22,16 @@ def parallel_rebased(
     cu_seqlens: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Returns o, or with `return_both` its numerator [B, HV, T, V] and its denominator [B, HV, T]."""
-    x, scale = checked("parallel_rebased", q, k, v, cu_seqlens, scale=None if use_scale else 1.0)
-    if goes_by_pairs(x):
-        o, totals = sum_by_pairs(
+    x, scale = parse_qkv("parallel_rebased", q, k, v, cu_seqlens, scale=None if use_scale else 1.0)
+    if uses_quadratic_kernel(x):
+        o, totals = quadratic_attention(
             x, [0.0, 0.0, scale * scale], float(eps) if use_normalize and not return_both else None
         )
         return (o.transpose(1, 2), totals.transpose(0, 1).to(o.dtype)) if return_both else o
     # A small square is a sum of large features of both signs. So they stay in float32, and a token's own weight,
     # which is all that the first of a sequence divides by, is squared directly.
-    sequences = Sequences(x)
-    q, k, v = (sequences.used(widen(t)) for t in x[:3])
+    sequences = Sequences(x.q, x.offsets)
+    q, k, v = (sequences.used(widen(t)) for t in (x.q, x.k, x.v))
     own = (scale * (q * k).sum(-1, keepdim=True)).square().repeat_interleave(v.shape[2] // q.shape[2], dim=2)
     sums, weights = sum_by_features(*squares(scale * q, sequences.previous(k)), sequences.previous(v), cu_seqlens)
     sums, weights = sums + own * v, weights + own

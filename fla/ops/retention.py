@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.composed_checks import head_numbers
+from fla.ops.core.arguments import head_numbers
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.simple_gla import SIMPLE_GLA, chunk_simple_gla, fused_recurrent_simple_gla, parallel_simple_gla
 

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.core.custom_op import KernelOp
-from fla.ops.core.linear_scan import allocate_state, locate, on_kernels, or_zeros, scan
-from fla.ops.core.segments import LOGIT_FLOOR
+from fla.ops.core.custom_op import KernelOp, nonempty_on_kernels, or_zeros
+from fla.ops.core.linear_scan import allocate_state, scan
+from fla.ops.core.segments import LOGIT_FLOOR, Sequences
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_offsets, check_tensor
 from fla.utils.precision import widen
@@ -31,13 +31,14 @@ def fused_recurrent_rwkv4(
     check_tensor("w", w, k.shape[2:], k.device)
     check_tensor("u", u, k.shape[2:], k.device)
     check_tensor("state", state, (check_offsets(cu_seqlens, k), 3, 1, k.shape[2]), k.device)
-    return (_FORWARD if on_kernels(v) else _in_pytorch)(w, u, k, v, state, cu_seqlens)[:2]
+    o, state, *_ = (_FORWARD if nonempty_on_kernels(v) else _in_pytorch)(w, u, k, v, state, cu_seqlens)
+    return o, state
 
 
 def _in_pytorch(
-    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, offsets: Tensor | None
+    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    sequences, dtype = locate(k, offsets), v.dtype
+    sequences, dtype = Sequences(k, cu_seqlens), v.dtype
     v = widen(sequences.used(v[:, :, None]))
     k = sequences.used(k[:, :, None]).to(v.dtype).clamp(min=LOGIT_FLOOR)
     rate, (start, first_m) = w.to(v.dtype).exp(), state[:, :, 0].to(v.dtype).split([2, 1], 1)
@@ -48,7 +49,7 @@ def _in_pytorch(
         m, reach = torch.maximum(m, F.pad(earlier, (0, 0, 0, 0, reach, 0), value=-torch.inf)), 2 * reach
     m_before, terms = sequences.previous(m, first_m), torch.cat([v, torch.ones_like(v)], 2)
     g = m_before - rate - m  # positive only by rounding, which for huge keys could overflow
-    sums, final = scan((k - m).exp() * terms, g.where(g < 1, 0), start, offsets)
+    sums, final = scan((k - m).exp() * terms, g.where(g < 1, 0), start, cu_seqlens)
     top = torch.maximum(m_before, u + k).detach()
     p, q = ((m_before - top).exp() * sequences.previous(sums, start) + (u + k - top).exp() * terms).split(1, 2)
     o = sequences.used(p / q.where(sequences.is_used, 1))
@@ -56,12 +57,12 @@ def _in_pytorch(
 
 
 def _allocate(
-    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, offsets: Tensor | None
+    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     from fla.kernels.families.linear_scan import chunk_states
     from fla.kernels.families.rwkv4 import CHUNK
 
-    return allocate_like(v), allocate_like(state, torch.float32), chunk_states(k, offsets, CHUNK, 3, k.shape[2])
+    return allocate_like(v), allocate_like(state, torch.float32), chunk_states(k, cu_seqlens, CHUNK, 3, k.shape[2])
 
 
 def _allocate_gradients(
@@ -73,21 +74,22 @@ def _allocate_gradients(
     u: Tensor,
     k: Tensor,
     v: Tensor,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Each sequence has its own row of the gradients of w and u."""
-    dw, du = allocate_state(v, offsets), allocate_state(v, offsets)
+    dw, du = allocate_state(v, cu_seqlens), allocate_state(v, cu_seqlens)
     return dw, du, allocate_like(k), allocate_like(v), allocate_like(final)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(output[2])
-    ctx.save_for_backward(*output[1:], *inputs[:4], inputs[5])
+    (w, u, k, v, _, cu_seqlens), (_, final, entering) = inputs, output
+    ctx.mark_non_differentiable(entering)
+    ctx.save_for_backward(final, entering, w, u, k, v, cu_seqlens)
 
 
 def _differentiate(ctx: Any, do: Tensor | None, d_final: Tensor | None, _: None) -> tuple[Tensor, ...]:
-    saved = ctx.saved_tensors
-    dw, du, *rest = _BACKWARD(or_zeros(do, saved[5]), or_zeros(d_final, saved[0]), *saved)
+    final, entering, w, u, k, v, cu_seqlens = ctx.saved_tensors
+    dw, du, *rest = _BACKWARD(or_zeros(do, v), or_zeros(d_final, final), final, entering, w, u, k, v, cu_seqlens)
     return dw.sum(0), du.sum(0), *rest
 
 

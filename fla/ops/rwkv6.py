@@ -10,20 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind, time_reversal, warn_others
-from fla.ops.core.composed_checks import allocate_tokens, checked, save_inputs
-from fla.ops.core.custom_op import KernelOp
+from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, time_reversal, warn_others
+from fla.ops.core.custom_op import KernelOp, save_inputs
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
-from fla.utils.allocation import allocate_like
+from fla.utils.allocation import allocate_like, allocate_tokens
 from fla.utils.checks import check_tensor
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen
 
 __all__ = ["RWKV6", "chunk_rwkv6", "fused_recurrent_rwkv6"]
-_CHUNK = Kind("chunk_rwkv6", by_channel=True)
-_RECURRENT = Kind("fused_recurrent_rwkv6", by_channel=True, stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_rwkv6", by_channel=True)
+_RECURRENT = RecurrenceVariant("fused_recurrent_rwkv6", by_channel=True, stepwise=True)
 
 
 def chunk_rwkv6(
@@ -61,7 +60,7 @@ def fused_recurrent_rwkv6(
 
 
 def _attend(
-    kind: Kind,
+    variant: RecurrenceVariant,
     r: Tensor,
     k: Tensor,
     v: Tensor,
@@ -71,34 +70,34 @@ def _attend(
     state: Tensor | None,
     keep: bool,
     reverse: bool,
-    offsets: Tensor | None,
-    offsets_cpu: Tensor | None,
+    cu_seqlens: Tensor | None,
+    cu_seqlens_cpu: Tensor | None,
 ) -> tuple[Tensor, Any]:
     check_tensor("r", r, ("B", "T", "H", "K"))
     check_tensor("v", v, (*r.shape[:3], "V"), r.device)
     check_tensor("w", w, r.shape, r.device)
     check_tensor("u", u, r.shape[2:], r.device)
-    x, scale = checked(kind.name, r, k, v, offsets, scale=scale, cu_seqlens_cpu=offsets_cpu)
+    x, scale = parse_qkv(variant.name, r, k, v, cu_seqlens, scale=scale, cu_seqlens_cpu=cu_seqlens_cpu)
     flip = time_reversal(x) if reverse else lambda t: t
-    r, k, v = map(flip, x[:3])
+    r, k, v = map(flip, (x.q, x.k, x.v))
     fused = uses_kernels(r)
-    sequences: Any = None if fused and state is None else Sequences(x)
+    sequences: Any = None if fused and state is None else Sequences(x.q, x.offsets)
     if not fused:
         r, k, v = map(sequences.used, (r, k, v))
     # The state after one token is the one that the next reads.
     early, final = run(
-        kind,
-        _SHIFT(r, offsets, 1) if fused else sequences.following(r),
+        variant,
+        _SHIFT(r, cu_seqlens, 1) if fused else sequences.following(r),
         k,
         v,
         flip(w),
         scale=scale,
         initial_state=state,
         output_final_state=keep,
-        cu_seqlens=offsets,
+        cu_seqlens=cu_seqlens,
     )
     if fused:
-        o = _BONUS(early, r, k, v, u, offsets, scale)
+        o = _BONUS(early, r, k, v, u, cu_seqlens, scale)
     else:
         o = sequences.used(sequences.previous(early) + scale * (widen(r) * u * k).sum(-1, keepdim=True) * v)
     if state is not None:
@@ -107,21 +106,21 @@ def _attend(
     return flip(o.to(v.dtype)), final
 
 
-def _allocate_shifted(x: Tensor, offsets: Tensor | None, step: int) -> Tensor:
+def _allocate_shifted(x: Tensor, cu_seqlens: Tensor | None, step: int) -> Tensor:
     """Each token takes the row that is `step` after its own, or zeros if that is outside its sequence."""
-    return allocate_tokens(x, offsets)
+    return allocate_tokens(x, cu_seqlens)
 
 
 def _allocate_output(
-    early: Tensor, r: Tensor, k: Tensor, v: Tensor, u: Tensor, offsets: Tensor | None, scale: float
+    early: Tensor, r: Tensor, k: Tensor, v: Tensor, u: Tensor, cu_seqlens: Tensor | None, scale: float
 ) -> Tensor:
-    return allocate_tokens(v, offsets)
+    return allocate_tokens(v, cu_seqlens)
 
 
 def _allocate_gradients(
-    do: Tensor, r: Tensor, k: Tensor, v: Tensor, u: Tensor, offsets: Tensor | None, scale: float
+    do: Tensor, r: Tensor, k: Tensor, v: Tensor, u: Tensor, cu_seqlens: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    dr, dk, dv = (allocate_tokens(x, offsets) for x in (r, k, v))
+    dr, dk, dv = (allocate_tokens(x, cu_seqlens) for x in (r, k, v))
     return dr, dk, dv, allocate_like(u, torch.float32)
 
 
@@ -130,13 +129,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, do: Tensor) -> tuple[Tensor, ...]:
-    saved = ctx.saved_tensors
-    return _SHIFT(do, saved[-1], 1), *_GRADIENTS(do, *saved, *ctx.settings)
+    r, k, v, u, cu_seqlens = ctx.saved_tensors
+    return _SHIFT(do, cu_seqlens, 1), *_GRADIENTS(do, r, k, v, u, cu_seqlens, *ctx.settings)
 
 
-_SHIFT = KernelOp("bonus_shift", "families.rwkv6:shift", _allocate_shifted)
-_BONUS = KernelOp("bonus_forward", "families.rwkv6:forward", _allocate_output)
-_GRADIENTS = KernelOp("bonus_backward", "families.rwkv6:backward", _allocate_gradients)
+_SHIFT = KernelOp("rwkv6_shift", "families.rwkv6:shift", _allocate_shifted)
+_BONUS = KernelOp("rwkv6_forward", "families.rwkv6:forward", _allocate_output)
+_GRADIENTS = KernelOp("rwkv6_backward", "families.rwkv6:backward", _allocate_gradients)
 _SHIFT.register_autograd(lambda ctx, dy: (_SHIFT(dy, *ctx.saved_tensors, -ctx.settings[0]),), _save)
 _BONUS.register_autograd(_differentiate, _save)
 

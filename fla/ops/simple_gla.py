@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import Kind
-from fla.ops.core.composed_checks import checked
+from fla.ops.core.arguments import RecurrenceVariant, parse_qkv
 from fla.ops.core.dispatch import run, step
 from fla.ops.core.recurrence import Recurrence
 from fla.utils.checks import check_tensor
@@ -24,8 +23,8 @@ __all__ = [
     "fused_recurrent_simple_gla",
     "parallel_simple_gla",
 ]
-_CHUNK = Kind("chunk_simple_gla")
-_RECURRENT = Kind("fused_recurrent_simple_gla", stepwise=True)
+_CHUNK = RecurrenceVariant("chunk_simple_gla")
+_RECURRENT = RecurrenceVariant("fused_recurrent_simple_gla", stepwise=True)
 
 
 def chunk_simple_gla(
@@ -124,7 +123,7 @@ def parallel_simple_gla(
     o, _ = chunk_simple_gla(q, k, v, g, scale=scale, cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)
     if not output_attentions:
         return o, None
-    x, scale = checked("parallel_simple_gla", q, k, v, scale=scale)
+    x, scale = parse_qkv("parallel_simple_gla", q, k, v, scale=scale)
     q, k = (widen(t).transpose(1, 2).repeat_interleave(v.shape[2] // t.shape[2], dim=1) for t in (x.q, x.k))
     weights = scale * q @ k.mT
     if g is not None:  # a sum for each pair, as a difference of running sums would lose the digits of a short gap

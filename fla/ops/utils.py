@@ -25,11 +25,11 @@ def prepare_sequence_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = Non
     check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], dtypes=INTEGERS)
     if cu_seqlens_cpu is not None:
         check_tensor("cu_seqlens_cpu", cu_seqlens_cpu, cu_seqlens.shape, dtypes=INTEGERS)
-    bounds = (cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu).tolist()
-    if not bounds:
+    values = (cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu).tolist()
+    if not values:
         raise ValueError("`cu_seqlens` is empty")
-    check_offset_values("cu_seqlens", bounds, bounds[-1])
-    return torch.repeat_interleave(cu_seqlens.long().diff(), output_size=bounds[-1])
+    check_offset_values("cu_seqlens", values, values[-1])
+    return torch.repeat_interleave(cu_seqlens.long().diff(), output_size=values[-1])
 
 
 def prepare_position_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = None) -> Tensor:

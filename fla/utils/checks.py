@@ -30,6 +30,12 @@ def check_tensor(
         raise ValueError(f"`{name}` must have shape [{', '.join(str(s) for s in shape)}], got {list(x.shape)}")
 
 
+def check_optional(name: str, x: object, shape: Sequence[int | str], device: torch.device) -> None:
+    """`check_tensor` for an argument that may be None."""
+    if x is not None:
+        check_tensor(name, x, shape, device)
+
+
 def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
     if len(actual) != len(wanted):
         return False

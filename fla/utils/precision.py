@@ -10,7 +10,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product would read `x`: autocast's, if that is on."""
+    """The dtype in which a matmul would read `x`: autocast's, if that is on."""
     kind = x.device.type
     casts = x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if casts else x.dtype

@@ -1,4 +1,7 @@
-"""Walks over a state, which is a tensor or any nesting of containers and plain objects that hold tensors."""
+"""Walks over a state, which is a tensor or any nesting of containers and plain objects that hold tensors.
+
+PyTorch's pytree enters only registered classes, and a user's mixer may keep its state in any class.
+"""
 
 import copy
 import dataclasses

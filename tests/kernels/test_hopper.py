@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fla.kernels.recurrence import schedule
-from fla.ops.core.arguments import Kind
+from fla.ops.core.arguments import RecurrenceVariant
 from fla.utils import hardware
 from tests.ops.core.cases import (
     GRID,
@@ -23,7 +23,7 @@ from tests.ops.core.reference import expected, results, token_loop
 from tests.support import gluon_emulator
 from tests.support.compare import assert_near
 
-DELTA, ADDITIVE, KDA = Kind("delta", erase=True), GRID["additive, head"], GRID["delta, channel"]
+DELTA, ADDITIVE, KDA = RecurrenceVariant("delta", erase=True), GRID["additive, head"], GRID["delta, channel"]
 delta = partial(run_by_name, DELTA)
 heads_of_128 = partial(make, heads=1, keys=128, values=128)
 

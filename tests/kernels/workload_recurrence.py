@@ -4,11 +4,11 @@ from functools import partial
 
 import torch
 
-from fla.ops.core.arguments import Kind
+from fla.ops.core.arguments import RecurrenceVariant
 from tests.ops.core.cases import GRID, as_a_layer_calls, for_kind, make, run_by_name
 from tests.ops.core.reference import results
 
-DELTA = Kind("delta", erase=True)
+DELTA = RecurrenceVariant("delta", erase=True)
 
 
 def launch(kind, length=70, **shape):

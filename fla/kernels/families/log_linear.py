@@ -14,7 +14,6 @@ from torch import Tensor
 from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, dense, extent, load_decays, running_decays, tile_width
 from fla.kernels.common.launch import launch
 from fla.kernels.common.varlen import locate_chunk
-from fla.kernels.families.support import blank_like
 from fla.kernels.recurrence.portable.tiles import (
     decay_between,
     load_rows,
@@ -23,6 +22,7 @@ from fla.kernels.recurrence.portable.tiles import (
     store_rows,
     store_tokens,
 )
+from fla.utils.allocation import allocate_tokens
 
 INNER = tl.constexpr(7)  # levels inside a chunk
 BITS = tl.constexpr(32)
@@ -31,7 +31,7 @@ MEMBERS = 8  # heads whose dq or dk one program sums
 
 def forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, offsets: Tensor | None, scale: float) -> Tensor:
     q, k, v, scales = dense(q, k, v, scales)
-    o = blank_like(v, offsets)
+    o = allocate_tokens(v, offsets)
     _run("o", q, k, None, v, scales, running_decays(g, offsets), offsets, scale, o, None, None, None)
     return o
 
@@ -40,7 +40,7 @@ def backward(
     do: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, offsets: Tensor | None, scale: float
 ) -> list[Tensor]:
     q, k, v, scales, do = dense(q, k, v, scales, do)
-    dv, dg, d_scales = blank_like(v, offsets), blank_like(g, offsets), scales.new_zeros(scales.shape)
+    dv, dg, d_scales = allocate_tokens(v, offsets), allocate_tokens(g, offsets), scales.new_zeros(scales.shape)
     totals, groups, heads = running_decays(g, offsets), q.shape[2], v.shape[2]
     terms, crossings = (
         totals.new_empty(*totals.shape[:2], 2, CHUNK.value),

@@ -8,7 +8,6 @@ from torch import Tensor
 from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, dense, extent, load_decays, running_decays, tile_width
 from fla.kernels.common.launch import launch
 from fla.kernels.common.varlen import locate_chunk, locate_sequence
-from fla.kernels.families.support import blank_like
 from fla.kernels.recurrence.portable.tiles import (
     decay_between,
     load_rows,
@@ -17,6 +16,7 @@ from fla.kernels.recurrence.portable.tiles import (
     store_rows,
     store_tokens,
 )
+from fla.utils.allocation import allocate_tokens
 
 
 def solve(
@@ -25,7 +25,7 @@ def solve(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     target, k, beta, lamb, first = dense(target, k, beta, lamb, first)
     totals, (heads, size) = running_decays(g, offsets), k.shape[2:]
-    x, last = blank_like(k, offsets), totals.new_empty(extent(k, offsets)[1], heads, size, size)
+    x, last = allocate_tokens(k, offsets), totals.new_empty(extent(k, offsets)[1], heads, size, size)
     sizes = {"H": heads, "K": size, "BK": tile_width(size)}
     cells, states = len(totals) * heads, totals.new_empty(len(totals), heads, size, size)
     launch(

@@ -23,18 +23,18 @@ TUNING_KEYWORDS = (
 )
 
 
-class Kind(NamedTuple):
-    """What sets one public function apart."""
+class RecurrenceVariant(NamedTuple):
+    """The update rule, decay shape and algorithm that an op selects."""
 
-    name: str  # for messages
-    erase: bool = False  # the delta rule; otherwise additive
+    name: str  # of the public function, for messages
+    erase: bool = False  # the delta rule; otherwise the update is additive
     by_channel: bool = False  # `g` is [B, T, HV, K], not [B, T, HV]
     stepwise: bool = False  # token by token, which also allows `gk`, `gv` and a beta shaped like v
-    probe_first: bool = False  # the `probe` reads the state before the token's decay
+    probe_first: bool = False  # the read key, `probe`, reads the state before the token's decay
 
 
 def parse(
-    kind: Kind,
+    variant: RecurrenceVariant,
     x: Inputs,
     *,
     scale: float | None = None,
@@ -52,13 +52,13 @@ def parse(
     **others: Any,
 ) -> tuple[Inputs, Options]:
     if others:
-        warn_others(kind.name, others)
+        warn_others(variant.name, others)
     if cp_context is not None:
-        raise ValueError(f"this form of {kind.name} takes no `cp_context`")
-    if not kind.erase and (x.beta is not None or use_qk_l2norm_in_kernel):
-        raise ValueError(f"{kind.name} takes neither `beta` nor `use_qk_l2norm_in_kernel`")
-    if x.probe is not None and (use_qk_l2norm_in_kernel or not kind.erase):
-        raise ValueError(f"{kind.name} takes a `probe` only for an erase, and without `use_qk_l2norm_in_kernel`")
+        raise ValueError(f"this form of {variant.name} takes no `cp_context`")
+    if not variant.erase and (x.beta is not None or use_qk_l2norm_in_kernel):
+        raise ValueError(f"{variant.name} takes neither `beta` nor `use_qk_l2norm_in_kernel`")
+    if x.probe is not None and (use_qk_l2norm_in_kernel or not variant.erase):
+        raise ValueError(f"{variant.name} takes a `probe` only for an erase, and without `use_qk_l2norm_in_kernel`")
     if x.direction is not None and (x.probe is None or x.beta is not None or use_gate_in_kernel):
         raise ValueError("a `direction` needs a `probe`, and excludes `beta` and `use_gate_in_kernel`")
     if transpose_state_layout is not None:
@@ -70,7 +70,9 @@ def parse(
     if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
         raise ValueError("`allow_neg_eigval` needs `use_beta_sigmoid_in_kernel`; without it, pass 2 * beta")
     if not use_gate_in_kernel:
-        gate, x = "given", Inputs(*x[:5], None, None, *x[7:])
+        gate = "given"
+        if x.A_log is not None or x.dt_bias is not None:
+            x = x._replace(A_log=None, dt_bias=None)
     elif x.g is None:
         raise ValueError("`use_gate_in_kernel` needs `g`")
     elif safe_gate and (lower_bound is None or not -5 <= lower_bound < 0):
@@ -79,14 +81,39 @@ def parse(
         raise ValueError("`use_gate_in_kernel` needs `A_log` or `lower_bound`")
     else:
         gate = "softplus" if lower_bound is None else "bounded"
-    _check_tensors(kind, x, state_v_first, cu_seqlens_cpu)
+    _check_tensors(variant, x, state_v_first, cu_seqlens_cpu)
     if isinstance(scale, bool) or not isinstance(scale, int | float | None):
         raise TypeError(f"`scale` must be a number or None, got {type(scale).__name__}")
     beta_range = 0.0 if x.beta is None or not use_beta_sigmoid_in_kernel else 2.0 if allow_neg_eigval else 1.0
     scale = 1 / math.sqrt(x.q.shape[3]) if scale is None else float(scale)
-    normalize, flags = bool(use_qk_l2norm_in_kernel), (bool(state_v_first), bool(output_final_state))
-    probe_first = kind.probe_first and x.probe is not None
-    return x, Options(kind.erase, scale, normalize, gate, float(lower_bound or 0), beta_range, *flags, probe_first)
+    normalize, v_first, keep_state = bool(use_qk_l2norm_in_kernel), bool(state_v_first), bool(output_final_state)
+    lower_bound, probe_first = float(lower_bound or 0), variant.probe_first and x.probe is not None
+    return x, Options(variant.erase, scale, normalize, gate, lower_bound, beta_range, v_first, keep_state, probe_first)
+
+
+def parse_qkv(
+    name: str, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None = None, **keywords: Any
+) -> tuple[Inputs, float]:
+    """Checks q, k, v and `cu_seqlens` for an op that has work to do before `run`. Also returns the scale."""
+    q, k, v = autocast(q, k, v)
+    x, options = parse(RecurrenceVariant(name), Inputs(q, k, v, offsets=cu_seqlens), **keywords)
+    return x, options.scale
+
+
+def state_parts(state: Any, *names: str) -> tuple[Any, ...]:
+    """The parts of an `initial_state` that has several."""
+    if state is None:
+        return (None,) * len(names)
+    if not isinstance(state, tuple | list) or len(state) != len(names):
+        got = f"{len(state)} parts" if isinstance(state, tuple | list) else type(state).__name__
+        raise TypeError(f"`initial_state` must be a tuple ({', '.join(names)}), got {got}")
+    return tuple(state)
+
+
+def head_numbers(v: Tensor) -> Tensor:
+    """0, 1, ... for the heads of v, from which some ops fix their decays."""
+    check_tensor("v", v, ("B", "T", "HV", "V"))
+    return torch.arange(v.shape[2], dtype=torch.promote_types(v.dtype, torch.float32), device=v.device)
 
 
 def warn_others(callee: str, others: dict[str, Any]) -> None:
@@ -95,7 +122,7 @@ def warn_others(callee: str, others: dict[str, Any]) -> None:
     warn_unknown(callee, [name for name in others if name not in TUNING_KEYWORDS])
 
 
-def _check_tensors(kind: Kind, x: Inputs, v_first: bool, cu_seqlens_cpu: Tensor | None) -> None:
+def _check_tensors(variant: RecurrenceVariant, x: Inputs, v_first: bool, cu_seqlens_cpu: Tensor | None) -> None:
     check_tensor("q", x.q, ("B", "T", "H", "K"))
     batch, length, key_heads, key_size = x.q.shape
     device, dtypes = x.q.device, (x.q.dtype,)
@@ -110,13 +137,13 @@ def _check_tensors(kind: Kind, x: Inputs, v_first: bool, cu_seqlens_cpu: Tensor 
     if heads % key_heads:
         raise ValueError(f"`v` has {heads} heads, which is no multiple of the {key_heads} heads of `q` and `k`")
     check_offsets(x.offsets, x.q, cu_seqlens_cpu)
-    channels = (key_size,) if kind.by_channel else ()
-    wide_beta = kind.stepwise and isinstance(x.beta, Tensor) and x.beta.dim() == 4
+    channels = (key_size,) if variant.by_channel else ()
+    wide_beta = variant.stepwise and isinstance(x.beta, Tensor) and x.beta.dim() == 4
     for name, tensor, shape in (
         ("g", x.g, (batch, length, heads, *channels)),
         ("beta", x.beta, x.v.shape if wide_beta else (batch, length, heads)),
         ("A_log", x.A_log, (heads,)),
-        ("dt_bias", x.dt_bias, (heads * key_size if kind.by_channel else heads,)),
+        ("dt_bias", x.dt_bias, (heads * key_size if variant.by_channel else heads,)),
         ("initial_state", x.state, x.state_shape(v_first)),
     ):
         if tensor is not None:
@@ -128,9 +155,9 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
     given = [t for t in tensors if t is not None]
     if not given or not all(isinstance(t, Tensor) and t.is_floating_point() for t in given):
         return tensors
-    kind = given[0].device.type
-    if any(t.dtype != given[0].dtype for t in given) and torch.is_autocast_enabled(kind):
-        return tuple(None if t is None else t.to(torch.get_autocast_dtype(kind)) for t in tensors)
+    device_type = given[0].device.type
+    if any(t.dtype != given[0].dtype for t in given) and torch.is_autocast_enabled(device_type):
+        return tuple(None if t is None else t.to(torch.get_autocast_dtype(device_type)) for t in tensors)
     return tensors
 
 

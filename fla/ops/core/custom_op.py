@@ -11,13 +11,30 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
 from fla._compat.torch_internals import backend_only_test, hide_from_dynamo, in_forward_ad, is_traced
+from fla.utils.hardware import uses_kernels
 from fla.utils.tree import tensors_in
 
 _AUTOGRAD_KERNELS = torch.library.Library("fla", "IMPL")
 
 
+def nonempty_on_kernels(x: Tensor) -> bool:
+    return uses_kernels(x) and x.numel() > 0
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if gradient is None else gradient
+
+
+def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    """A `save` for `register_autograd`: the leading tensors go to `saved_tensors`, and the rest to `ctx.settings`."""
+    count = sum(x is None or isinstance(x, Tensor) for x in inputs)
+    ctx.set_materialize_grads(True)
+    ctx.save_for_backward(*inputs[:count])
+    ctx.settings = inputs[count:]
 
 
 def gradients_inside_op(

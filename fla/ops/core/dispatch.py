@@ -1,4 +1,4 @@
-"""What every public recurrence calls: it checks the shared keywords and runs the registered ops."""
+"""The entry point of every public recurrence. It checks the shared keywords and runs the registered ops."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,16 +10,16 @@ from torch import Tensor
 
 from fla.kernels.args import Inputs, Options
 from fla.ops.core import library, torch_backend
-from fla.ops.core.arguments import Kind, autocast, parse, time_reversal
+from fla.ops.core.arguments import RecurrenceVariant, autocast, parse, time_reversal
 from fla.ops.core.custom_op import needs_gradient
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.comm import entering_states
-from fla.ops.cp.context import FLACPContext, own_offsets
+from fla.ops.cp.context import FLACPContext, local_cu_seqlens
 from fla.utils.checks import check_counts, check_tensor
 
 
 def run(
-    kind: Kind,
+    variant: RecurrenceVariant,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -42,46 +42,48 @@ def run(
     **keywords: Any,
 ) -> tuple[Any, ...]:
     """Returns `(o, final_state)`, and the intermediate states if asked. `parse` lists the other keywords."""
-    q, k, v, *erase = autocast(q, k, v, probe, direction)
+    q, k, v, probe, direction = autocast(q, k, v, probe, direction)
     if cp_context is not None:
-        keywords["cu_seqlens_cpu"], cu_seqlens = (
-            None,
-            own_offsets(
-                cp_context,
-                q,
-                initial_state=initial_state,
-                output_final_state=keywords.get("output_final_state"),
-                reverse=reverse,
-                gv=gv,
-                return_intermediate_states=return_intermediate_states,
-            ),
+        keywords["cu_seqlens_cpu"] = None
+        cu_seqlens = local_cu_seqlens(
+            cp_context,
+            q,
+            initial_state=initial_state,
+            output_final_state=keywords.get("output_final_state"),
+            reverse=reverse,
+            gv=gv,
+            return_intermediate_states=return_intermediate_states,
         )
-    x, options = parse(kind, Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, *erase), **keywords)
+    x = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, probe, direction)
+    x, options = parse(variant, x, **keywords)
     for name, decay, like in (("gk", gk, q), ("gv", gv, v)):
         if decay is not None:
-            if not kind.stepwise:
-                raise ValueError(f"{kind.name} takes no `{name}`: the recurrent form does")
+            if not variant.stepwise:
+                raise ValueError(f"{variant.name} takes no `{name}`: the recurrent form does")
             check_tensor(name, decay, (*v.shape[:3], like.shape[3]), q.device)
     if cp_context is not None:
-        x = x._replace(state=_from_earlier_ranks(kind, x, options, gk, cp_context))
+        x = x._replace(state=_from_earlier_ranks(variant, x, options, gk, cp_context))
     if reverse:
         flip = time_reversal(x)
-        x, gk, gv = Inputs._make((*map(flip, x[:5]), *x[5:9], *map(flip, x[9:]))), flip(gk), flip(gv)
+        x, gk, gv = x.map_tokens(flip), flip(gk), flip(gv)
     reported = (_entering_states(x, options, chunk_size, gk, gv),) if return_intermediate_states else ()
-    o, state = _advance(kind, x, options, gk, gv)
+    o, state = _advance(variant, x, options, gk, gv)
     return flip(o) if reverse else o, state if options.keep_state else None, *reported
 
 
-def _advance(kind: Kind, x: Inputs, options: Options, gk: Tensor | None, gv: Tensor | None) -> tuple[Tensor, Tensor]:
-    if kind.stepwise:
+def _advance(
+    variant: RecurrenceVariant, x: Inputs, options: Options, gk: Tensor | None, gv: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if variant.stepwise:
         return library.recurrent(gk, gv, *x, *options)
     if not needs_gradient(*x):
         options = options._replace(keep_work=False)
-    return library.chunk(*x, *options)[:2]
+    o, state, _, _ = library.chunk(*x, *options)
+    return o, state
 
 
 def _from_earlier_ranks(
-    kind: Kind, x: Inputs, options: Options, gk: Tensor | None, context: FLACPContext
+    variant: RecurrenceVariant, x: Inputs, options: Options, gk: Tensor | None, context: FLACPContext
 ) -> Tensor | None:
     """The initial states. From the state [0 | I] with the values [V | 0], a segment ends at its own map [N | M]."""
     if x.beta is not None and x.beta.dim() == 4:
@@ -90,18 +92,18 @@ def _from_earlier_ranks(
         return None
     _, heads, keys, values = x.state_shape(False)
     identity = torch.eye(keys, dtype=torch.promote_types(x.v.dtype, torch.float32), device=x.v.device)
-    if context.reach == 1 or not kind.erase:  # M is not needed, or is diagonal; 16 columns keep the rows aligned
+    if context.reach == 1 or not variant.erase:  # M is not needed, or is diagonal; 16 columns keep the rows aligned
         identity = identity.new_ones(keys, 0 if context.reach == 1 else 16)
     start = F.pad(identity, (values, 0)).repeat(1, heads, 1, 1)
-    q, k, v, g, beta, probe, direction, gk = map(context.tail, (*x[:5], *x[9:], gk))
-    tail = Inputs(q, k, F.pad(v, (0, identity.shape[1])), g, beta, x.A_log, x.dt_bias, start, None, probe, direction)
-    maps = _advance(kind, tail, options._replace(v_first=False, keep_state=True), gk, None)[1]
-    states = entering_states(maps if kind.erase else maps[..., : values + 1], values, context)
+    tail = x.map_tokens(context.tail)
+    tail = tail._replace(v=F.pad(tail.v, (0, identity.shape[1])), state=start, offsets=None)
+    _, maps = _advance(variant, tail, options._replace(v_first=False, keep_state=True), context.tail(gk), None)
+    states = entering_states(maps if variant.erase else maps[..., : values + 1], values, context)
     return (states.mT if options.v_first else states).contiguous()
 
 
 def run_in_pytorch(
-    kind: Kind,
+    variant: RecurrenceVariant,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -116,18 +118,18 @@ def run_in_pytorch(
 ) -> tuple[Tensor, Tensor | None]:
     """For the `naive_` forms, on any device. A `chunk_size` of 1 goes token by token."""
     check_counts(chunk_size=chunk_size)
-    x, options = parse(kind, Inputs(q, k, v, g, beta, None, None, initial_state, None, probe), **keywords)
+    x, options = parse(variant, Inputs(q, k, v, g, beta, state=initial_state, probe=probe), **keywords)
     o, state = torch_backend.recur(x, options, chunk=chunk_size)
     return o, state if options.keep_state else None
 
 
-def recurrence(chunk: Callable[..., Any], kind: Kind) -> Recurrence:
-    """For layers: a public chunked function, with the in-place step of the same `kind`."""
-    return Recurrence(chunk=chunk, step=partial(step, kind), takes_slots=True)
+def recurrence(chunk: Callable[..., Any], variant: RecurrenceVariant) -> Recurrence:
+    """For layers: a public chunked function, with the in-place step of the same `variant`."""
+    return Recurrence(chunk=chunk, step=partial(step, variant), takes_slots=True)
 
 
 def step(
-    kind: Kind,
+    variant: RecurrenceVariant,
     /,
     q: Tensor,
     k: Tensor,
@@ -146,9 +148,9 @@ def step(
     **keywords: Any,
 ) -> Tensor:
     """The `step` of a `Recurrence` that `takes_slots`."""
-    q, k, v, *erase = autocast(q, k, v, probe, direction)
-    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state if slots is None else None, cu_seqlens, *erase)
-    x, options = parse(kind, x, output_final_state=True, **keywords)
+    q, k, v, probe, direction = autocast(q, k, v, probe, direction)
+    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state if slots is None else None, cu_seqlens, probe, direction)
+    x, options = parse(variant, x, output_final_state=True, **keywords)
     output_state = state if output_state is None else output_state
     dtype = torch.promote_types(v.dtype, torch.float32)
     sequences, *shape = x.state_shape(options.v_first)
@@ -161,7 +163,9 @@ def step(
     if not output_state.is_contiguous():
         raise ValueError("`output_state`, or `state` if it is updated in place, must be contiguous")
     _refuse_gradients("the in-place step", *x)
-    return library.step(output_state, slots, *x[:7], None if state is output_state else state, *x[8:], *options)
+    if x.state is output_state:  # an op must not take the tensor that it writes a second time
+        x = x._replace(state=None)
+    return library.step(output_state, slots, *x, *options)
 
 
 def _refuse_gradients(what: str, *tensors: Tensor | None) -> None:

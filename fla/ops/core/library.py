@@ -3,7 +3,7 @@
 The last arguments of each are the fields of `Inputs` and then those of `Options`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fla.kernels.args import Inputs, Options
 from fla.ops.core import torch_backend
-from fla.ops.core.custom_op import Op, gradients_inside_op
+from fla.ops.core.custom_op import Op, gradients_inside_op, or_zeros
 from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
 
@@ -31,7 +31,8 @@ def _passes() -> Any:
     return import_module("fla.kernels.recurrence.passes")  # it needs Triton
 
 
-def _unpack(args: tuple[Any, ...]) -> tuple[Inputs, Options]:
+def _unpack(args: Sequence[Any]) -> tuple[Inputs, Options]:
+    """The reverse of `(*x, *options)`: the dispatcher takes no records."""
     return Inputs(*args[:_COUNT]), Options(*args[_COUNT:])
 
 
@@ -97,7 +98,7 @@ def _step(output_state: Tensor, slots: Tensor | None, *args: Any) -> Tensor:
 def _backward(
     do: Tensor, d_state: Tensor | None, pairs: Tensor | None, factors: Tensor | None, gk: Any, gv: Any, *args: Any
 ) -> list[Tensor]:
-    """Returns the gradient of each tensor that is present among gk, gv and the inputs, the offsets aside."""
+    """Returns the gradient of each tensor that is present among gk, gv and the inputs, but `cu_seqlens`."""
     x, options = _unpack(args)
     if on_kernels(x.q) and gk is None and gv is None and (x.beta is None or x.beta.dim() == 3):
         return _present(_passes().backward(x, options, do, d_state, pairs, factors))
@@ -110,7 +111,7 @@ def _backward(
 
 
 def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """Those that can have a gradient."""
+    """The tensors that can have a gradient."""
     return [t for t in tensors if t is not None and t.is_floating_point()]
 
 
@@ -120,19 +121,36 @@ def _fill(pattern: Iterable[Any], values: Iterable[Tensor]) -> list[Any]:
     return [None if t is None or not t.is_floating_point() else next(remaining) for t in pattern]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    """Saves the backward op's arguments from `pairs` on. One forward op lacks gk and gv, the other the workspaces."""
-    ctx.mark_non_differentiable(*_present(output[2:]))
-    count = len(inputs) - len(Options._fields)
-    ctx.options, ctx.lacking = Options(*inputs[count:]), _COUNT + 2 - count
-    ctx.save_for_backward(*(output[2:] or (None, None)), *[None] * ctx.lacking, *inputs[:count])
+def _backward_fake(
+    do: Tensor, d_state: Tensor | None, pairs: Tensor | None, factors: Tensor | None, gk: Any, gv: Any, *args: Any
+) -> list[Tensor]:
+    x, _ = _unpack(args)
+    return [allocate_like(t) for t in _present((gk, gv, *x))]
 
 
-def _differentiate(ctx: Any, do: Tensor | None, d_state: Tensor | None, *_: Any) -> list[Any]:
+def _save_chunk(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    x, ctx.options = _unpack(inputs)
+    _, _, pairs, factors = output
+    ctx.mark_non_differentiable(*_present((pairs, factors)))
+    ctx.save_for_backward(pairs, factors, *x)
+
+
+def _differentiate_chunk(ctx: Any, do: Tensor | None, d_state: Tensor | None, *_: Any) -> list[Any]:
     pairs, factors, *tensors = ctx.saved_tensors
-    do = torch.zeros_like(Inputs(*tensors[2:]).v) if do is None else do
-    gradients = backward(do, d_state if ctx.options.keep_state else None, pairs, factors, *tensors, *ctx.options)
-    return _fill(tensors, gradients)[ctx.lacking :]
+    x, d_state = Inputs._make(tensors), d_state if ctx.options.keep_state else None
+    return _fill(x, backward(or_zeros(do, x.v), d_state, pairs, factors, None, None, *x, *ctx.options))
+
+
+def _save_recurrent(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    gk, gv, *args = inputs
+    x, ctx.options = _unpack(args)
+    ctx.save_for_backward(gk, gv, *x)
+
+
+def _differentiate_recurrent(ctx: Any, do: Tensor | None, d_state: Tensor | None) -> list[Any]:
+    gk, gv, *tensors = ctx.saved_tensors
+    x, d_state = Inputs._make(tensors), d_state if ctx.options.keep_state else None
+    return _fill((gk, gv, *x), backward(or_zeros(do, x.v), d_state, None, None, gk, gv, *x, *ctx.options))
 
 
 _ARGUMENTS = ", ".join(
@@ -153,7 +171,7 @@ backward = Op(
     "recurrence_backward",
     f"(Tensor do, Tensor? d_state, Tensor? pairs, Tensor? factors, {_DECAYS}, {_ARGUMENTS}) -> Tensor[]",
     _backward,
-    lambda *args: [allocate_like(t) for t in _present(args[4 : 6 + _COUNT])],
+    _backward_fake,
 )
-chunk.register_autograd(_differentiate, _save)
-recurrent.register_autograd(_differentiate, _save)
+chunk.register_autograd(_differentiate_chunk, _save_chunk)
+recurrent.register_autograd(_differentiate_recurrent, _save_recurrent)

@@ -16,9 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.core.composed_checks import state_parts
-from fla.ops.core.linear_scan import locate, scan
+from fla.ops.core.arguments import state_parts
+from fla.ops.core.linear_scan import scan
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.segments import Sequences
 from fla.ops.simple_gla import chunk_simple_gla, fused_recurrent_simple_gla
 from fla.utils.precision import widen
 
@@ -40,7 +41,7 @@ def _advance(
 ) -> tuple[Tensor, Any]:
     """Without `spread` there is one rank, and neighbouring channels form the turned pairs."""
     angle, state, last_k, last_u = state_parts(initial_state, "angles", "state", "last k", "last u")
-    sequences, rank = locate(u, cu_seqlens), q.shape[3]
+    sequences, rank = Sequences(u, cu_seqlens), q.shape[3]
 
     def values(x: Tensor) -> Tensor:
         return widen(x)[..., None, :] if spread is None else widen(x)[..., None, :] * spread.unflatten(1, (rank, -1))

@@ -1,4 +1,4 @@
-"""What a layer needs to know of a recurrence."""
+"""The interface between a layer and the recurrence that it runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.kernels.args import Inputs
 from fla.ops.core.custom_op import Op
 from fla.utils.allocation import allocate_like
 from fla.utils.precision import widen
@@ -18,13 +17,14 @@ LOGIT_FLOOR = -1e30  # stands for -inf, which cannot be subtracted from itself
 class Sequences:
     """Where the sequences of a batch lie. Per-token tensors are [B, T, H, D], and per-sequence ones [N, H, D]."""
 
-    def __init__(self, x: Inputs) -> None:
-        batch, length = x.q.shape[:2]
-        self.packed, device = x.offsets is not None, x.q.device
-        edges = torch.arange(batch + 1, device=device) * length if x.offsets is None else x.offsets.long()
+    def __init__(self, x: Tensor, cu_seqlens: Tensor | None) -> None:
+        """`x` is any per-token tensor."""
+        batch, length = x.shape[:2]
+        self.packed, device = cu_seqlens is not None, x.device
+        edges = torch.arange(batch + 1, device=device) * length if cu_seqlens is None else cu_seqlens.long()
         self.edges = edges.clamp(0, batch * length)
         tokens = torch.arange(batch * length, device=device).view(batch, length)
-        self.owner = (torch.searchsorted(self.edges, tokens, right=True) - 1).clamp(0, max(x.sequences - 1, 0))
+        self.owner = (torch.searchsorted(self.edges, tokens, right=True) - 1).clamp(0, max(edges.shape[0] - 2, 0))
         self.is_first = (tokens == self.edges[self.owner])[..., None, None]
         self.is_used = (tokens < self.edges[-1])[..., None, None]
 
@@ -104,7 +104,8 @@ def _running(name: str, join: Callable[[Tensor, Tensor], Tensor]) -> Op:
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1], output)
+    _, keep = inputs
+    ctx.save_for_backward(keep, output)
 
 
 def _differentiate(ctx: Any, dh: Tensor | None) -> tuple[Tensor, ...]:

@@ -1,4 +1,4 @@
-"""What the ops share that train their state as they go: momentum, and a loss behind a layer norm.
+"""Shared parts of the ops that train their state at test time: momentum, and a loss behind a layer norm.
 
 These run in plain PyTorch on every device. Within a chunk, tensors are [sequences, heads, tokens, channels].
 """
@@ -33,16 +33,16 @@ def state_or_zeros(name: str, state: Tensor | None, shape: tuple[int, ...], q: T
 
 
 def scan(
-    advance: Callable[..., Any], tensors: tuple[Tensor, ...], state: Tensor, offsets: Tensor | None, chunk_size: int
+    advance: Callable[..., Any], tensors: tuple[Tensor, ...], state: Tensor, cu_seqlens: Tensor | None, chunk_size: int
 ) -> tuple[Tensor, Tensor]:
     """Calls `advance(*chunks, state)` for `(o, state)`. Past a sequence's end, every chunk holds zeros.
 
     `tensors` are [B, T, H, channels], and o is like the third.
     """
     check_counts(chunk_size=chunk_size)
-    bounds = torch_backend.sequence_bounds(offsets, *tensors[0].shape[:2])
+    spans = torch_backend.sequence_spans(cu_seqlens, *tensors[0].shape[:2])
     with torch.autocast(state.device.type, enabled=False):
-        o, state, _ = torch_backend.scan(tensors, state, bounds, chunk_size, advance, False)
+        o, state, _ = torch_backend.scan(tensors, state, spans, chunk_size, advance, False)
     return o.reshape(tensors[2].shape), state
 
 
@@ -98,7 +98,7 @@ class InnerNorm(NamedTuple):
         return y + self.weight * F.layer_norm(y, y.shape[-1:], eps=self.eps) + self.bias
 
     def gradient(self, y: Tensor, target: Tensor) -> Tensor:
-        """That of |norm(y) - target|^2 / 2 with respect to y."""
+        """The gradient of |norm(y) - target|^2 / 2 with respect to y."""
         centred = y - y.mean(-1, keepdim=True)
         inverse = (centred.square().mean(-1, keepdim=True) + self.eps).rsqrt()
         unit = centred * inverse

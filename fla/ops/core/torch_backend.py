@@ -34,8 +34,8 @@ def recur(
 ) -> tuple[Tensor, Tensor]:
     """Returns the output and the final state. The states that enter the chunks are appended to `entering`."""
     batch, length, heads, value_size = x.v.shape
-    dtype, bounds = torch.promote_types(x.v.dtype, torch.float32), sequence_bounds(x.offsets, batch, length)
-    if x.offsets is not None and (end := bounds[-1][1]) < length:
+    dtype, spans = torch.promote_types(x.v.dtype, torch.float32), sequence_spans(x.offsets, batch, length)
+    if x.offsets is not None and (end := spans[-1][1]) < length:
         # Unused rows may hold NaN, which an activation's gradient would spread.
         x = x._replace(g=_zero_from(x.g, end), beta=_zero_from(x.beta, end))
     g = x.v.new_zeros(batch, length, heads, dtype=dtype) if x.g is None else x.g.to(dtype)
@@ -58,7 +58,7 @@ def recur(
     with torch.autocast(x.q.device.type, enabled=False):
         advance = partial(_chunk_step, options=options)
         erase = [t for t in (x.probe, x.direction) if t is not None]
-        o, state, states = scan((x.q, x.k, v, g, beta, *erase), state, bounds, chunk, advance, entering is not None)
+        o, state, states = scan((x.q, x.k, v, g, beta, *erase), state, spans, chunk, advance, entering is not None)
 
     def laid_out(s: Tensor) -> Tensor:
         s = s[..., 0].unflatten(-2, (heads, value_size)).mT if by_column else s
@@ -73,10 +73,10 @@ def _zero_from(x: Tensor | None, token: int) -> Tensor | None:
     return None if x is None else torch.cat([x[:, :token], torch.zeros_like(x[:, token:])], 1)
 
 
-def sequence_bounds(offsets: Tensor | None, batch: int, length: int) -> list[tuple[int, int]]:
-    if offsets is None:
+def sequence_spans(cu_seqlens: Tensor | None, batch: int, length: int) -> list[tuple[int, int]]:
+    if cu_seqlens is None:
         return [(row * length, (row + 1) * length) for row in range(batch)]
-    values = offsets.tolist()
+    values = cu_seqlens.tolist()
     check_offset_values("cu_seqlens", values, length)
     return list(pairwise(values))
 
@@ -84,29 +84,29 @@ def sequence_bounds(offsets: Tensor | None, batch: int, length: int) -> list[tup
 def scan(
     tensors: tuple[Tensor, ...],
     state: Tensor,
-    bounds: list[tuple[int, int]],
+    spans: list[tuple[int, int]],
     chunk: int,
     advance: Callable[..., tuple[Tensor, Tensor]],
     keep: bool,
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Step n takes chunk n of every sequence that has one. Sorted by length, those are always the first few."""
     device, total = state.device, tensors[0].shape[0] * tensors[0].shape[1]
-    lengths = [end - start for start, end in bounds]
+    lengths = [end - start for start, end in spans]
     chunk = max(1, min(chunk, max(lengths, default=0)))
-    order = sorted(range(len(bounds)), key=lambda n: -lengths[n])
+    order = sorted(range(len(spans)), key=lambda n: -lengths[n])
     steps: list[list[tuple[int, int]]] = [[] for _ in range(-(-max(lengths, default=0) // chunk))]
     for n in order:
-        for step, first in zip(steps, range(*bounds[n], chunk), strict=False):
-            step.append((first, bounds[n][1]))
-    spans = torch.tensor([span for step in steps for span in step], dtype=torch.long, device=device).view(-1, 2)
-    tokens = spans[:, :1] + torch.arange(chunk, device=device)
-    tokens = tokens.where(tokens < spans[:, 1:], total).flatten()  # past its end a sequence reads a row of zeros
+        for step, first in zip(steps, range(*spans[n], chunk), strict=False):
+            step.append((first, spans[n][1]))
+    chunks = torch.tensor([span for step in steps for span in step], dtype=torch.long, device=device).view(-1, 2)
+    tokens = chunks[:, :1] + torch.arange(chunk, device=device)
+    tokens = tokens.where(tokens < chunks[:, 1:], total).flatten()  # past its end a sequence reads a row of zeros
 
     sizes = [len(step) * chunk for step in steps]
     pieces = [F.pad(t.flatten(0, 1), (0, 0, 0, 0, 0, 1)).index_select(0, tokens).split(sizes or 1) for t in tensors]
     ranking = torch.tensor(order, dtype=torch.long, device=device)
     state, finished, outputs = state.index_select(0, ranking), [], []
-    entering: list[list[Tensor]] = [[] for _ in bounds]
+    entering: list[list[Tensor]] = [[] for _ in spans]
     for step, *piece in zip(steps, *pieces, strict=False):
         if len(step) < len(state):
             state, done = state.split([len(step), len(state) - len(step)])

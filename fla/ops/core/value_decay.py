@@ -13,40 +13,49 @@ from torch import Tensor
 
 from fla.kernels.args import DECAY_FLOOR, Inputs, Options
 from fla.ops.core import library, torch_backend
-from fla.ops.core.composed_checks import save_inputs
-from fla.ops.core.custom_op import Op
+from fla.ops.core.custom_op import Op, save_inputs
 from fla.utils.allocation import allocate_like
 
 
 def _transposed(
-    k: Tensor, v: Tensor, gv: Tensor, beta: Tensor | None, state: Tensor | None, offsets: Tensor | None, scale: float
+    k: Tensor, v: Tensor, gv: Tensor, beta: Tensor | None, state: Tensor | None, cu_seqlens: Tensor | None, scale: float
 ) -> tuple[Inputs, Options]:
-    options = Options(beta is not None, scale, False, "given", 0.0, 0.0, v_first=True, keep_state=True)
-    return Inputs(v, v, k, gv, beta, None, None, state, offsets), options
+    options = Options(
+        erase=beta is not None,
+        scale=scale,
+        normalize=False,
+        gate="given",
+        lower_bound=0.0,
+        beta_range=0.0,
+        v_first=True,
+        keep_state=True,
+    )
+    return Inputs(q=v, k=v, v=k, g=gv, beta=beta, state=state, offsets=cu_seqlens), options
 
 
 def _forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     x, options = _transposed(*rest)
     if library.on_kernels(x.q):
-        from fla.kernels.families import value_decay as columns
+        from fla.kernels.families import value_decay
 
-        return columns.forward(q, x, options)
-    dtype, bounds = torch.promote_types(q.dtype, torch.float32), torch_backend.sequence_bounds(x.offsets, *q.shape[:2])
+        return value_decay.forward(q, x, options)
+    dtype, spans = torch.promote_types(q.dtype, torch.float32), torch_backend.sequence_spans(x.offsets, *q.shape[:2])
     state = q.new_zeros(x.state_shape(True), dtype=dtype) if x.state is None else x.state.to(dtype)
-    tensors = (q, x.v, x.k, rest[2], *(() if x.beta is None else (x.beta[..., None],)))
+    tensors = tuple(t for t in (q, x.v, x.k, x.g, None if x.beta is None else x.beta[..., None]) if t is not None)
     with torch.autocast(q.device.type, enabled=False):
         advance = partial(_chunk_step, options.scale)
-        o, state, _ = torch_backend.scan(tensors, state, bounds, torch_backend.CHANNEL_CHUNK, advance, False)
+        o, state, _ = torch_backend.scan(tensors, state, spans, torch_backend.CHANNEL_CHUNK, advance, False)
     return o.reshape(x.k.shape).clone(), state.contiguous()
 
 
 def _chunk_step(scale: float, q: Tensor, k: Tensor, v: Tensor, gv: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
     """Tensors are [sequences, heads, tokens, channels]. `rest` is beta, if there is one, and the state."""
-    total, state = gv.clamp(min=DECAY_FLOOR).cumsum(-2), rest[-1]
+    *betas, state = rest
+    total = gv.clamp(min=DECAY_FLOOR).cumsum(-2)
     later = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device).triu(1)[..., None]
     seen = (total[..., None, :] - total[..., None, :, :]).masked_fill(later, -torch.inf).exp() * v[..., None, :, :]
     carried = total.exp()
-    for beta in rest[:-1]:
+    for beta in betas:
         overlaps, target = (seen @ v[..., None])[..., 0], k - (v * carried) @ state.mT
         k = torch.linalg.solve_triangular(beta * overlaps, beta * target, upper=False, unitriangular=True)
     o = q @ state * carried + ((q @ k.mT)[..., None, :] @ seen)[..., 0, :]
@@ -63,14 +72,16 @@ def _differentiate(ctx: Any, do: Tensor, d_final: Tensor) -> tuple[Tensor | None
     x, options = _transposed(*rest, *ctx.settings)
     x = x._replace(q=do)
     dq, _, *workspaces = library.chunk(*x, *options)
-    _, dv, dk, dg, *others = library.backward(q, d_final, *workspaces, None, None, *x, *options)
-    return dq, dk, dv, dg, None if x.beta is None else others[0], None if x.state is None else others[-1]
+    _, dv, dk, dg, *optional = library.backward(q, d_final, *workspaces, None, None, *x, *options)
+    dbeta = None if x.beta is None else optional.pop(0)
+    dstate = None if x.state is None else optional.pop(0)
+    return dq, dk, dv, dg, dbeta, dstate
 
 
 # Returns scale S^T q and the final S, where S <- S Diag(exp gv), then S <- S + k v^T; or with `beta`, Oja's rule.
 decay_by_column = Op(
     "recurrence_by_column",
-    "(Tensor q, Tensor k, Tensor v, Tensor gv, Tensor? beta, Tensor? state, Tensor? offsets, float scale)"
+    "(Tensor q, Tensor k, Tensor v, Tensor gv, Tensor? beta, Tensor? state, Tensor? cu_seqlens, float scale)"
     " -> (Tensor, Tensor)",
     _forward,
     _fake,

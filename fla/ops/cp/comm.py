@@ -1,4 +1,4 @@
-"""What ranks send each other, with gradients.
+"""Differentiable communication between the ranks of a context-parallel group.
 
 Every rank must reach each exchange in the backward pass too. So a result that a rank does not need is masked or empty,
 but never left out of its graph.

@@ -14,7 +14,7 @@ __all__ = ["FLACPContext", "build_cp_context"]
 
 
 class FLACPContext:
-    """Rank r holds `length` tokens from r * `length`. `cu_seqlens` bounds the pieces of sequences among them.
+    """Rank r holds `length` tokens from r * `length`. `cu_seqlens` delimits the pieces of sequences among them.
 
     `pre_num_conv_tokens` tokens of its first sequence lie on earlier ranks.
     """
@@ -49,7 +49,7 @@ def build_cp_context(
     use_tf32x3_affine_chain: bool = True,
     layout: str = "contiguous",
 ) -> FLACPContext:
-    """`cu_seqlens` bounds the sequences of the whole row, and is the same on every rank of `group`.
+    """`cu_seqlens` delimits the sequences of the whole row, and is the same on every rank of `group`.
 
     `use_tf32x3_affine_chain` is a hint for other implementations: here maps are chained in float32.
     """
@@ -58,17 +58,17 @@ def build_cp_context(
     check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], dtypes=INTEGERS)
     if cu_seqlens_cpu is not None:
         check_tensor("cu_seqlens_cpu", cu_seqlens_cpu, cu_seqlens.shape, torch.device("cpu"), INTEGERS)
-    bounds, ranks = (cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu).tolist(), dist.get_world_size(group)
+    values, ranks = (cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu).tolist(), dist.get_world_size(group)
     if ranks < 1:
         raise ValueError("this process is not a member of `group`")
-    if len(bounds) < 2 or bounds[-1] < 1 or bounds[-1] % ranks:
-        raise ValueError(f"`cu_seqlens` must end at a positive multiple of the {ranks} ranks, got {bounds[-1:]}")
-    check_offset_values("cu_seqlens", bounds, bounds[-1])
-    return FLACPContext(bounds, group, cu_seqlens, conv1d_kernel_size)
+    if len(values) < 2 or values[-1] < 1 or values[-1] % ranks:
+        raise ValueError(f"`cu_seqlens` must end at a positive multiple of the {ranks} ranks, got {values[-1:]}")
+    check_offset_values("cu_seqlens", values, values[-1])
+    return FLACPContext(values, group, cu_seqlens, conv1d_kernel_size)
 
 
-def own_offsets(context: Any, x: Tensor, **excluded: Any) -> Tensor:
-    """Checks a call with a `cp_context`, and returns the offsets that replace its `cu_seqlens`."""
+def local_cu_seqlens(context: Any, x: Tensor, **excluded: Any) -> Tensor:
+    """Checks a call with a `cp_context`, and returns `cu_seqlens` that replace its `cu_seqlens`."""
     if not isinstance(context, FLACPContext):
         raise TypeError(f"`cp_context` must come from `build_cp_context`, got {type(context).__name__}")
     for name, value in excluded.items():

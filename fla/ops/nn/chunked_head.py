@@ -33,7 +33,7 @@ def wanted_gradients(*inputs: Tensor | None) -> list[bool]:
 
 
 def allocate_gradients(x: Tensor, weight: Tensor, dtype: torch.dtype, wide: bool, wanted: Sequence[bool]) -> Any:
-    """Those of x, the weight and the bias. With `wide` the weight's is summed in float32."""
+    """The gradients of x, the weight and the bias. With `wide` the weight's is summed in float32."""
     precise = torch.promote_types(dtype, torch.float32)
     return (
         allocate_like(x, dtype) if wanted[0] else None,
@@ -54,10 +54,10 @@ def through_head(
 ) -> tuple[Tensor | None, ...]:
     """Calls `visit(logits, rows)` for each block. If a gradient is wanted, it must leave that of the logits in them."""
     dx, dweight, dbias = allocate_gradients(x, weight, dtype, wide, wanted)
-    (count, _), classes = x.shape, weight.shape[0]
+    count, classes = x.shape[0], weight.shape[0]
     size = max(-(-count // chunks), 1)
     if size > 128:
-        size = -(-size // 128) * 128  # whole tiles of the products
+        size = -(-size // 128) * 128  # whole tiles of the matmuls
     x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     buffer = x.new_empty(min(size, count), -(-classes // 16) * 16)[:, :classes]  # aligned rows for any vocabulary
     for start in range(0, max(count, 1), size):

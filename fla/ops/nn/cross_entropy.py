@@ -147,7 +147,8 @@ class Objective:
         dpeak: Tensor | None = None,
     ) -> None:
         """Writes the gradient of sum(upstream * loss) to `out`, with `dpeak` added at the classes `peaks`."""
-        (_, _, scale, cap, z_scale, _), counted, place = self.settings, self.counted[rows], self.place[rows]
+        scale, cap, z_scale = self.settings.scale, self.settings.cap, self.settings.z_scale
+        counted, place = self.counted[rows], self.place[rows]
         dlse = self.mass[rows] + 2 * z_scale * lse if z_scale else self.mass[rows]
         dlse, dlinear = torch.where(counted, upstream * dlse, 0), torch.where(counted, -upstream, 0)
         dtarget, peaks = dlinear * self.hard[rows], None if peaks is None else peaks - self.first

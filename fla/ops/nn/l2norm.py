@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import NORM_EPS
-from fla.ops.core.custom_op import KernelOp
-from fla.ops.core.linear_scan import on_kernels
+from fla.ops.core.custom_op import KernelOp, nonempty_on_kernels
 from fla.utils.allocation import allocate_like
 from fla.utils.precision import widen
 
 MAX_WIDTH = 16384  # a row must fit a program's registers
 
 
-def unit(x: Tensor, eps: float = NORM_EPS, dtype: torch.dtype | None = None) -> Tensor:
+def l2_normalize(x: Tensor, eps: float = NORM_EPS, dtype: torch.dtype | None = None) -> Tensor:
     """x / sqrt(sum x^2 + eps) over the last axis, by default in the dtype of `x`."""
-    if on_kernels(x) and x.dim() > 0 and x.shape[-1] <= MAX_WIDTH:
+    if nonempty_on_kernels(x) and x.dim() > 0 and x.shape[-1] <= MAX_WIDTH:
         return _FORWARD(x, float(eps), dtype or x.dtype)[0]
     wide = widen(x)
     return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + eps)).to(dtype or x.dtype)
@@ -31,16 +30,17 @@ def _allocate_gradient(dy: Tensor, y: Tensor, factors: Tensor, dtype: torch.dtyp
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    """What comes next keeps the result anyway, so the input can be freed."""
-    ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*output)
-    ctx.dtype = inputs[0].dtype
+    """Saves the output, which the next op keeps anyway, so that the input can be freed."""
+    (x, _, _), (y, factors) = inputs, output
+    ctx.mark_non_differentiable(factors)
+    ctx.save_for_backward(y, factors)
+    ctx.dtype = x.dtype
 
 
 def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor, ...]:
     return () if dy is None else (_BACKWARD(dy, *ctx.saved_tensors, ctx.dtype),)
 
 
-_FORWARD = KernelOp("unit_forward", "nn.l2norm:forward", _allocate)
-_BACKWARD = KernelOp("unit_backward", "nn.l2norm:backward", _allocate_gradient)
+_FORWARD = KernelOp("l2norm_forward", "nn.l2norm:forward", _allocate)
+_BACKWARD = KernelOp("l2norm_backward", "nn.l2norm:backward", _allocate_gradient)
 _FORWARD.register_autograd(_differentiate, _save)

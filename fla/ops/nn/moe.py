@@ -1,4 +1,4 @@
-"""The data movement and the matrix products of a mixture of experts. On a GPU none of them waits for the host.
+"""The data movement and the matmuls of a mixture of experts. On a GPU none of them waits for the host.
 
 `places` [tokens, choices] gives the row of each choice among the rows sorted by expert. Those of expert e end at
 `ends[e]`, an int32, and the last end is the number of rows.
@@ -37,11 +37,11 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         rows, weight = rows.to(dtype), weight.to(dtype)
     if rows.dtype != weight.dtype:
         raise TypeError(f"the experts' weights are {weight.dtype}, but their input is {rows.dtype}")
-    return _PRODUCT(rows, weight, ends)
+    return _MATMUL(rows, weight, ends)
 
 
 def _pytorch_serves(x: Tensor, experts: int, outputs: int) -> bool:
-    """Whether to use `grouped_mm`. On other cards and types it loops on the host, and it is slow for a few rows."""
+    """Whether to use `grouped_mm`. On other GPUs and types it loops on the host, and it is slow for a few rows."""
     if x.shape[1] % 8 or outputs % 8 or len(x) == 0 or x.dtype == torch.float64:
         return False
     if not x.is_cuda:
@@ -49,7 +49,7 @@ def _pytorch_serves(x: Tensor, experts: int, outputs: int) -> bool:
     return x.dtype == torch.bfloat16 and card(x.device).arch in (90, 100) and experts < min(len(x) / 16, 1024)
 
 
-def _allocate_product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def _allocate_matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], weight.shape[1])
 
 
@@ -57,14 +57,14 @@ def _allocate_outer(dy: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     return x.new_empty(ends.shape[0], dy.shape[1], x.shape[1])
 
 
-def _product(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+def _matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     dense = weight.is_contiguous() or weight.mT.is_contiguous()
     # Weights that are views into a flat buffer may start anywhere.
     if dense and weight.data_ptr() % 16 == 0 and _pytorch_serves(x, *weight.shape[:2]):
         return F.grouped_mm(x.contiguous(), weight.mT, offs=ends)
     if not uses_kernels(x):
         return torch.cat([F.linear(*pair) for pair in zip(x.tensor_split(ends[:-1].tolist()), weight, strict=True)])
-    import_module("fla.kernels.nn.moe").product(x, weight, ends, out := _allocate_product(x, weight, ends))
+    import_module("fla.kernels.nn.moe").product(x, weight, ends, out := _allocate_matmul(x, weight, ends))
     return out
 
 
@@ -94,13 +94,14 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
 
 
 def _save_places(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
-    ctx.save_for_backward(inputs[1])
+    _, places, _, _ = inputs
+    ctx.save_for_backward(places)
 
 
-def _product_gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+def _matmul_gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
     x, weight, ends = ctx.saved_tensors
     for_x, for_weight = (needed and dy is not None for needed in ctx.needs_input_grad[:2])
-    return _PRODUCT(dy, weight.mT, ends) if for_x else None, _OUTER(dy, x, ends) if for_weight else None
+    return _MATMUL(dy, weight.mT, ends) if for_x else None, _OUTER(dy, x, ends) if for_weight else None
 
 
 def _spread_gradients(ctx: Any, drows: Tensor | None, _: Tensor | None) -> tuple[Tensor, ...]:
@@ -115,10 +116,10 @@ def _collect_gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]
     return drows, None, dweights
 
 
-_PRODUCT = Op("experts_product", "(Tensor x, Tensor weight, Tensor ends) -> Tensor", _product, _allocate_product)
+_MATMUL = Op("experts_product", "(Tensor x, Tensor weight, Tensor ends) -> Tensor", _matmul, _allocate_matmul)
 _OUTER = Op("experts_outer", "(Tensor dy, Tensor x, Tensor ends) -> Tensor", _outer, _allocate_outer)
 _SPREAD = KernelOp("experts_spread", "nn.moe:spread", _allocate_copies)
 _COLLECT = KernelOp("experts_collect", "nn.moe:collect", _allocate_sums)
-_PRODUCT.register_autograd(_product_gradients, _save)
+_MATMUL.register_autograd(_matmul_gradients, _save)
 _SPREAD.register_autograd(_spread_gradients, _save_places)
 _COLLECT.register_autograd(_collect_gradients, _save)

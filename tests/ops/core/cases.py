@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from fla.kernels.args import Inputs
-from fla.ops.core.arguments import Kind
+from fla.ops.core.arguments import RecurrenceVariant
 from fla.ops.core.dispatch import run
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from tests.ops.core.reference import expected, results, token_loop
@@ -13,14 +13,14 @@ from tests.support.tolerances import OP_TOLERANCE, SUMMED
 
 FORMS = {"chunk": chunk_gated_delta_rule, "recurrent": fused_recurrent_gated_delta_rule}
 GRID = {
-    "additive, head": Kind("additive"),
-    "additive, channel": Kind("additive", by_channel=True),
-    "delta, channel": Kind("delta", erase=True, by_channel=True),
-    "probe, head": Kind("probe", erase=True),
-    "early probe, head": Kind("probe", erase=True, probe_first=True),
-    "probe, channel": Kind("probe", erase=True, by_channel=True),
-    "low rank, head": Kind("low rank", erase=True, probe_first=True),
-    "low rank, channel": Kind("low rank", erase=True, by_channel=True, probe_first=True),
+    "additive, head": RecurrenceVariant("additive"),
+    "additive, channel": RecurrenceVariant("additive", by_channel=True),
+    "delta, channel": RecurrenceVariant("delta", erase=True, by_channel=True),
+    "probe, head": RecurrenceVariant("probe", erase=True),
+    "early probe, head": RecurrenceVariant("probe", erase=True, probe_first=True),
+    "probe, channel": RecurrenceVariant("probe", erase=True, by_channel=True),
+    "low rank, head": RecurrenceVariant("low rank", erase=True, probe_first=True),
+    "low rank, channel": RecurrenceVariant("low rank", erase=True, by_channel=True, probe_first=True),
 }
 
 

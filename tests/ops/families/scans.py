@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from fla.ops.core.key_preconditioner import precondition
+from fla.ops.atk import precondition
 from fla.ops.core.linear_scan import running_softmax
 from tests.ops.families import cases_scan, loops
 from tests.ops.families.case import Case

@@ -24,7 +24,7 @@ def test_the_options_of_the_polynomial_ops(size):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["based", "rebased"])
 def test_long_sequences_go_by_features(kernel_device, monkeypatch, name):
-    monkeypatch.setattr(based, "_MOST_PAIRED", 64)
+    monkeypatch.setattr(based, "_LONGEST_QUADRATIC", 64)
     monkeypatch.delattr(based, "_FORWARD")
     assert_matches_float64(name, sample_on(name, kernel_device, H=1, V=48))
 

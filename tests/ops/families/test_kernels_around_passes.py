@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from fla import ops
-from fla.ops import rwkv6
-from fla.ops.core import cyfa_clock
+from fla.ops import cyfa, rwkv6
 from fla.ops.core.value_decay import decay_by_column
 from tests.ops.families.case import by_op, by_reference, results
 from tests.ops.families.support import assert_matches_reference, assert_same_results, chunked, sample_on
@@ -61,8 +60,8 @@ def op_calls(device):
     x, g, offsets, clock = x / 3, -g.abs(), torch.tensor([0, 2, 4], device=device), x[..., 0].float()
     return {
         "by_column": (decay_by_column, x[..., 1:], x[..., 1:], x, g, g[..., 0] / -4, None, offsets, 0.5),
-        "wind": (cyfa_clock._WIND, clock, g[..., 0], clock[0, :2], offsets, 5, x.dtype),
-        "read": (cyfa_clock._READ, x, clock, x[0].transpose(0, 1).float()),
+        "wind": (cyfa._CLOCK, clock, g[..., 0], clock[0, :2], offsets, 5, x.dtype),
+        "read": (cyfa._SOFTMAX, x, clock, x[0].transpose(0, 1).float()),
         "shift": (rwkv6._SHIFT, x, offsets, 1),
         "bonus": (rwkv6._BONUS, x, x, g, x, x[0, 0], offsets, 0.5),
     }
