@@ -99,6 +99,7 @@ MODULES = {
     ),
     "rotary": ("RotaryEmbedding",),
     "token_shift": ("TokenShift",),
+    "ungated_mlp": ("UngatedMLP",),
 }
 UTILS = {"memo": ("tensor_cache",)}
 LAYERS = {
@@ -207,7 +208,7 @@ MOVED = {
     "fla.models.convert": "fla.interop.convert.loader",
     "fla.models.decoder": "fla.models.base.decoder",
     "fla.models.generation": "fla.models.base.generation",
-    "fla.models.loading": "fla.models.base.loading",
+    "fla.models.loading": "fla.models.base.pretrained",
     "fla.models.loss": "fla.models.base.loss",
     "fla.models.patch": "fla.interop.patch.api",
     "fla.models.registry": "fla.models.base.registry",

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def reordered(method: Callable[..., Any], order: str) -> Callable[..., Any]:
-    """`order` names the first parameters after `self`; the others follow. A new name goes to `**kwargs`.
+    """Returns `method` with `order` as its first parameters after `self`. A new name goes to `**kwargs`.
 
     `name=0` changes the default that the signature shows, which must mean the same as the method's own.
     """
@@ -15,7 +15,8 @@ def reordered(method: Callable[..., Any], order: str) -> Callable[..., Any]:
     own, *parameters, rest = inspect.signature(method).parameters.values()
     known = {parameter.name: parameter for parameter in parameters}
     defaults = {name: default for name, _, default in (word.partition("=") for word in order.split())}
-    names = tuple(defaults | known)
+    keyword_only = [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in defaults]
+    names = tuple(name for name in defaults | known if known.get(name) not in keyword_only)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) > len(names):
@@ -23,9 +24,10 @@ def reordered(method: Callable[..., Any], order: str) -> Callable[..., Any]:
         return method(self, **dict(zip(names, args, strict=False)), **kwargs)
 
     listed = [known.get(name) or inspect.Parameter(name, own.POSITIONAL_OR_KEYWORD, default=None) for name in names]
+    listed = [p.replace(kind=own.POSITIONAL_OR_KEYWORD) for p in listed]
     listed = [p.replace(default=literal_eval(defaults[p.name])) if defaults.get(p.name) else p for p in listed]
     call.__name__, call.__doc__ = method.__name__, method.__doc__
-    vars(call).update(__signature__=inspect.Signature([own, *listed, rest]), original=method)
+    vars(call).update(__signature__=inspect.Signature([own, *listed, *keyword_only, rest]), original=method)
     return call
 
 

@@ -28,7 +28,8 @@ class Lerp(nn.Module):
             self.mu = nn.Parameter(torch.zeros(width))
 
     def reset_parameters(self) -> None:
-        init.fill(self.mu, 0)
+        if hasattr(self, "mu"):
+            init.fill(self.mu, 0)
 
     def forward(self, x: Tensor, shift: Tensor, mu: Tensor | None = None) -> Tensor:
         return self.linear(x.addcmul(shift, self.mu if mu is None else mu))

@@ -24,13 +24,9 @@ class SlotConfig(DecoderConfig):
 
 
 class ABCConfig(SlotConfig):
+    """Configures the ABC model. `ABCAttention` describes the mixer's fields."""
+
     model_type = "abc"
-    field_order = """
-        hidden_size gate_low_rank_dim clamp_min clamp_max hidden_ratio intermediate_size num_hidden_layers num_heads
-        num_slots use_short_conv conv_size exapnd_k exapnd_v hidden_act max_position_embeddings elementwise_affine
-        norm_eps use_rope attn use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range
-        fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
     gate_low_rank_dim: int = 16  # has no effect
     clamp_min: float | None = -32
@@ -47,15 +43,21 @@ class ABCConfig(SlotConfig):
 
 
 class ABCBlock(Block):
+    """A block whose mixer is `ABCAttention`."""
+
     def build_mixer(self, config: ABCConfig, layer_idx: int) -> ABCAttention:
         return config.build(ABCAttention, layer_idx)
 
 
 class ABCModel(Decoder):
+    """The ABC decoder, which returns hidden states."""
+
     config_class = ABCConfig
     block_class = ABCBlock
 
 
 @register
 class ABCForCausalLM(CausalLM):
+    """The ABC decoder with a language-model head."""
+
     model_class = ABCModel

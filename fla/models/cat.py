@@ -16,24 +16,20 @@ from fla.models.base.block import Block
 from fla.models.base.cat_compressor import CATAttention, CATCompressor
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
-from fla.models.base.decoder import CACHE_FIRST, Decoder, Flow
+from fla.models.base.decoder import Decoder, Flow
 from fla.state.batch import Batch, locate_tokens
 
 __all__ = ["CATBlock", "CATConfig", "CATForCausalLM", "CATModel"]
 
 
 class CATConfig(DecoderConfig):
-    """`pad_to_multiple_of` never changes a result, and nothing is padded here."""
+    """Configures the CAT model.
+
+    `pad_to_multiple_of` never changes a result, and nothing is padded here.
+    """
 
     model_type = "cat"
-    lacks = ("attn", "attnres_block_size")
-    field_order = """
-        hidden_size num_hidden_layers num_heads num_kv_heads max_chunk_size dim_fx compressor_hidden_size
-        compressor_num_layers compressor_num_heads qkv_bias qk_norm rope_theta max_position_embeddings
-        pad_to_multiple_of hidden_ratio intermediate_size hidden_act initializer_range elementwise_affine norm_eps
-        use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings fuse_norm fuse_swiglu fuse_cross_entropy
-        fuse_linear_cross_entropy train_chunk_size_schedule min_train_chunk_size vocab_size
-    """
+    lacks = ("attn", "attnres_block_size", "layer_overrides")
 
     num_heads: int = 32
     num_kv_heads: int | None = None
@@ -62,25 +58,26 @@ class CATConfig(DecoderConfig):
             raise ValueError(f"`dim_fx` must equal `hidden_size`, {self.hidden_size}, got {self.dim_fx}")
         if (schedule := self.train_chunk_size_schedule) not in (None, "none", "fixed", "power_of_2"):
             warnings.warn(f"`train_chunk_size_schedule={schedule!r}` is read as None, not 'power_of_2'", stacklevel=2)
-        for name in self._fields:
+        for name in self.field_names():
             if name.startswith("compressor_") or name.endswith("_chunk_size"):
                 whole_size(f"`{name}`", getattr(self, name))
 
 
 class CATBlock(Block):
+    """A block whose mixer is `CATAttention`."""
+
     def build_mixer(self, config: CATConfig, layer_idx: int) -> CATAttention:
         return CATAttention(config, layer_idx)
 
 
 class CATModel(Decoder):
-    """`chunk_size` defaults to `max_chunk_size`, and in training to the schedule's next size."""
+    """The CAT decoder, which returns hidden states.
+
+    `chunk_size` defaults to `max_chunk_size`, and in training to the schedule's next size.
+    """
 
     config_class = CATConfig
     block_class = CATBlock
-    forward_order = """
-        input_ids attention_mask inputs_embeds past_key_values use_cache output_attentions output_hidden_states
-        return_dict chunk_size
-    """
     cache_slots, replayable, zeroed_buffers = 1, False, ("_train_chunk_size_step",)
     _train_chunk_size_step: Tensor
 
@@ -150,10 +147,9 @@ class CATModel(Decoder):
 
 @register
 class CATForCausalLM(CausalLM):
+    """The CAT decoder with a language-model head."""
+
     model_class = CATModel
-    forward_order = f"""
-        {CACHE_FIRST} labels use_cache output_attentions output_hidden_states return_dict logits_to_keep chunk_size
-    """
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The cache of token ids is on by default, as speculative decoding needs one."""

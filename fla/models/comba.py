@@ -11,14 +11,9 @@ __all__ = ["CombaBlock", "CombaConfig", "CombaForCausalLM", "CombaModel"]
 
 
 class CombaConfig(DecoderConfig):
+    """Configures the Comba model. `Comba` describes the mixer's fields."""
+
     model_type = "comba"
-    field_order = """
-        attn_mode hidden_size conv_size head_dim num_heads num_v_heads expand_v use_output_gate use_short_conv
-        use_output_correction use_inner_decay correction_factor max_position_embeddings hidden_ratio intermediate_size
-        hidden_act num_hidden_layers norm_eps attn use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings
-        initializer_range fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size
-        attnres_block_size
-    """
 
     attn_mode: str = "chunk"
     conv_size: int = 4
@@ -35,16 +30,22 @@ class CombaConfig(DecoderConfig):
 
 
 class CombaBlock(Block):
+    """A block whose mixer is `Comba`."""
+
     def build_mixer(self, config: CombaConfig, layer_idx: int) -> Comba:
         warn_ignored(config, use_output_correction=True, use_inner_decay=True)
         return config.build(Comba, layer_idx, omit=("use_output_correction", "use_inner_decay"))
 
 
 class CombaModel(Decoder):
+    """The Comba decoder, which returns hidden states."""
+
     config_class = CombaConfig
     block_class = CombaBlock
 
 
 @register
 class CombaForCausalLM(CausalLM):
+    """The Comba decoder with a language-model head."""
+
     model_class = CombaModel

@@ -15,14 +15,10 @@ __all__ = [
 
 
 class CyclicFlowAttentionConfig(DecoderConfig):
+    """Configures the cyclic flow attention model. `CyclicFlowAttention` describes the mixer's fields."""
+
     model_type = "cyclic_flow_attention"
     lacks = ("attn", "attnres_block_size")
-    field_order = """
-        attn_mode hidden_size expand_k expand_v use_short_conv conv_size conv_bias head_dim num_heads num_slots
-        checkpoint_level max_position_embeddings hidden_ratio intermediate_size hidden_act num_hidden_layers norm_eps
-        use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size
-    """
 
     attn_mode: str = "chunk"
     expand_k: float = 1.0
@@ -38,15 +34,21 @@ class CyclicFlowAttentionConfig(DecoderConfig):
 
 
 class CyclicFlowAttentionBlock(Block):
+    """A block whose mixer is `CyclicFlowAttention`."""
+
     def build_mixer(self, config: CyclicFlowAttentionConfig, layer_idx: int) -> CyclicFlowAttention:
         return config.build(CyclicFlowAttention, layer_idx)
 
 
 class CyclicFlowAttentionModel(Decoder):
+    """The cyclic flow attention decoder, which returns hidden states."""
+
     config_class = CyclicFlowAttentionConfig
     block_class = CyclicFlowAttentionBlock
 
 
 @register
 class CyclicFlowAttentionForCausalLM(CausalLM):
+    """The cyclic flow attention decoder with a language-model head."""
+
     model_class = CyclicFlowAttentionModel

@@ -11,14 +11,9 @@ __all__ = ["DeltaNetBlock", "DeltaNetConfig", "DeltaNetForCausalLM", "DeltaNetMo
 
 
 class DeltaNetConfig(DecoderConfig):
+    """Configures the DeltaNet model. `DeltaNet` describes the mixer's fields."""
+
     model_type = "delta_net"
-    field_order = """
-        attn_mode hidden_size expand_k expand_v use_gate use_short_conv allow_neg_eigval conv_size use_beta
-        use_output_norm num_heads qk_norm qk_activation max_position_embeddings hidden_ratio intermediate_size
-        hidden_act num_hidden_layers norm_eps attn use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings
-        initializer_range fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size
-        attnres_block_size
-    """
 
     attn_mode: str = "chunk"
     expand_k: float = 1.0
@@ -35,16 +30,22 @@ class DeltaNetConfig(DecoderConfig):
 
 
 class DeltaNetBlock(Block):
+    """A block whose mixer is `DeltaNet`."""
+
     def build_mixer(self, config: DeltaNetConfig, layer_idx: int) -> DeltaNet:
         warn_ignored(config, use_output_norm=True)
         return config.build(DeltaNet, layer_idx)
 
 
 class DeltaNetModel(Decoder):
+    """The DeltaNet decoder, which returns hidden states."""
+
     config_class = DeltaNetConfig
     block_class = DeltaNetBlock
 
 
 @register
 class DeltaNetForCausalLM(CausalLM):
+    """The DeltaNet decoder with a language-model head."""
+
     model_class = DeltaNetModel

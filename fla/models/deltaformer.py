@@ -13,14 +13,9 @@ __all__ = ["DeltaFormerBlock", "DeltaFormerConfig", "DeltaFormerForCausalLM", "D
 
 
 class DeltaFormerConfig(DecoderConfig):
+    """Configures the DeltaFormer model. `DeltaFormerAttention` describes the mixer's fields."""
+
     model_type = "deltaformer"
-    field_order = """
-        hidden_size hidden_ratio intermediate_size num_hidden_layers num_heads num_kv_heads attn_mode hidden_act
-        max_position_embeddings elementwise_affine norm_eps qkv_bias qk_norm rope_theta rope_max_position_embeddings
-        attn use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm
-        fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size output_attentions
-        output_hidden_states attnres_block_size
-    """
 
     num_heads: int = 8
     num_kv_heads: int | None = None
@@ -44,6 +39,8 @@ class DeltaFormerConfig(DecoderConfig):
 
 
 class DeltaFormerBlock(Block):
+    """A block whose mixer is `DeltaFormerAttention`."""
+
     def build_mixer(self, config: DeltaFormerConfig, layer_idx: int) -> DeltaFormerAttention:
         if layer_idx == 0:
             warn_ignored(config, attn=None)
@@ -51,14 +48,14 @@ class DeltaFormerBlock(Block):
 
 
 class DeltaFormerModel(Decoder):
+    """The DeltaFormer decoder, which returns hidden states."""
+
     config_class = DeltaFormerConfig
     block_class = DeltaFormerBlock
 
 
 @register
 class DeltaFormerForCausalLM(CausalLM):
+    """The DeltaFormer decoder with a language-model head."""
+
     model_class = DeltaFormerModel
-    forward_order = """
-        input_ids attention_mask inputs_embeds past_key_values use_cache output_attentions output_hidden_states
-        return_dict labels
-    """

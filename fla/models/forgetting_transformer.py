@@ -5,7 +5,7 @@ from fla.layers.forgetting_attn import ForgettingAttention
 from fla.models.base.block import Block
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
-from fla.models.base.decoder import CACHE_FIRST, Decoder
+from fla.models.base.decoder import Decoder
 
 __all__ = [
     "ForgettingTransformerBlock",
@@ -16,14 +16,10 @@ __all__ = [
 
 
 class ForgettingTransformerConfig(DecoderConfig):
+    """Configures the Forgetting Transformer model. `ForgettingAttention` describes the mixer's fields."""
+
     model_type = "forgetting_transformer"
     lacks = ("attn",)
-    field_order = """
-        hidden_size num_hidden_layers num_heads num_kv_heads qkv_bias qk_norm window_size use_output_gate hidden_ratio
-        intermediate_size hidden_act initializer_range elementwise_affine norm_eps use_cache pad_token_id bos_token_id
-        eos_token_id tie_word_embeddings fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp
-        vocab_size attnres_block_size
-    """
 
     num_heads: int = 32
     num_kv_heads: int | None = None
@@ -35,6 +31,8 @@ class ForgettingTransformerConfig(DecoderConfig):
 
 
 class ForgettingTransformerBlock(Block):
+    """A block whose mixer is `ForgettingAttention`."""
+
     def build_mixer(self, config: ForgettingTransformerConfig, layer_idx: int) -> ForgettingAttention:
         if layer_idx == 0:
             warn_ignored(config, window_size=None)
@@ -42,12 +40,14 @@ class ForgettingTransformerBlock(Block):
 
 
 class ForgettingTransformerModel(Decoder):
+    """The Forgetting Transformer decoder, which returns hidden states."""
+
     config_class = ForgettingTransformerConfig
     block_class = ForgettingTransformerBlock
-    forward_order = CACHE_FIRST
 
 
 @register
 class ForgettingTransformerForCausalLM(CausalLM):
+    """The Forgetting Transformer decoder with a language-model head."""
+
     model_class = ForgettingTransformerModel
-    forward_order = CACHE_FIRST

@@ -10,13 +10,9 @@ __all__ = ["GatedDeltaNetBlock", "GatedDeltaNetConfig", "GatedDeltaNetForCausalL
 
 
 class GatedDeltaNetConfig(DecoderConfig):
+    """Configures the Gated DeltaNet model. `GatedDeltaNet` describes the mixer's fields."""
+
     model_type = "gated_deltanet"
-    field_order = """
-        attn_mode hidden_size expand_v use_gate use_short_conv allow_neg_eigval conv_size head_dim num_heads
-        num_v_heads max_position_embeddings hidden_ratio intermediate_size hidden_act num_hidden_layers norm_eps attn
-        use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size output_gate_activation
-    """
 
     num_hidden_layers: int = 21
     attn_mode: str = "chunk"
@@ -32,15 +28,21 @@ class GatedDeltaNetConfig(DecoderConfig):
 
 
 class GatedDeltaNetBlock(Block):
+    """A block whose mixer is `GatedDeltaNet`."""
+
     def build_mixer(self, config: GatedDeltaNetConfig, layer_idx: int) -> GatedDeltaNet:
         return config.build(GatedDeltaNet, layer_idx)
 
 
 class GatedDeltaNetModel(Decoder):
+    """The Gated DeltaNet decoder, which returns hidden states."""
+
     config_class = GatedDeltaNetConfig
     block_class = GatedDeltaNetBlock
 
 
 @register
 class GatedDeltaNetForCausalLM(CausalLM):
+    """The Gated DeltaNet decoder with a language-model head."""
+
     model_class = GatedDeltaNetModel

@@ -15,14 +15,9 @@ __all__ = [
 
 
 class GatedDeltaProductConfig(DecoderConfig):
+    """Configures the DeltaProduct model. `GatedDeltaProduct` describes the mixer's fields."""
+
     model_type = "gated_deltaproduct"
-    field_order = """
-        attn_mode conv_size head_dim num_heads hidden_size expand_v use_output_gate use_short_conv
-        max_position_embeddings hidden_ratio intermediate_size hidden_act num_hidden_layers norm_eps attn use_cache
-        pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size use_forget_gate allow_neg_eigval
-        num_householder attnres_block_size
-    """
 
     attn_mode: str = "chunk"
     conv_size: int = 4
@@ -38,15 +33,21 @@ class GatedDeltaProductConfig(DecoderConfig):
 
 
 class GatedDeltaProductBlock(Block):
+    """A block whose mixer is `GatedDeltaProduct`."""
+
     def build_mixer(self, config: GatedDeltaProductConfig, layer_idx: int) -> GatedDeltaProduct:
         return config.build(GatedDeltaProduct, layer_idx)
 
 
 class GatedDeltaProductModel(Decoder):
+    """The DeltaProduct decoder, which returns hidden states."""
+
     config_class = GatedDeltaProductConfig
     block_class = GatedDeltaProductBlock
 
 
 @register
 class GatedDeltaProductForCausalLM(CausalLM):
+    """The DeltaProduct decoder with a language-model head."""
+
     model_class = GatedDeltaProductModel

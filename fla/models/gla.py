@@ -11,14 +11,9 @@ __all__ = ["GLABlock", "GLAConfig", "GLAForCausalLM", "GLAModel"]
 
 
 class GLAConfig(DecoderConfig):
+    """Configures the GLA model. `GatedLinearAttention` describes the mixer's fields."""
+
     model_type = "gla"
-    field_order = """
-        hidden_size expand_k expand_v hidden_ratio intermediate_size num_hidden_layers num_heads num_kv_heads
-        feature_map attn_mode use_short_conv conv_size use_output_gate clamp_min hidden_act max_position_embeddings
-        elementwise_affine norm_eps use_gk use_gv attn use_cache pad_token_id bos_token_id eos_token_id
-        tie_word_embeddings initializer_range fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy
-        use_l2warp vocab_size attnres_block_size
-    """
 
     expand_k: float = 0.5
     expand_v: float = 1.0
@@ -36,16 +31,22 @@ class GLAConfig(DecoderConfig):
 
 
 class GLABlock(Block):
+    """A block whose mixer is `GatedLinearAttention`."""
+
     def build_mixer(self, config: GLAConfig, layer_idx: int) -> GatedLinearAttention:
         warn_ignored(config, use_gk=True, use_gv=False)
         return config.build(GatedLinearAttention, layer_idx, gate_fn=config.hidden_act)
 
 
 class GLAModel(Decoder):
+    """The GLA decoder, which returns hidden states."""
+
     config_class = GLAConfig
     block_class = GLABlock
 
 
 @register
 class GLAForCausalLM(CausalLM):
+    """The GLA decoder with a language-model head."""
+
     model_class = GLAModel

@@ -11,14 +11,9 @@ __all__ = ["GSABlock", "GSAConfig", "GSAForCausalLM", "GSAModel"]
 
 
 class GSAConfig(SlotConfig):
+    """Configures the GSA model. `GatedSlotAttention` describes the mixer's fields."""
+
     model_type = "gsa"
-    field_order = """
-        hidden_size gate_logit_normalizer clamp_min clamp_max hidden_ratio intermediate_size num_hidden_layers num_heads
-        num_kv_heads num_slots use_short_conv conv_size exapnd_k exapnd_v feature_map use_output_gate use_norm
-        max_position_embeddings hidden_act elementwise_affine norm_eps attn use_cache pad_token_id bos_token_id
-        eos_token_id initializer_range tie_word_embeddings fuse_norm fuse_swiglu fuse_cross_entropy
-        fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
     gate_logit_normalizer: float = 8
     clamp_min: float | None = None
@@ -37,16 +32,22 @@ class GSAConfig(SlotConfig):
 
 
 class GSABlock(Block):
+    """A block whose mixer is `GatedSlotAttention`."""
+
     def build_mixer(self, config: GSAConfig, layer_idx: int) -> GatedSlotAttention:
         warn_ignored(config, clamp_min=None, clamp_max=None)
         return config.build(GatedSlotAttention, layer_idx)
 
 
 class GSAModel(Decoder):
+    """The GSA decoder, which returns hidden states."""
+
     config_class = GSAConfig
     block_class = GSABlock
 
 
 @register
 class GSAForCausalLM(CausalLM):
+    """The GSA decoder with a language-model head."""
+
     model_class = GSAModel

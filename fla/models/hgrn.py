@@ -16,7 +16,7 @@ __all__ = ["HGRNBlock", "HGRNConfig", "HGRNForCausalLM", "HGRNModel"]
 
 
 class FlooredDecoder(Decoder):
-    """With `use_lower_bound`, each channel's forget gate has a learned floor that rises from 0 with depth."""
+    """A decoder in which, with `use_lower_bound`, each channel's forget gate has a learned floor rising with depth."""
 
     def build_layers(self, config: Any) -> None:
         super().build_layers(config)
@@ -40,13 +40,9 @@ class FlooredDecoder(Decoder):
 
 
 class HGRNConfig(DecoderConfig):
+    """Configures the HGRN model. `HGRNAttention` describes the mixer's fields."""
+
     model_type = "hgrn"
-    field_order = """
-        attn_mode hidden_size num_hidden_layers expand_ratio use_short_conv conv_size use_lower_bound
-        max_position_embeddings hidden_ratio intermediate_size hidden_act elementwise_affine norm_eps attn use_cache
-        pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
     attn_mode: str = "fused_recurrent"
     expand_ratio: float = 1
@@ -57,11 +53,15 @@ class HGRNConfig(DecoderConfig):
 
 
 class HGRNBlock(Block):
+    """A block whose mixer is `HGRNAttention`."""
+
     def build_mixer(self, config: HGRNConfig, layer_idx: int) -> HGRNAttention:
         return config.build(HGRNAttention, layer_idx)
 
 
 class HGRNModel(FlooredDecoder):
+    """The HGRN decoder, which returns hidden states."""
+
     config_class = HGRNConfig
     block_class = HGRNBlock
 
@@ -71,4 +71,6 @@ class HGRNModel(FlooredDecoder):
 
 @register
 class HGRNForCausalLM(CausalLM):
+    """The HGRN decoder with a language-model head."""
+
     model_class = HGRNModel

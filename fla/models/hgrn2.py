@@ -10,13 +10,9 @@ __all__ = ["HGRN2Block", "HGRN2Config", "HGRN2ForCausalLM", "HGRN2Model"]
 
 
 class HGRN2Config(DecoderConfig):
+    """Configures the HGRN2 model. `HGRN2Attention` describes the mixer's fields."""
+
     model_type = "hgrn2"
-    field_order = """
-        hidden_size num_hidden_layers attn_mode num_heads expand_ratio use_short_conv conv_size use_lower_bound
-        hidden_ratio intermediate_size hidden_act max_position_embeddings elementwise_affine norm_eps attn use_cache
-        pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
     attn_mode: str = "chunk"
     num_heads: int | None = None
@@ -28,15 +24,21 @@ class HGRN2Config(DecoderConfig):
 
 
 class HGRN2Block(Block):
+    """A block whose mixer is `HGRN2Attention`."""
+
     def build_mixer(self, config: HGRN2Config, layer_idx: int) -> HGRN2Attention:
         return config.build(HGRN2Attention, layer_idx)
 
 
 class HGRN2Model(FlooredDecoder):
+    """The HGRN2 decoder, which returns hidden states."""
+
     config_class = HGRN2Config
     block_class = HGRN2Block
 
 
 @register
 class HGRN2ForCausalLM(CausalLM):
+    """The HGRN2 decoder with a language-model head."""
+
     model_class = HGRN2Model

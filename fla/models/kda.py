@@ -10,6 +10,8 @@ __all__ = ["KDABlock", "KDAConfig", "KDAForCausalLM", "KDAModel"]
 
 
 class BoundedGateConfig(DecoderConfig):
+    """The fields that KDA shares with preconditioned KDA."""
+
     attn_mode: str = "chunk"
     expand_v: float = 1.0
     use_short_conv: bool = True
@@ -27,26 +29,28 @@ class BoundedGateConfig(DecoderConfig):
 
 
 class KDAConfig(BoundedGateConfig):
+    """Configures the KDA model. `KimiDeltaAttention` describes the mixer's fields."""
+
     model_type = "kda"
-    field_order = """
-        attn_mode hidden_size expand_v use_short_conv allow_neg_eigval safe_gate lower_bound conv_size head_dim
-        num_heads num_v_heads max_position_embeddings hidden_ratio intermediate_size hidden_act num_hidden_layers
-        norm_eps attn use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm
-        fuse_swiglu fuse_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
 
 class KDABlock(Block):
+    """A block whose mixer is `KimiDeltaAttention`."""
+
     def build_mixer(self, config: KDAConfig, layer_idx: int) -> KimiDeltaAttention:
         return config.build(KimiDeltaAttention, layer_idx)
 
 
 class KDAModel(Decoder):
+    """The KDA decoder, which returns hidden states."""
+
     config_class = KDAConfig
     block_class = KDABlock
 
 
 @register
 class KDAForCausalLM(CausalLM):
+    """The KDA decoder with a language-model head."""
+
     model_class = KDAModel
     trains_without_logits = True

@@ -14,13 +14,9 @@ __all__ = ["LightNetBlock", "LightNetConfig", "LightNetForCausalLM", "LightNetMo
 
 
 class LightNetConfig(DecoderConfig):
+    """Configures the LightNet model. `LightNetAttention` describes the mixer's fields."""
+
     model_type = "lightnet"
-    field_order = """
-        hidden_size num_hidden_layers attn_mode num_heads expand_ratio use_short_conv conv_size hidden_ratio
-        intermediate_size hidden_act max_position_embeddings gate_low_rank_dim elementwise_affine norm_eps attn
-        use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
     attn_mode: str = "chunk"
     num_heads: int | None = None
@@ -32,6 +28,8 @@ class LightNetConfig(DecoderConfig):
 
 
 class LightNetBlock(Block):
+    """A block whose mixer is `LightNetAttention`."""
+
     def build_mixer(self, config: LightNetConfig, layer_idx: int) -> LightNetAttention:
         return config.build(LightNetAttention, layer_idx)
 
@@ -42,10 +40,14 @@ class LightNetBlock(Block):
 
 
 class LightNetModel(Decoder):
+    """The LightNet decoder, which returns hidden states."""
+
     config_class = LightNetConfig
     block_class = LightNetBlock
 
 
 @register
 class LightNetForCausalLM(CausalLM):
+    """The LightNet decoder with a language-model head."""
+
     model_class = LightNetModel

@@ -10,14 +10,9 @@ __all__ = ["LinearAttentionBlock", "LinearAttentionConfig", "LinearAttentionForC
 
 
 class LinearAttentionConfig(DecoderConfig):
+    """Configures the linear attention model. `LinearAttention` describes the mixer's fields."""
+
     model_type = "linear_attn"
-    field_order = """
-        attn_mode hidden_size expand_k expand_v hidden_ratio intermediate_size num_hidden_layers num_heads num_kv_heads
-        feature_map tie_feature_map_qk norm_q norm_k norm_feature_map hidden_act max_position_embeddings
-        elementwise_affine norm_eps attn use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings
-        initializer_range fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size
-        attnres_block_size
-    """
 
     attn_mode: str = "fused_chunk"
     expand_k: float = 1.0
@@ -33,15 +28,21 @@ class LinearAttentionConfig(DecoderConfig):
 
 
 class LinearAttentionBlock(Block):
+    """A block whose mixer is `LinearAttention`."""
+
     def build_mixer(self, config: LinearAttentionConfig, layer_idx: int) -> LinearAttention:
         return config.build(LinearAttention, layer_idx, do_feature_map_norm=config.norm_feature_map)
 
 
 class LinearAttentionModel(Decoder):
+    """The linear attention decoder, which returns hidden states."""
+
     config_class = LinearAttentionConfig
     block_class = LinearAttentionBlock
 
 
 @register
 class LinearAttentionForCausalLM(CausalLM):
+    """The linear attention decoder with a language-model head."""
+
     model_class = LinearAttentionModel

@@ -10,8 +10,9 @@ __all__ = ["LogLinearMamba2Block", "LogLinearMamba2Config", "LogLinearMamba2ForC
 
 
 class LogLinearMamba2Config(Mamba2Config):
+    """Configures the log-linear Mamba-2 model. `LogLinearMamba2` describes the mixer's fields."""
+
     model_type = "log_linear_mamba2"
-    field_order = "residual_in_fp32 chunk_size attnres_block_size"
     lacks = ("attn", "residual_in_fp32")
 
     residual_in_fp32: bool = False
@@ -19,6 +20,8 @@ class LogLinearMamba2Config(Mamba2Config):
 
 
 class LogLinearMamba2Block(BackboneBlock):
+    """A block whose mixer is `LogLinearMamba2`."""
+
     names = ("mixer_norm", "mixer", "mlp_norm", "mlp")
     sublayers = 2
 
@@ -30,11 +33,15 @@ class LogLinearMamba2Block(BackboneBlock):
 
 
 class LogLinearMamba2Model(Backbone):
+    """The log-linear Mamba-2 decoder, which returns hidden states."""
+
     config_class = LogLinearMamba2Config
     block_class = LogLinearMamba2Block
 
 
 @register
 class LogLinearMamba2ForCausalLM(CausalLM):
+    """The log-linear Mamba-2 decoder with a language-model head."""
+
     model_class = LogLinearMamba2Model
     trains_without_logits = True

@@ -8,13 +8,9 @@ __all__ = ["MambaBlock", "MambaConfig", "MambaForCausalLM", "MambaModel"]
 
 
 class MambaConfig(BackboneConfig):
+    """Configures the Mamba model. `Mamba` describes the mixer's fields."""
+
     model_type = "mamba"
-    field_order = """
-        vocab_size hidden_size state_size num_hidden_layers norm_eps pad_token_id bos_token_id eos_token_id expand
-        conv_kernel use_bias use_conv_bias hidden_act initializer_range residual_in_fp32 dt_rank dt_scale dt_min dt_max
-        dt_init_scheme dt_init_floor rescale_prenorm_residual use_cache fuse_norm fuse_cross_entropy
-        fuse_linear_cross_entropy use_l2warp tie_word_embeddings
-    """
 
     conv_kernel: int = 4
     use_conv_bias: bool = True
@@ -32,15 +28,21 @@ class MambaConfig(BackboneConfig):
 
 
 class MambaBlock(BackboneBlock):
+    """A block whose mixer is `Mamba`."""
+
     def build_mixer(self, config: MambaConfig, layer_idx: int) -> Mamba:
         return config.build(Mamba, layer_idx, dt_init=config.dt_init_scheme)
 
 
 class MambaModel(Backbone):
+    """The Mamba decoder, which returns hidden states."""
+
     config_class = MambaConfig
     block_class = MambaBlock
 
 
 @register
 class MambaForCausalLM(CausalLM):
+    """The Mamba decoder with a language-model head."""
+
     model_class = MambaModel

@@ -10,14 +10,9 @@ __all__ = ["Mamba2Block", "Mamba2Config", "Mamba2ForCausalLM", "Mamba2Model"]
 
 
 class Mamba2Config(HeadsConfig):
+    """Configures the Mamba-2 model. `Mamba2` describes the mixer's fields."""
+
     model_type = "mamba2"
-    field_order = """
-        head_dim vocab_size hidden_size state_size num_hidden_layers norm_eps pad_token_id bos_token_id eos_token_id
-        expand conv_kernel n_groups use_bias use_conv_bias conv_init A_init_range D_has_hdim hidden_act
-        initializer_range residual_in_fp32 dt_min dt_max dt_init_floor dt_limit rescale_prenorm_residual use_cache
-        rmsnorm norm_before_gate chunk_size fuse_norm fuse_cross_entropy fuse_linear_cross_entropy use_l2warp
-        tie_word_embeddings
-    """
 
     conv_kernel: int = 4
     use_conv_bias: bool = True
@@ -40,15 +35,21 @@ class Mamba2Config(HeadsConfig):
 
 
 class Mamba2Block(BackboneBlock):
+    """A block whose mixer is `Mamba2`."""
+
     def build_mixer(self, config: Mamba2Config, layer_idx: int) -> Mamba2:
         return config.build(Mamba2, layer_idx)
 
 
 class Mamba2Model(Backbone):
+    """The Mamba-2 decoder, which returns hidden states."""
+
     config_class = Mamba2Config
     block_class = Mamba2Block
 
 
 @register
 class Mamba2ForCausalLM(CausalLM):
+    """The Mamba-2 decoder with a language-model head."""
+
     model_class = Mamba2Model

@@ -10,14 +10,9 @@ __all__ = ["MesaNetBlock", "MesaNetConfig", "MesaNetForCausalLM", "MesaNetModel"
 
 
 class MesaNetConfig(DecoderConfig):
+    """Configures the MesaNet model. `MesaNet` describes the mixer's fields."""
+
     model_type = "mesa_net"
-    field_order = """
-        attn_mode hidden_size use_output_gate use_short_conv conv_size num_heads head_dim lambda_lower_bound
-        max_position_embeddings hidden_ratio intermediate_size hidden_act num_hidden_layers norm_eps attn use_cache
-        pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size max_cg_step_training max_cg_step_decoding
-        attnres_block_size
-    """
 
     attn_mode: str = "chunk"
     use_output_gate: bool = False
@@ -31,15 +26,21 @@ class MesaNetConfig(DecoderConfig):
 
 
 class MesaNetBlock(Block):
+    """A block whose mixer is `MesaNet`."""
+
     def build_mixer(self, config: MesaNetConfig, layer_idx: int) -> MesaNet:
         return config.build(MesaNet, layer_idx)
 
 
 class MesaNetModel(Decoder):
+    """The MesaNet decoder, which returns hidden states."""
+
     config_class = MesaNetConfig
     block_class = MesaNetBlock
 
 
 @register
 class MesaNetForCausalLM(CausalLM):
+    """The MesaNet decoder with a language-model head."""
+
     model_class = MesaNetModel

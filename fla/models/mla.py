@@ -12,15 +12,10 @@ __all__ = ["MLABlock", "MLAConfig", "MLAForCausalLM", "MLAModel"]
 
 
 class MLAConfig(DecoderConfig):
+    """Configures the MLA model. `MultiheadLatentAttention` describes the mixer's fields."""
+
     model_type = "mla"
     lacks = ("attn",)
-    field_order = """
-        hidden_size num_hidden_layers num_heads q_lora_rank qk_rope_head_dim kv_lora_rank v_head_dim qk_nope_head_dim
-        qk_head_dim window_size rope_theta max_position_embeddings rope_scaling hidden_ratio intermediate_size
-        hidden_act initializer_range elementwise_affine norm_eps use_cache pad_token_id bos_token_id eos_token_id
-        tie_word_embeddings fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size
-        attnres_block_size
-    """
 
     num_heads: int = 16
     q_lora_rank: int | None = 64
@@ -36,6 +31,8 @@ class MLAConfig(DecoderConfig):
 
 
 class MLABlock(Block):
+    """A block whose mixer is `MultiheadLatentAttention`."""
+
     def build_mixer(self, config: MLAConfig, layer_idx: int) -> MultiheadLatentAttention:
         scaling = config.rope_scaling or getattr(config, "rope_parameters", None) or {}  # transformers 5 renames it
         if layer_idx == 0 and scaling.get("rope_type", scaling.get("type", "default")) != "default":
@@ -44,10 +41,14 @@ class MLABlock(Block):
 
 
 class MLAModel(Decoder):
+    """The MLA decoder, which returns hidden states."""
+
     config_class = MLAConfig
     block_class = MLABlock
 
 
 @register
 class MLAForCausalLM(CausalLM):
+    """The MLA decoder with a language-model head."""
+
     model_class = MLAModel

@@ -13,14 +13,9 @@ __all__ = ["MoBABlock", "MoBAConfig", "MoBAForCausalLM", "MoBAModel"]
 
 
 class MoBAConfig(AttentionConfig):
+    """Configures the MoBA model. `MoBA` describes the mixer's fields."""
+
     model_type = "moba"
-    field_order = """
-        hidden_size num_hidden_layers num_heads num_kv_heads qkv_bias qk_norm window_size rope_theta
-        max_position_embeddings moba_chunk_size moba_topk use_output_gate use_flash_moba hidden_ratio intermediate_size
-        hidden_act initializer_range elementwise_affine norm_eps use_cache pad_token_id bos_token_id eos_token_id
-        tie_word_embeddings fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size
-        attnres_block_size
-    """
 
     moba_chunk_size: int = 256
     moba_topk: int = 4
@@ -30,6 +25,8 @@ class MoBAConfig(AttentionConfig):
 
 
 class MoBABlock(Block):
+    """A block whose mixer is `MoBA`."""
+
     def build_mixer(self, config: MoBAConfig, layer_idx: int) -> MoBA:
         dense = config.moba_topk == 1
         if layer_idx == 0 and dense:
@@ -40,10 +37,14 @@ class MoBABlock(Block):
 
 
 class MoBAModel(Decoder):
+    """The MoBA decoder, which returns hidden states."""
+
     config_class = MoBAConfig
     block_class = MoBABlock
 
 
 @register
 class MoBAForCausalLM(CausalLM):
+    """The MoBA decoder with a language-model head."""
+
     model_class = MoBAModel

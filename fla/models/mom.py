@@ -13,14 +13,9 @@ __all__ = ["MomBlock", "MomConfig", "MomForCausalLM", "MomModel"]
 
 
 class MomConfig(DecoderConfig):
+    """Configures the Mixture-of-Memories model. `MomAttention` describes the mixer's fields."""
+
     model_type = "mom"
-    field_order = """
-        attn_mode hidden_size conv_size num_heads head_dim expand_v use_output_gate use_short_conv
-        max_position_embeddings hidden_ratio intermediate_size hidden_act num_hidden_layers norm_eps attn use_cache
-        pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range num_memories topk capacity
-        use_layer_wise_balance aux_loss_scale shared_mem single_kv_proj mom_backend fuse_norm fuse_swiglu
-        fuse_cross_entropy vocab_size attnres_block_size
-    """
 
     attn_mode: str = "chunk"
     conv_size: int = 4
@@ -45,28 +40,30 @@ class MomConfig(DecoderConfig):
 
 
 class MomBlock(Block):
+    """A block whose mixer is `MomAttention`."""
+
     def build_mixer(self, config: MomConfig, layer_idx: int) -> MomAttention:
         return config.build(MomAttention, layer_idx)
 
 
 class MomModel(Decoder):
+    """The Mixture-of-Memories decoder, which returns hidden states."""
+
     config_class = MomConfig
     block_class = MomBlock
 
 
 @register
 class MomForCausalLM(CausalLM):
+    """The Mixture-of-Memories decoder with a language-model head."""
+
     model_class = MomModel
     trains_without_logits = True
-    forward_order = """
-        input_ids attention_mask inputs_embeds past_key_values labels use_cache output_attentions output_hidden_states
-        return_dict num_logits_to_keep=0 num_items_in_batch logits_to_keep=None
-    """
 
     def auxiliary_loss(self, router_logits: tuple[Tensor, ...], mask: Tensor) -> tuple[Tensor | None, float]:
         """The logits of any experts follow those of the memories, and have a loss of their own."""
         config, (experts, factor) = self.config, super().auxiliary_loss(router_logits, mask)
-        own = router_logits[: sum(config.attention_at(index) is None for index in range(config.num_hidden_layers))]
+        own = router_logits[: len(router_logits) - self.get_decoder().num_sparse_layers]
         if not own:
             return experts, factor
         memories = balancing_loss(own, mask, config.topk, self.get_decoder().sum_over_ranks)

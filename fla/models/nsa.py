@@ -13,14 +13,10 @@ __all__ = ["NSABlock", "NSAConfig", "NSAForCausalLM", "NSAModel"]
 
 
 class NSAConfig(DecoderConfig):
+    """Configures the NSA model. `NativeSparseAttention` describes the mixer's fields."""
+
     model_type = "nsa"
     lacks = ("attn",)
-    field_order = """
-        hidden_size num_hidden_layers num_heads num_kv_heads head_dim qkv_bias block_size block_counts window_size
-        rope_theta max_position_embeddings hidden_ratio intermediate_size hidden_act initializer_range
-        elementwise_affine norm_eps use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings fuse_norm
-        fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
     num_heads: int = 64
     num_kv_heads: int | None = 4
@@ -34,6 +30,8 @@ class NSAConfig(DecoderConfig):
 
 
 class NSABlock(Block):
+    """A block whose mixer is `NativeSparseAttention`."""
+
     def build_mixer(self, config: NSAConfig, layer_idx: int) -> NativeSparseAttention:
         count = 1 << (whole_size("`block_counts`", config.block_counts) - 1).bit_length()
         if layer_idx == 0 and count != config.block_counts:
@@ -42,10 +40,14 @@ class NSABlock(Block):
 
 
 class NSAModel(Decoder):
+    """The NSA decoder, which returns hidden states."""
+
     config_class = NSAConfig
     block_class = NSABlock
 
 
 @register
 class NSAForCausalLM(CausalLM):
+    """The NSA decoder with a language-model head."""
+
     model_class = NSAModel

@@ -18,6 +18,8 @@ __all__ = [
 
 
 class PreconditionedConfig(DecoderConfig):
+    """The preconditioner's fields. `a_log_init_lower` is the smallest initial decay rate."""
+
     lacks = ("attnres_block_size",)
 
     squash_x: float = 1.5
@@ -32,14 +34,9 @@ class PreconditionedConfig(DecoderConfig):
 
 
 class PrecondGatedDeltaNetConfig(PreconditionedConfig):
+    """Configures the preconditioned Gated DeltaNet model. `PrecondGatedDeltaNet` describes the mixer's fields."""
+
     model_type = "precond_gated_deltanet"
-    field_order = """
-        attn_mode hidden_size expand_v use_gate use_short_conv allow_neg_eigval conv_size head_dim num_heads num_v_heads
-        max_position_embeddings hidden_ratio intermediate_size hidden_act num_hidden_layers norm_eps attn use_cache
-        pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size squash_x squash_eps log_atk_scale_init
-        a_log_init_lower
-    """
 
     attn_mode: str = "chunk"
     expand_v: float = 2.0
@@ -54,16 +51,22 @@ class PrecondGatedDeltaNetConfig(PreconditionedConfig):
 
 
 class PrecondGatedDeltaNetBlock(Block):
+    """A block whose mixer is `PrecondGatedDeltaNet`."""
+
     def build_mixer(self, config: PrecondGatedDeltaNetConfig, layer_idx: int) -> PrecondGatedDeltaNet:
         rate = partial(init.decay_rate, low=config.a_log_init_lower)
         return init.starts_as(config.build(PrecondGatedDeltaNet, layer_idx), A_log=rate, A_log_atk=rate)
 
 
 class PrecondGatedDeltaNetModel(Decoder):
+    """The preconditioned Gated DeltaNet decoder, which returns hidden states."""
+
     config_class = PrecondGatedDeltaNetConfig
     block_class = PrecondGatedDeltaNetBlock
 
 
 @register
 class PrecondGatedDeltaNetForCausalLM(CausalLM):
+    """The preconditioned Gated DeltaNet decoder with a language-model head."""
+
     model_class = PrecondGatedDeltaNetModel

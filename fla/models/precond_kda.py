@@ -14,18 +14,16 @@ __all__ = ["PrecondKDABlock", "PrecondKDAConfig", "PrecondKDAForCausalLM", "Prec
 
 
 class PrecondKDAConfig(PreconditionedConfig, BoundedGateConfig):
+    """Configures the preconditioned KDA model. `PrecondKDA` describes the mixer's fields."""
+
     model_type = "precond_kda"
-    field_order = """
-        attn_mode hidden_size expand_v use_short_conv allow_neg_eigval safe_gate lower_bound conv_size head_dim
-        num_heads num_v_heads max_position_embeddings hidden_ratio intermediate_size hidden_act num_hidden_layers
-        norm_eps attn use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm
-        fuse_swiglu fuse_cross_entropy use_l2warp vocab_size squash_x squash_eps log_atk_scale_init a_log_init_lower
-    """
 
     a_log_init_lower: float = 1
 
 
 class PrecondKDABlock(Block):
+    """A block whose mixer is `PrecondKDA`."""
+
     def build_mixer(self, config: PrecondKDAConfig, layer_idx: int) -> PrecondKDA:
         rates = ("A_log_atk",) if config.safe_gate else ("A_log_atk", "A_log")
         starts = dict.fromkeys(rates, partial(init.decay_rate, low=config.a_log_init_lower))
@@ -33,11 +31,15 @@ class PrecondKDABlock(Block):
 
 
 class PrecondKDAModel(Decoder):
+    """The preconditioned KDA decoder, which returns hidden states."""
+
     config_class = PrecondKDAConfig
     block_class = PrecondKDABlock
 
 
 @register
 class PrecondKDAForCausalLM(CausalLM):
+    """The preconditioned KDA decoder with a language-model head."""
+
     model_class = PrecondKDAModel
     trains_without_logits = True

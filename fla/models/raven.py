@@ -10,14 +10,9 @@ __all__ = ["RavenBlock", "RavenConfig", "RavenForCausalLM", "RavenModel"]
 
 
 class RavenConfig(DecoderConfig):
+    """Configures the Raven model. `Raven` describes the mixer's fields."""
+
     model_type = "raven"
-    field_order = """
-        hidden_size gate_logit_normalizer hidden_ratio intermediate_size num_hidden_layers num_heads num_kv_heads
-        num_slots expand_k expand_v feature_map use_output_gate max_position_embeddings hidden_act decay_type topk
-        bias_rmm add_gumbel_noise router_score router_type use_rope rope_theta elementwise_affine norm_eps attn
-        use_cache pad_token_id bos_token_id eos_token_id initializer_range tie_word_embeddings fuse_norm fuse_swiglu
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
     gate_logit_normalizer: float = 8
     num_heads: int = 4
@@ -39,15 +34,21 @@ class RavenConfig(DecoderConfig):
 
 
 class RavenBlock(Block):
+    """A block whose mixer is `Raven`."""
+
     def build_mixer(self, config: RavenConfig, layer_idx: int) -> Raven:
         return config.build(Raven, layer_idx, gate_fn=config.hidden_act)
 
 
 class RavenModel(Decoder):
+    """The Raven decoder, which returns hidden states."""
+
     config_class = RavenConfig
     block_class = RavenBlock
 
 
 @register
 class RavenForCausalLM(CausalLM):
+    """The Raven decoder with a language-model head."""
+
     model_class = RavenModel

@@ -11,13 +11,9 @@ __all__ = ["RetNetBlock", "RetNetConfig", "RetNetForCausalLM", "RetNetModel"]
 
 
 class RetNetConfig(DecoderConfig):
+    """Configures the RetNet model. `MultiScaleRetention` describes the mixer's fields."""
+
     model_type = "retnet"
-    field_order = """
-        attn_mode hidden_size expand_k expand_v hidden_ratio intermediate_size num_hidden_layers num_heads num_kv_heads
-        feature_map hidden_act use_short_conv conv_size use_output_gate max_position_embeddings elementwise_affine
-        norm_eps attn use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm
-        fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
     attn_mode: str = "chunk"
     expand_k: float = 1.0
@@ -33,16 +29,22 @@ class RetNetConfig(DecoderConfig):
 
 
 class RetNetBlock(Block):
+    """A block whose mixer is `MultiScaleRetention`."""
+
     def build_mixer(self, config: RetNetConfig, layer_idx: int) -> MultiScaleRetention:
         warn_ignored(config, use_short_conv=False)
         return config.build(MultiScaleRetention, layer_idx, use_short_conv=False, gate_fn=config.hidden_act)
 
 
 class RetNetModel(Decoder):
+    """The RetNet decoder, which returns hidden states."""
+
     config_class = RetNetConfig
     block_class = RetNetBlock
 
 
 @register
 class RetNetForCausalLM(CausalLM):
+    """The RetNet decoder with a language-model head."""
+
     model_class = RetNetModel

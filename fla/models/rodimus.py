@@ -10,6 +10,7 @@ from fla.models.base.block import Block, Call
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
 from fla.models.base.decoder import Decoder
+from fla.models.base.layer_spec import ModuleSpec
 from fla.modules.mlp import GatedMLP
 from fla.modules.norm import RMSNorm
 from fla.utils.precision import widen
@@ -19,13 +20,9 @@ _SHARED_KEY_DEFAULTS = {"window_size": 1024, "rope_theta": 10000.0, "qkv_bias": 
 
 
 class RodimusConfig(DecoderConfig):
+    """Configures the Rodimus model. `RodimusAttention` describes the mixer's fields."""
+
     model_type = "rodimus"
-    field_order = """
-        block_type hidden_size num_hidden_layers attn_mode residual_in_fp32 block_residual_in_fp32 expand_ratio
-        input_gate_low_rank use_short_conv conv_size hidden_ratio intermediate_size hidden_act max_position_embeddings
-        norm_eps k_norm_eps attn ska_attn use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings
-        initializer_range fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size
-    """
     lacks = ("attnres_block_size",)
 
     block_type: str = "rodimus_plus"
@@ -61,14 +58,16 @@ class StreamNorm(RMSNorm):
 
 
 class RodimusBlock(Block):
+    """A `RodimusAttention` mixer. Rodimus+ adds shared-key attention and an MLP."""
+
     def __init__(self, config: RodimusConfig, layer_idx: int) -> None:
-        recurrent = config.attention_at(layer_idx) is None
+        recurrent = config.layer_spec(layer_idx).mixer == ModuleSpec()
         plus = recurrent and config.block_type == "rodimus_plus"
         if recurrent:
             self.names = ("mixer_norm", "mixer", "mlp_norm", "mlp")[: 4 if plus else 2]  # type: ignore[misc]
         super().__init__(config, layer_idx)
-        self.ska_attn_norm: Any = self.build_norm(config) if plus else None
-        if plus:
+        self.ska_attn_norm: Any = self.build_norm(config) if plus and self.has_mlp else None
+        if self.ska_attn_norm is not None:
             if config.ska_attn is None:
                 raise ValueError("the `block_type` 'rodimus_plus' needs `ska_attn`, such as {'num_heads': 16}")
             options = {key: config.ska_attn[key] for key in ("num_heads", *_SHARED_KEY_DEFAULTS)}
@@ -86,21 +85,27 @@ class RodimusBlock(Block):
         return GatedMLP(config.hidden_size, None, width, config.hidden_act, config.fuse_swiglu)
 
     def transform(self, x: Tensor, call: Call) -> Tensor:
-        mixer_norm, mixer, *rest = (getattr(self, name) for name in self.names)
         stays_wide = self.config.block_residual_in_fp32
-        h = (widen(x) if stays_wide or self.config.residual_in_fp32 else x) + call.run(mixer, mixer_norm(x), True)
-        if rest:
-            mlp_norm, mlp = rest
+        h = widen(x) if stays_wide or self.config.residual_in_fp32 else x
+        if self.has_mixer:
+            mixer_norm, mixer = self.mixer_parts()
+            h = h + call.run(mixer, mixer_norm(x), True)
+        if self.has_mlp:
+            mlp_norm, mlp = self.mlp_parts()
             seen = h if self.ska_attn_norm is None else h + call.run(self.ska_attn, self.ska_attn_norm(h))
             h = h + call.run(mlp, mlp_norm(seen))
         return h if stays_wide else h.to(x.dtype)
 
 
 class RodimusModel(Decoder):
+    """The Rodimus decoder, which returns hidden states."""
+
     config_class = RodimusConfig
     block_class = RodimusBlock
 
 
 @register
 class RodimusForCausalLM(CausalLM):
+    """The Rodimus decoder with a language-model head."""
+
     model_class = RodimusModel

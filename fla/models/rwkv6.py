@@ -8,13 +8,9 @@ __all__ = ["RWKV6Block", "RWKV6Config", "RWKV6FeedForward", "RWKV6ForCausalLM", 
 
 
 class RWKV6Config(RWKVConfig):
+    """Configures the RWKV-6 model. `RWKV6Attention` describes the mixer's fields."""
+
     model_type = "rwkv6"
-    field_order = """
-        attn_mode hidden_size expand_k expand_v hidden_ratio intermediate_size num_hidden_layers num_heads
-        proj_low_rank_dim gate_low_rank_dim hidden_act max_position_embeddings norm_first norm_bias norm_eps attn
-        use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size
-    """
 
     expand_k: float = 0.5
     expand_v: float = 1.0
@@ -25,6 +21,8 @@ class RWKV6Config(RWKVConfig):
 
 
 class RWKV6Block(RWKVBlock):
+    """A block whose mixer is `RWKV6Attention`."""
+
     def build_mixer(self, config: RWKV6Config, layer_idx: int) -> RWKV6Attention:
         return config.build(RWKV6Attention, layer_idx)
 
@@ -33,10 +31,14 @@ class RWKV6Block(RWKVBlock):
 
 
 class RWKV6Model(RWKVModel):
+    """The RWKV-6 decoder, which returns hidden states."""
+
     config_class = RWKV6Config
     block_class = RWKV6Block
 
 
 @register
 class RWKV6ForCausalLM(CausalLM):
+    """The RWKV-6 decoder with a language-model head."""
+
     model_class = RWKV6Model

@@ -13,15 +13,12 @@ __all__ = ["RWKV7Block", "RWKV7Config", "RWKV7FeedForward", "RWKV7ForCausalLM", 
 
 
 class RWKV7Config(RWKVConfig):
-    """`num_heads` counts only without `head_dim`. `value_dim` is stored as a list, with one width for each layer."""
+    """Configures the RWKV-7 model. `RWKV7Attention` describes the mixer's fields.
+
+    `num_heads` counts only without `head_dim`. `value_dim` is stored as a list, with one width for each layer.
+    """
 
     model_type = "rwkv7"
-    field_order = """
-        attn_mode hidden_size hidden_ratio intermediate_size num_hidden_layers head_dim num_heads decay_low_rank_dim
-        gate_low_rank_dim a_low_rank_dim v_low_rank_dim hidden_act max_position_embeddings norm_first norm_bias norm_eps
-        attn use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size value_dim
-    """
 
     head_dim: int | None = 64
     num_heads: int | None = None
@@ -42,6 +39,9 @@ class RWKV7Config(RWKVConfig):
             )
         return super().from_dict(config_dict, **kwargs)
 
+    def first_rwkv7_layer(self) -> int:
+        return self.layers_with_mixer(None, RWKV7Attention)[0]
+
     def check(self) -> None:
         super().check()
         self.num_heads = count_heads(self.hidden_size, self.head_dim, self.num_heads)
@@ -53,8 +53,10 @@ class RWKV7Config(RWKVConfig):
 
 
 class RWKV7Block(RWKVBlock):
+    """A block whose mixer is `RWKV7Attention`."""
+
     def build_mixer(self, config: RWKV7Config, layer_idx: int) -> RWKV7Attention:
-        first = next(index for index in range(layer_idx + 1) if config.attention_at(index) is None)
+        first = config.first_rwkv7_layer()
         return config.build(RWKV7Attention, layer_idx, value_dim=config.value_dim[layer_idx], first_layer_idx=first)
 
     def build_mlp(self, config: RWKV7Config, layer_idx: int) -> RWKV7FeedForward:
@@ -62,6 +64,8 @@ class RWKV7Block(RWKVBlock):
 
 
 class RWKV7Model(RWKVModel):
+    """The RWKV-7 decoder, which returns hidden states."""
+
     config_class = RWKV7Config
     block_class = RWKV7Block
 
@@ -72,8 +76,9 @@ class RWKV7Model(RWKVModel):
 
 @register
 class RWKV7ForCausalLM(CausalLM):
+    """The RWKV-7 decoder with a language-model head."""
+
     model_class = RWKV7Model
-    forward_order = "input_ids attention_mask inputs_embeds past_key_values labels shift_labels"
 
     def __init__(self, config: RWKV7Config) -> None:
         super().__init__(config)

@@ -20,16 +20,12 @@ _ATTENTION: dict[str, Any] = {
 
 
 class SambaConfig(BackboneConfig):
-    """`intermediate_size` is Mamba's inner width. The default `attn` is cut to the layers that exist."""
+    """Configures the Samba model. `Mamba` describes the mixer's fields.
+
+    `intermediate_size` is Mamba's inner width. The default `attn` is cut to the layers that exist.
+    """
 
     model_type = "samba"
-    field_order = """
-        hidden_size state_size num_hidden_layers norm_eps pad_token_id bos_token_id eos_token_id expand conv_kernel
-        use_bias use_conv_bias hidden_act initializer_range residual_in_fp32 time_step_rank time_step_scale
-        time_step_min time_step_max time_step_init_scheme time_step_floor max_position_embeddings attn hidden_ratio
-        rescale_prenorm_residual use_cache fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp
-        vocab_size tie_word_embeddings attnres_block_size
-    """
     lacks = ()
 
     hidden_size: int = 2304
@@ -58,6 +54,8 @@ class SambaConfig(BackboneConfig):
 
 
 class SambaBlock(BackboneBlock):
+    """A block whose mixer is `Mamba`."""
+
     names = ("mixer_norm", "mixer", "mlp_norm", "mlp")
 
     def build_mixer(self, config: SambaConfig, layer_idx: int) -> Mamba:
@@ -78,10 +76,14 @@ class SambaBlock(BackboneBlock):
 
 
 class SambaModel(Backbone):
+    """The Samba decoder, which returns hidden states."""
+
     config_class = SambaConfig
     block_class = SambaBlock
 
 
 @register
 class SambaForCausalLM(CausalLM):
+    """The Samba decoder with a language-model head."""
+
     model_class = SambaModel

@@ -9,7 +9,7 @@ from fla.layers.stickbreaking_attn import StickBreakingAttention
 from fla.models.base.block import Block
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
-from fla.models.base.decoder import CACHE_FIRST, Decoder
+from fla.models.base.decoder import Decoder
 from fla.models.base.loss import IGNORED
 from fla.utils.checks import INTEGERS, check_tensor
 
@@ -22,13 +22,10 @@ __all__ = [
 
 
 class StickBreakingAttentionConfig(DecoderConfig):
+    """Configures the stick-breaking attention model. `StickBreakingAttention` describes the mixer's fields."""
+
     model_type = "stickbreaking_attn"
     lacks = ("attn", "attnres_block_size")
-    field_order = """
-        hidden_size num_hidden_layers num_heads num_kv_heads qkv_bias qk_norm attend_current hidden_ratio
-        intermediate_size hidden_act initializer_range norm_eps use_cache pad_token_id bos_token_id eos_token_id
-        tie_word_embeddings fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size
-    """
 
     num_heads: int = 32
     num_kv_heads: int | None = None
@@ -39,22 +36,24 @@ class StickBreakingAttentionConfig(DecoderConfig):
 
 
 class StickBreakingAttentionBlock(Block):
+    """A block whose mixer is `StickBreakingAttention`."""
+
     def build_mixer(self, config: StickBreakingAttentionConfig, layer_idx: int) -> StickBreakingAttention:
         return config.build(StickBreakingAttention, layer_idx)
 
 
 class StickBreakingAttentionModel(Decoder):
+    """The stick-breaking attention decoder, which returns hidden states."""
+
     config_class = StickBreakingAttentionConfig
     block_class = StickBreakingAttentionBlock
-    forward_order = CACHE_FIRST
 
 
 @register
 class StickBreakingAttentionForCausalLM(CausalLM):
+    """The stick-breaking attention decoder with a language-model head."""
+
     model_class = StickBreakingAttentionModel
-    forward_order = f"""
-        {CACHE_FIRST} labels use_cache output_attentions output_hidden_states return_dict logits_to_keep cu_seqlens
-    """
 
     def forward(  # type: ignore[override]
         self,

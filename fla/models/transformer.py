@@ -4,12 +4,14 @@ from fla.layers.attn import Attention
 from fla.models.base.block import Block
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
-from fla.models.base.decoder import CACHE_FIRST, Decoder
+from fla.models.base.decoder import Decoder
 
 __all__ = ["TransformerBlock", "TransformerConfig", "TransformerForCausalLM", "TransformerModel"]
 
 
 class AttentionConfig(DecoderConfig):
+    """The fields of the models whose every layer has rotary softmax attention."""
+
     lacks = ("attn",)
 
     num_heads: int = 32
@@ -21,29 +23,29 @@ class AttentionConfig(DecoderConfig):
 
 
 class TransformerConfig(AttentionConfig):
+    """Configures the transformer model. `Attention` describes the mixer's fields."""
+
     model_type = "transformer"
-    field_order = """
-        hidden_size num_hidden_layers num_heads num_kv_heads qkv_bias qk_norm window_size rope_theta
-        max_position_embeddings hidden_ratio intermediate_size hidden_act initializer_range elementwise_affine norm_eps
-        use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings fuse_norm fuse_swiglu fuse_cross_entropy
-        fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
     elementwise_affine: bool = True
 
 
 class TransformerBlock(Block):
+    """A block whose mixer is `Attention`."""
+
     def build_mixer(self, config: TransformerConfig, layer_idx: int) -> Attention:
         return config.build(Attention, layer_idx)
 
 
 class TransformerModel(Decoder):
+    """The transformer decoder, which returns hidden states."""
+
     config_class = TransformerConfig
     block_class = TransformerBlock
-    forward_order = CACHE_FIRST
 
 
 @register
 class TransformerForCausalLM(CausalLM):
+    """The transformer decoder with a language-model head."""
+
     model_class = TransformerModel
-    forward_order = CACHE_FIRST

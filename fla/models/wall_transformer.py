@@ -4,20 +4,16 @@ from fla.layers.wall_attn import WallAttention
 from fla.models.base.block import Block
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
-from fla.models.base.decoder import CACHE_FIRST, Decoder
+from fla.models.base.decoder import Decoder
 
 __all__ = ["WallTransformerBlock", "WallTransformerConfig", "WallTransformerForCausalLM", "WallTransformerModel"]
 
 
 class WallTransformerConfig(DecoderConfig):
+    """Configures the Wall attention model. `WallAttention` describes the mixer's fields."""
+
     model_type = "wall_transformer"
     lacks = ("attn",)
-    field_order = """
-        hidden_size num_hidden_layers num_heads num_kv_heads qkv_bias qk_norm window_size use_output_gate
-        use_scalar_gate gate_init_bias hidden_ratio intermediate_size hidden_act initializer_range elementwise_affine
-        norm_eps use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings fuse_norm fuse_swiglu
-        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
-    """
 
     num_heads: int = 32
     num_kv_heads: int | None = None
@@ -31,17 +27,21 @@ class WallTransformerConfig(DecoderConfig):
 
 
 class WallTransformerBlock(Block):
+    """A block whose mixer is `WallAttention`."""
+
     def build_mixer(self, config: WallTransformerConfig, layer_idx: int) -> WallAttention:
         return config.build(WallAttention, layer_idx)
 
 
 class WallTransformerModel(Decoder):
+    """The Wall attention decoder, which returns hidden states."""
+
     config_class = WallTransformerConfig
     block_class = WallTransformerBlock
-    forward_order = CACHE_FIRST
 
 
 @register
 class WallTransformerForCausalLM(CausalLM):
+    """The Wall attention decoder with a language-model head."""
+
     model_class = WallTransformerModel
-    forward_order = CACHE_FIRST

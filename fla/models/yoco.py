@@ -1,17 +1,15 @@
 """YOCO (Sun et al., 2024): layers with a small state, then layers that all attend to one set of keys and values."""
 
-import inspect
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from fla._compat.signatures import reordered
 from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer, open_state
 from fla.layers.gated_deltanet import GatedDeltaNet
 from fla.layers.yoco import YOCOCrossAttention, YOCOGatedRetention, YOCOSharedKVBuilder
-from fla.models.base.block import Block, closed_sources, depth_scorer, mix_depths
+from fla.models.base.block import Block, depth_scorer, mix_depths
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
 from fla.models.base.decoder import Decoder, Flow
@@ -44,16 +42,13 @@ _SELF_MIXERS = {"gated_deltanet": GatedDeltaNet, "gated_retention": YOCOGatedRet
 
 
 class YOCOConfig(DecoderConfig):
-    """Both dicts gain their defaults and lose unknown keys."""
+    """Configures the YOCO model.
+
+    `self_decoder_attn` and `cross_decoder_attn` gain their defaults and lose unknown keys.
+    """
 
     model_type = "yoco"
-    lacks = ("attn",)
-    field_order = """
-        hidden_size num_self_decoder_layers self_decoder_attn cross_decoder_attn max_position_embeddings hidden_ratio
-        intermediate_size hidden_act num_hidden_layers norm_eps use_cache pad_token_id bos_token_id eos_token_id
-        tie_word_embeddings initializer_range fuse_norm fuse_swiglu fuse_cross_entropy use_l2warp vocab_size
-        attnres_block_size
-    """
+    lacks = ("attn", "layer_overrides")
 
     num_hidden_layers: int = 21
     num_self_decoder_layers: int = 10
@@ -87,6 +82,8 @@ def _with_fan_in(module: Any) -> Any:
 
 
 class YOCOBlock(Block):
+    """A block of the self-decoder, or from `num_self_decoder_layers` on, of the cross-decoder."""
+
     def build_mixer(self, config: Any, layer_idx: int) -> Mixer:
         own = config.self_decoder_attn
         if layer_idx >= config.num_self_decoder_layers:
@@ -99,14 +96,13 @@ class YOCOBlock(Block):
 
 
 class YOCOModel(Decoder):
-    """With `skip_cross_decoder` only each row's last real token enters the cross layers, so the output has length 1."""
+    """The YOCO decoder, which returns hidden states.
+
+    With `skip_cross_decoder` only each sequence's last real token enters the cross layers, so the output has length 1.
+    """
 
     config_class = YOCOConfig
     block_class = YOCOBlock
-    forward_order = """
-        input_ids attention_mask inputs_embeds past_key_values use_cache output_attentions output_hidden_states
-        return_dict skip_cross_decoder=False
-    """
 
     def build_layers(self, config: Any) -> None:
         starts_as(self.embeddings, weight=partial(nn.init.normal_, std=config.hidden_size**-0.5))
@@ -136,7 +132,7 @@ class YOCOModel(Decoder):
             if skips:
                 _keep_last_tokens(flow)
             return
-        x, earlier = flow.x, closed_sources(flow.carried)
+        x, earlier = flow.x, flow.handoff.sources
         if earlier:
             x = mix_depths([*earlier, x], self.shared_kv_res_proj, self.shared_kv_res_norm)
         state = open_state(cache, len(self.self_layers), flow.batch, flow.use_cache)
@@ -159,25 +155,16 @@ def _keep_last_tokens(flow: Flow) -> None:
     flow.rearrange(lambda x: x.flatten(0, 1)[last, None], Batch(flow.batch.rows, 1))
 
 
-_ORDER = """
-    input_ids attention_mask inputs_embeds past_key_values labels use_cache output_attentions output_hidden_states
-    return_dict logits_to_keep skip_cross_decoder=False
-"""
-_forward = reordered(CausalLM.forward, _ORDER)
-_NAMES = list(inspect.signature(_forward).parameters)[1:]
-
-
 @register
 class YOCOForCausalLM(CausalLM):
+    """The YOCO decoder with a language-model head."""
+
     model_class = YOCOModel
     trains_without_logits = True
 
-    @wraps(_forward)
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(_NAMES, args, strict=False)) | kwargs
-        if given.get("skip_cross_decoder") and any(given.get(name) is not None for name in ("labels", "shift_labels")):
+    def check_keywords_for_loss(self, keywords: dict[str, Any]) -> None:
+        if keywords.get("skip_cross_decoder"):
             raise ValueError("`labels` need an output for each token, which `skip_cross_decoder` does not give")
-        return _forward(self, *args, **kwargs)
 
     def prepare_inputs_for_generation(  # type: ignore[override]
         self,

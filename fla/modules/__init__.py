@@ -18,5 +18,6 @@ if TYPE_CHECKING:
     from fla.modules.norm import *  # noqa: F403
     from fla.modules.rotary import *  # noqa: F403
     from fla.modules.token_shift import TokenShift  # noqa: F401
+    from fla.modules.ungated_mlp import UngatedMLP  # noqa: F401
 
 make_lazy(__name__, _catalog.MODULES)

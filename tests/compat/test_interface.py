@@ -52,7 +52,9 @@ def test_forward_shows_the_defaults_of_its_type():
     mom, yoco = (inspect.signature(kind.forward).parameters for kind in (MomForCausalLM, YOCOForCausalLM))
     assert (mom["num_logits_to_keep"].default, mom["logits_to_keep"].default) == (0, None)
     assert yoco["skip_cross_decoder"].default is False
-    defaults = [parameter.default for parameter in mom.values()][2:-2]
+    defaults = [parameter.default for parameter in mom.values() if parameter.kind == parameter.POSITIONAL_OR_KEYWORD][
+        2:-1
+    ]
     assert Case("mom").model()(torch.ones(1, 5, dtype=torch.long), *defaults, 3).logits.shape[1] == 3
 
 

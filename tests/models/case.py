@@ -21,13 +21,14 @@ class Case:
     """A tiny model: the config of its type's golden checkpoint, with `changes`."""
 
     model_type: str
-    variant: str = ""  # a variant runs the first few tests of the contract only
+    variant: str = ""  # a variant runs the first few tests of the contract only, without `whole_contract`
     changes: dict = field(default_factory=dict)
     length: int = 21  # long enough to cross the model's windows and blocks
     tolerance: float = EXACT  # say why beside a wider one
     half_tolerance: float = MODEL_BFLOAT16  # likewise
     unused: tuple[str, ...] = ()  # parts of the names of parameters that get no gradient; say why beside it
     lacks: dict = field(default_factory=dict)  # "cache", "padding", "hybrid", "graph" or "compile" -> why
+    whole_contract: bool = False  # whether a variant runs all tests of the contract
 
     @property
     def name(self):

@@ -6,6 +6,7 @@ from tests.models.case import table
 
 CASES = table()
 PLAIN = [case for case in CASES if not case.variant]
+WHOLE = [*PLAIN, *(case for case in CASES if case.whole_contract)]
 
 
 def each(cases, *needs):

@@ -12,7 +12,7 @@ from fla._catalog import MODEL_TYPES
 from fla.models.base import decode_graph
 from fla.models.utils import Cache
 from tests.models.case import HYBRID, VOCABULARY
-from tests.models.table import CASES, PLAIN, each
+from tests.models.table import CASES, PLAIN, WHOLE, each
 from tests.support.compare import assert_near
 from tests.support.tiny_models import OLD_CACHE_KEYWORD, gradients, in_pieces, uncached
 
@@ -58,7 +58,7 @@ def test_gradients_reach_every_parameter_with_and_without_checkpointing(case):
     torch.testing.assert_close(recomputed, plain)
 
 
-@each(PLAIN)
+@each(WHOLE)
 def test_save_load_and_pickle(case, tmp_path):
     model, ids = case.model(), case.tokens(1)
     model.save_pretrained(tmp_path)
@@ -69,7 +69,7 @@ def test_save_load_and_pickle(case, tmp_path):
         assert_near(uncached(other, ids), uncached(model, ids), 1e-6)
 
 
-@each(PLAIN)
+@each(WHOLE)
 def test_meta_device(case):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(case.config())
@@ -83,7 +83,7 @@ def test_meta_device(case):
     assert uncached(model, case.tokens(1)).isfinite().all()
 
 
-@each(PLAIN)
+@each(WHOLE)
 def test_beams_and_prompt_lookup(case):
     model, ids = case.model(), case.tokens(1)[:, :6].repeat(1, 2)
     common = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 4, "do_sample": False}
@@ -94,7 +94,7 @@ def test_beams_and_prompt_lookup(case):
     assert torch.equal(model.generate(ids, prompt_lookup_num_tokens=3, eos_token_id=VOCABULARY, **common), greedy)
 
 
-@each(PLAIN, "cache")
+@each(WHOLE, "cache")
 def test_rollback_and_cache_files(case, tmp_path):
     model, ids = case.model(), case.tokens(2)
     with torch.no_grad():
@@ -120,7 +120,7 @@ def test_hybrid_attention_and_attention_residuals_work_or_are_refused(case):
             assert_near(in_pieces(model, ids, [case.length - 3, 1, 2]), uncached(model, ids), case.tolerance)
 
 
-@each(PLAIN, "cache", "graph")
+@each(WHOLE, "cache", "graph")
 def test_the_static_step_equals_the_plain_one(case, monkeypatch):
     """The buffers and the step that a CUDA graph replays, without the graph."""
     steps = []
@@ -135,7 +135,7 @@ def test_the_static_step_equals_the_plain_one(case, monkeypatch):
 
 
 @pytest.mark.slow
-@each(PLAIN, "compile")
+@each(WHOLE, "compile")
 def test_one_compiled_graph_for_all_lengths(case):
     torch.compiler.reset()
     model, other = case.model(), case.model()
@@ -151,7 +151,7 @@ def test_one_compiled_graph_for_all_lengths(case):
 
 
 @pytest.mark.gpu
-@each(PLAIN)
+@each(WHOLE)
 def test_bfloat16_on_the_gpu(case, monkeypatch):
     replays, capture = [], decode_graph.capture
     monkeypatch.setattr(decode_graph, "capture", lambda *args: replays.append(capture(*args)) or replays[-1])

@@ -21,7 +21,7 @@ from fla.interop.patch.loss import find_head, fused_forward
 from fla.interop.patch.mixers import find_mixer
 from fla.interop.patch.recipe import Recipe
 from fla.interop.patch.rotary import find_rotary
-from fla.models.base.decoder import Pretrained
+from fla.models.base.pretrained import Pretrained
 
 __all__ = ["patch", "unpatch"]
 

@@ -11,6 +11,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer, open_state
 from fla.models.base.config import DecoderConfig
+from fla.models.base.handoff import Handoff
+from fla.models.base.layer_spec import ATTN_KEYS, LayerSpec
 from fla.modules.fused_blocks import norm_and_input
 from fla.modules.init import starts_as
 from fla.modules.mlp import GatedMLP
@@ -21,73 +23,107 @@ from fla.state.protocol import MixerState, StateProvider
 from fla.utils.modules import is_plain
 from fla.utils.precision import widen
 
-SOURCE = "source"  # the closed sums of attention residuals are carried as source0, source1, ...
-EXPERT_LOGITS = "expert_logits"  # not "router_logits", which a mixer of the same block may add
-
 
 @dataclass
 class Call:
-    """What the sublayers of one block share during one call."""
+    """The context that the sublayers of one block share during one call."""
 
     state: MixerState
     keywords: dict[str, Any]  # of the model's call
-    carried: dict[str, Tensor]  # from the decoder and from earlier blocks
-    added: dict[str, Tensor] = field(default_factory=dict)  # for later blocks, or for the model's output
+    received: Handoff  # from the decoder and from earlier blocks
+    produced: Handoff = field(default_factory=Handoff)  # for later blocks, or for the model's output
 
     def run(self, layer: Any, x: Tensor, keywords: bool = False) -> Tensor:
-        """A `Mixer` gets the state and the carried values that its `mix` names. Any other module gets `x` alone."""
+        """Calls a sublayer. A `Mixer` also gets the state, the inputs that it names, and maybe the call's keywords."""
         if not hasattr(layer, "_mix_keywords"):
             output = layer(x)
             if isinstance(output, tuple):  # from a mixture of experts
-                output, self.added[EXPERT_LOGITS] = output
+                output, logits = output
+                self.produced.expert_logits.append(logits)
             return output
-        wanted = {name: value for name, value in self.carried.items() if name in layer._mix_keywords}
+        wanted = {name: value for name, value in self.received.mixer_inputs.items() if name in layer._mix_keywords}
         output, _, _, *extras = layer(
             hidden_states=x, state=self.state, **wanted, **(self.keywords if keywords else {})
         )
-        self.added.update(zip(layer.extra_outputs, extras, strict=True))
+        for name, value in zip(layer.extra_outputs, extras, strict=True):
+            if name == "router_logits":
+                self.produced.router_logits.append(value)
+            else:
+                self.produced.mixer_inputs[name] = value
         return output
 
 
 class Block(GradientCheckpointingLayer):
-    """Subclasses write `build_mixer`. One of another shape also overrides `transform`."""
+    """A mixer and an MLP, each behind a norm and inside a residual connection.
 
-    # The checkpoint's names for the first norm, the mixer, the second norm and the MLP. Without the last two, no MLP.
+    Subclasses write `build_mixer`. One of another shape also overrides `transform`.
+    """
+
+    # The checkpoint's names for the first norm, the mixer, the second norm and the MLP. Without the last two, the
+    # type has no MLP of its own.
     names: ClassVar[tuple[str, ...]] = ("attn_norm", "attn", "mlp_norm", "mlp")
 
     def __init__(self, config: DecoderConfig, layer_idx: int) -> None:
         super().__init__()
         self.config, self.layer_idx, self.group_size = config, layer_idx, config.attnres_block_size
-        softmax = config.attention_at(layer_idx)
-        self.add_module(self.names[0], self.build_norm(config))
-        mixer = self.build_mixer(config, layer_idx) if softmax is None else self.build_attention(config, softmax)
-        if not isinstance(mixer, Mixer):
-            raise TypeError(f"`build_mixer` must return a `fla.layers.Mixer`, got {type(mixer).__name__}")
-        self.add_module(self.names[1], mixer)
-        experts = config.build_experts(layer_idx)
-        if experts is not None and len(self.names) == 2:
+        spec = config.layer_spec(layer_idx)
+        self.has_mixer = spec.mixer is not None
+        self.has_mlp = spec.mlp is not None and (spec.mlp.module is not None or len(self.names) > 2)
+        if not (self.has_mixer or self.has_mlp):
+            raise ValueError(f"`layer_overrides` leaves layer {layer_idx} empty: {config.model_type} has no mlp itself")
+        if self.has_mlp and len(self.names) == 2:
             self.names = (*self.names, *Block.names[2:])  # type: ignore[misc]
-        if len(self.names) > 2:
+        if self.has_mixer:
+            self.add_module(self.names[0], self.build_norm(config))
+            self.add_module(self.names[1], self._chosen_mixer(spec))
+        if self.has_mlp:
             self.add_module(self.names[2], self.build_norm(config))
-            self.add_module(self.names[3], self.build_mlp(config, layer_idx) if experts is None else experts)
+            self.add_module(self.names[3], self._chosen_mlp(spec))
         if self.group_size is not None:
             self.attn_res_proj, self.attn_res_norm = depth_scorer(config)
             self.mlp_res_proj, self.mlp_res_norm = depth_scorer(config)
 
+    def _chosen_mixer(self, spec: LayerSpec) -> nn.Module:
+        assert spec.mixer is not None
+        if (entry := self.config.attention_at(self.layer_idx)) is not None:
+            return self.build_attention(self.config, entry)
+        if spec.mixer.module is not None:
+            return self.config.build_from_spec(spec.mixer, self.layer_idx)
+        mixer = self.build_mixer(self.config, self.layer_idx)
+        if not isinstance(mixer, Mixer):
+            raise TypeError(f"`build_mixer` must return a `fla.layers.Mixer`, got {type(mixer).__name__}")
+        return mixer
+
+    def _chosen_mlp(self, spec: LayerSpec) -> nn.Module:
+        assert spec.mlp is not None
+        if spec.mlp.module is None:
+            return self.build_mlp(self.config, self.layer_idx)
+        return self.config.build_from_spec(spec.mlp, self.layer_idx)
+
+    def mixer_parts(self) -> tuple[Any, Any]:
+        """Returns the mixer's norm and the mixer, in a block that `has_mixer`."""
+        return getattr(self, self.names[0]), getattr(self, self.names[1])
+
+    def mlp_parts(self) -> tuple[Any, Any]:
+        """Returns the MLP's norm and the MLP, in a block that `has_mlp`."""
+        return getattr(self, self.names[2]), getattr(self, self.names[3])
+
     @staticmethod
     def build_norm(config: Any) -> nn.Module:
-        """Also the model's final norm."""
+        """Constructs a norm of the block, or the model's final one."""
         return RMSNorm(config.hidden_size, eps=config.norm_eps)
 
     def build_mixer(self, config: Any, layer_idx: int) -> Mixer:
+        """Constructs the model type's own mixer."""
         raise NotImplementedError(f"{type(self).__name__} must define `build_mixer`")
 
     def build_attention(self, config: Any, entry: dict[str, Any]) -> Mixer:
-        """The mixer of a layer that `config.attn` names."""
-        options = {key: entry[key] for key in ("num_heads", "num_kv_heads", "qkv_bias", "window_size", "rope_theta")}
+        """Constructs the mixer of a layer that `entry` of `config.attn` names."""
+        options = {key: entry[key] for key in ATTN_KEYS}
         return config.build(Attention, self.layer_idx, only=("hidden_size", "max_position_embeddings"), **options)
 
     def build_mlp(self, config: Any, layer_idx: int) -> nn.Module:
+        """Constructs the model type's own feed-forward module."""
         return GatedMLP(
             config.hidden_size, config.hidden_ratio, config.intermediate_size, config.hidden_act, config.fuse_swiglu
         )
@@ -102,41 +138,45 @@ class Block(GradientCheckpointingLayer):
         *carried: Tensor,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """Returns the new `hidden_states`, then the names and the values that the block adds to those carried.
+        """Returns the new `hidden_states`, then the names and the values of the `Handoff` that the block produces.
 
-        Everything is positional, since checkpointing tracks only positional tensors and edits some keywords.
+        `names` and `carried` are the flat form of the `Handoff` that it receives. Everything is positional, since
+        checkpointing tracks only positional tensors and edits some keywords.
         """
-        state = open_state(cache, self.layer_idx, batch, use_cache)
-        call = Call(state, kwargs, dict(zip(names, carried, strict=True)))
+        state = open_state(cache, self.layer_idx, batch, use_cache)  # also without a mixer, to count the tokens
+        call = Call(state, kwargs, Handoff())
+        call.received.add_flattened(names, carried)
         x = self.transform(hidden_states, call)
         state.commit()
-        return x, tuple(call.added), *call.added.values()
+        produced_names, produced = call.produced.flatten()
+        return x, produced_names, *produced
 
     def transform(self, x: Tensor, call: Call) -> Tensor:
-        mixer_norm, mixer, *rest = (getattr(self, name) for name in self.names)
-        if not rest:
-            return x + call.run(mixer, mixer_norm(x), True)
-        mlp_norm, mlp = rest
-        if self.group_size is None:
-            y, x = norm_and_input(mixer_norm, x)
-            y = call.run(mixer, y, True)
-            fused = mlp.after_norm(mlp_norm, y, x) if self.config.fuse_norm and is_plain(mlp, GatedMLP) else None
-            if fused is not None:
-                return fused
-            x, residual = mlp_norm(y, x, True)
-            return residual + call.run(mlp, x)
-        sources = [*closed_sources(call.carried), x]
-        known = len(sources) - 1
+        """Maps the residual stream [B, T, D] to its next value, running each sublayer through `call.run`."""
+        if not (self.has_mixer and self.has_mlp):
+            norm, sublayer = self.mixer_parts() if self.has_mixer else self.mlp_parts()
+            return x + call.run(sublayer, norm(x), self.has_mixer)
+        if self.group_size is not None:
+            return self._with_attention_residuals(x, call, self.group_size)
+        (mixer_norm, mixer), (mlp_norm, mlp) = self.mixer_parts(), self.mlp_parts()
+        y, x = norm_and_input(mixer_norm, x)
+        y = call.run(mixer, y, True)
+        fused = mlp.after_norm(mlp_norm, y, x) if self.config.fuse_norm and is_plain(mlp, GatedMLP) else None
+        if fused is not None:
+            return fused
+        x, residual = mlp_norm(y, x, True)
+        return residual + call.run(mlp, x)
+
+    def _with_attention_residuals(self, x: Tensor, call: Call, group_size: int) -> Tensor:
+        """`x` and the result are the sum of the unfinished group of sublayers."""
+        (mixer_norm, mixer), (mlp_norm, mlp) = self.mixer_parts(), self.mlp_parts()
+        sources = [*call.received.sources, x]
         y = call.run(mixer, mixer_norm(mix_depths(sources, self.attn_res_proj, self.attn_res_norm)), True)
-        sources = _with_output(sources, y, opens_group=2 * self.layer_idx % self.group_size == 0)
+        sources = _with_output(sources, y, opens_group=2 * self.layer_idx % group_size == 0)
         y = call.run(mlp, mlp_norm(mix_depths(sources, self.mlp_res_proj, self.mlp_res_norm)))
-        sources = _with_output(sources, y, opens_group=self.group_size == 1)
-        call.added.update({f"{SOURCE}{n}": sources[n] for n in range(known, len(sources) - 1)})
+        sources = _with_output(sources, y, opens_group=group_size == 1)
+        call.produced.sources.extend(sources[len(call.received.sources) : -1])
         return sources[-1]
-
-
-def closed_sources(carried: dict[str, Tensor]) -> list[Tensor]:
-    return [x for name, x in carried.items() if name.startswith(SOURCE)]
 
 
 def _with_output(sources: list[Tensor], y: Tensor, opens_group: bool) -> list[Tensor]:
@@ -144,13 +184,13 @@ def _with_output(sources: list[Tensor], y: Tensor, opens_group: bool) -> list[Te
 
 
 def depth_scorer(config: DecoderConfig) -> tuple[nn.Linear, RMSNorm]:
-    """The projection and norm with which attention residuals weigh their sources. They start as a plain mean."""
+    """Builds the projection and norm with which attention residuals weigh their sources. They start as a mean."""
     projection = starts_as(nn.Linear(config.hidden_size, 1, bias=False), weight=Tensor.zero_)
     return projection, RMSNorm(config.hidden_size, eps=config.norm_eps)
 
 
 def mix_depths(sources: Sequence[Tensor], projection: Any, norm: Any) -> Tensor:
-    """A softmax-weighted sum of the sources, per token and in float32."""
+    """Returns a softmax-weighted sum of the sources, per token and in float32."""
     if is_plain(projection, nn.Linear) and is_plain(norm, RMSNorm):  # calling them would round to 16 bits
         return fused_attnres(projection.weight, sources, norm.weight, rms_eps=norm.eps)
     stacked = torch.stack(list(sources))

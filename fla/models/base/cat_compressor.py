@@ -32,6 +32,8 @@ class CATCompressorLayer(GradientCheckpointingLayer, SoftmaxMixer):
 
 
 class CATCompressor(nn.Module):
+    """A small bidirectional transformer that maps each chunk to one vector."""
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         width, self.full_width = config.compressor_hidden_size, config.max_chunk_size * config.compressor_hidden_size
@@ -59,6 +61,8 @@ class CATCompressor(nn.Module):
 
 
 class CATAttention(SoftmaxMixer):
+    """Causal attention to a token's own chunk and to the summaries of earlier chunks."""
+
     def __init__(self, config: Any, layer_idx: int) -> None:
         super().__init__(layer_idx)
         sizes = (config.hidden_size, config.num_heads, config.num_kv_heads, config.qkv_bias)

@@ -13,8 +13,9 @@ from fla._compat.torch_internals import unwrap_compiled
 from fla.models.base import loss
 from fla.models.base.cache import CACHE_KEY, Cache
 from fla.models.base.decode_graph import DecodeGraphs
-from fla.models.base.decoder import Decoder, Pretrained
+from fla.models.base.decoder import Decoder
 from fla.models.base.generation import FLAGenerationMixin, either_cache
+from fla.models.base.pretrained import Pretrained
 from fla.models.base.registry import register as register
 from fla.modules.fused_linear_cross_entropy import FusedLinearCrossEntropyLoss
 from fla.modules.l2warp import l2_warp
@@ -30,7 +31,10 @@ class CausalLMOutput(CausalLMOutputWithPast):
 
 
 class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
-    """Subclasses name their `model_class`. A module assigned to `criterion` replaces the loss."""
+    """A decoder with a language-model head. Subclasses name their `model_class`.
+
+    A module assigned to `criterion` replaces the loss.
+    """
 
     model_class: ClassVar[type[Decoder]]
     trains_without_logits: ClassVar[bool] = False  # whether `fuse_cross_entropy` selects the fused head in training
@@ -79,19 +83,37 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
         return_dict: bool | None = None,
         logits_to_keep: int | Tensor | None = 0,
         num_items_in_batch: int | Tensor | None = None,
+        *,
+        cache: Any = None,
+        num_logits_to_keep: int | Tensor | None = None,
+        output_router_logits: bool | None = None,
+        skip_logits: bool | None = None,
+        return_token_accuracy: bool | None = False,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast | tuple:
-        """`labels` are shifted here; `shift_labels` gives targets that are shifted already.
+        """Computes logits, and with targets the loss. `Decoder.forward` describes the other arguments.
 
-        With either, `skip_logits` says whether `logits` is left out, and `return_token_accuracy` adds `token_accuracy`.
+        Args:
+            labels: [B, T], shifted here. Targets of -100 do not count.
+            logits_to_keep: Without targets, the number of last positions that get logits (0 for all), or their indices.
+            num_items_in_batch: The divisor of the summed loss, by default the number of targets.
+            num_logits_to_keep: The older name of `logits_to_keep`.
+            output_router_logits: Whether the output has the routers' logits.
+            skip_logits: With targets, whether to leave `logits` out, so that they never exist all at once.
+            return_token_accuracy: With targets, adds the share of them that have the largest logit.
+            **kwargs: `shift_labels` [B, T] gives targets that are shifted already. The rest goes to the decoder.
+
+        Returns:
+            A `CausalLMOutput`, with `logits` [B, T, vocabulary].
         """
-        cache = either_cache(past_key_values, kwargs.pop("cache", None))
+        cache = either_cache(past_key_values, cache)
+        # Not a parameter: `Trainer` evaluates no loss unless a batch has every parameter with "label" in its name.
         shift_labels = kwargs.pop("shift_labels", None)
-        old_name = kwargs.pop("num_logits_to_keep", None)
-        logits_to_keep = old_name if isinstance(old_name, Tensor) or old_name else logits_to_keep
-        wants_routers = kwargs.pop("output_router_logits", None)
-        skips, wants_accuracy = kwargs.pop("skip_logits", None), bool(kwargs.pop("return_token_accuracy", False))
-        if skips and labels is None and shift_labels is None:
+        if isinstance(num_logits_to_keep, Tensor) or num_logits_to_keep:
+            logits_to_keep = num_logits_to_keep
+        if labels is not None or shift_labels is not None:
+            self.check_keywords_for_loss(kwargs)
+        elif skip_logits:
             raise ValueError("`skip_logits` needs `labels` or `shift_labels`")
         only_logits = labels is None and shift_labels is None and not (output_hidden_states or kwargs)
         plain_step = only_logits and use_cache and return_dict and not isinstance(logits_to_keep, Tensor)
@@ -114,8 +136,8 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
             )
             hidden, routers = output.last_hidden_state, getattr(output, "router_logits", None)
             fields = {CACHE_KEY: getattr(output, CACHE_KEY), "hidden_states": output.hidden_states}
-            offsets = kwargs.get("cu_seqlens", kwargs.get("cu_seq_lens_q"))
-            mask, value = attention_mask if offsets is None else None, None
+            cu_seqlens = kwargs.get("cu_seqlens", kwargs.get("cu_seq_lens_q"))
+            mask, value = attention_mask if cu_seqlens is None else None, None
             if labels is None and shift_labels is None:
                 logits = self.lm_head(_kept_positions(hidden, logits_to_keep, mask))
             else:
@@ -123,25 +145,32 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
                 targets = loss.next_tokens(hidden, labels, shift_labels, ignored)
                 counted = targets if ignored == loss.IGNORED else targets.masked_fill(targets == ignored, loss.IGNORED)
                 own = loss.TokenLoss(
-                    counted, num_items_in_batch, wants_accuracy, self.config.use_l2warp, self.config.fuse_cross_entropy
+                    counted,
+                    num_items_in_batch,
+                    bool(return_token_accuracy),
+                    self.config.use_l2warp,
+                    self.config.fuse_cross_entropy,
                 )
-                value, fields["token_accuracy"], logits = self._loss(hidden, targets, own, skips)
-        if routers and (value is not None or wants_routers):
-            fields["aux_loss"], factor = self.auxiliary_loss(routers, loss.real_tokens(hidden, mask, offsets))
+                value, fields["token_accuracy"], logits = self._loss(hidden, targets, own, skip_logits)
+        if routers and (value is not None or output_router_logits):
+            fields["aux_loss"], factor = self.auxiliary_loss(routers, loss.real_tokens(hidden, mask, cu_seqlens))
             if value is not None and fields["aux_loss"] is not None:
                 value = value + (factor * loss.share(counted, num_items_in_batch) * fields["aux_loss"]).to(value.device)
-        if getattr(self.config, "output_router_logits", True) if wants_routers is None else wants_routers:
+        if getattr(self.config, "output_router_logits", True) if output_router_logits is None else output_router_logits:
             fields["router_logits"] = routers
         result = CausalLMOutput(loss=value, logits=logits, **fields)  # type: ignore[arg-type]
         return result if self._returns_dict(return_dict) else result.to_tuple()
 
+    def check_keywords_for_loss(self, keywords: dict[str, Any]) -> None:
+        """Lets a subclass refuse keywords of its decoder that rule out a loss."""
+
     def auxiliary_loss(self, router_logits: tuple[Tensor, ...], mask: Tensor) -> tuple[Tensor | None, float]:
-        """The routers' loss over the tokens that `mask` [B * T] marks as real, and its factor in the whole loss."""
+        """Returns the routers' loss over the tokens that `mask` [B * T] marks as real, and its factor in the loss."""
         experts = getattr(self.get_decoder(), "auxiliary_loss", None)
         return (None, 0.0) if experts is None else experts(router_logits, mask)
 
     def _loss(self, hidden: Tensor, targets: Tensor, own: loss.TokenLoss, skips: bool | None) -> tuple[Any, Any, Any]:
-        """The loss, the token accuracy and the logits."""
+        """Returns the loss, the token accuracy and the logits."""
         config, head, criterion = self.config, self.lm_head, self.criterion
         fused = config.fuse_linear_cross_entropy
         fused = fused or (self.trains_without_logits and self.training and config.fuse_cross_entropy)
@@ -195,7 +224,7 @@ def _kept_positions(hidden: Tensor, keep: int | Tensor | None, attention_mask: T
     length = hidden.shape[1]
     if not keep or attention_mask is None or length <= 1:
         return hidden[:, -(keep or 0) :]
-    # A pad stands for the real token before it, so that `generate` continues right-padded rows correctly.
+    # A pad stands for the real token before it, so that `generate` continues right-padded sequences correctly.
     real = attention_mask[:, -length:].to(hidden.device) != 0
     latest = (torch.arange(length, device=hidden.device) * real).cummax(1).values
     return hidden.take_along_dim(latest[:, -keep:, None], 1)

@@ -13,28 +13,25 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from fla._compat.signatures import reordered
 from fla.layers.attn import Attention
-from fla.models.base.block import EXPERT_LOGITS, Block, closed_sources, depth_scorer, mix_depths
+from fla.models.base.block import Block, depth_scorer, mix_depths
 from fla.models.base.cache import CACHE_KEY, Cache
 from fla.models.base.generation import either_cache
-from fla.models.base.loading import Loading
+from fla.models.base.handoff import Handoff
 from fla.models.base.loss import balancing_loss
-from fla.modules.init import apply_initialisers
+from fla.models.base.pretrained import Pretrained
+from fla.models.base.unread_fields import check_fields_are_read
 from fla.state.batch import Batch
 from fla.state.protocol import StateProvider
 from fla.utils.checks import INTEGERS, check_tensor
-from fla.utils.tree import map_tensors
-
-CACHE_FIRST = "input_ids attention_mask past_key_values inputs_embeds"  # the `forward_order` of most softmax models
-ROUTER_LOGITS = "router_logits"  # a block adds these for the model's output, not for later blocks
 
 
 @dataclass
 class DecoderOutput(BaseModelOutputWithPast):
-    """The output of a model with routers: one [B * T, experts] for each of them, zero at the pads.
+    """The output of a model with routers.
 
-    Those of mixtures of experts come after those of mixers.
+    Attributes:
+        router_logits: One [B * T, experts] for each router, zero at the pads: first the mixers', then the experts'.
     """
 
     router_logits: tuple[Tensor, ...] | None = None
@@ -42,7 +39,7 @@ class DecoderOutput(BaseModelOutputWithPast):
 
 @dataclass
 class Flow:
-    """What passes from block to block, in the layout of `batch`."""
+    """One forward pass on its way through the blocks. Its tensors are in the layout of `batch`."""
 
     x: Tensor
     batch: Batch
@@ -50,78 +47,36 @@ class Flow:
     use_cache: bool
     keywords: dict[str, Any] = field(default_factory=dict)
     inputs: list[Tensor] | None = None  # of each block, if they are wanted
-    carried: dict[str, Tensor] = field(default_factory=dict)
-    logits: dict[str, list[Tensor]] = field(default_factory=lambda: {ROUTER_LOGITS: [], EXPERT_LOGITS: []})
+    handoff: Handoff = field(default_factory=Handoff)
+
+    @property
+    def carried(self) -> dict[str, Tensor]:
+        """The tensors that each mixer gets if it names them."""
+        return self.handoff.mixer_inputs
+
+    @carried.setter
+    def carried(self, inputs: dict[str, Tensor]) -> None:
+        self.handoff.mixer_inputs = inputs
 
     def through(self, block: nn.Module, **own: Tensor) -> None:
-        """`own` is carried to this block alone."""
+        """Runs `block` on `x`. `own` holds further inputs for its mixer alone."""
         if self.inputs is not None:
             self.inputs.append(self.x)
-        given = self.carried | own
-        layout = (self.batch, self.cache, self.use_cache, tuple(given))
-        self.x, names, *values = block(self.x, *layout, *given.values(), **self.keywords)
-        for name, value in zip(names, values, strict=True):
-            if name in self.logits:
-                self.logits[name].append(value)
-            else:
-                self.carried[name] = value
+        names, values = Handoff(self.carried | own, self.handoff.sources).flatten()
+        self.x, names, *produced = block(
+            self.x, self.batch, self.cache, self.use_cache, names, *values, **self.keywords
+        )
+        self.handoff.add_flattened(names, produced)
 
     def rearrange(self, move: Callable[[Tensor], Tensor], batch: Batch) -> None:
-        """Takes all that it holds to another layout."""
-        self.x, self.inputs, self.carried, self.logits = map_tensors(
-            move, (self.x, self.inputs, self.carried, self.logits)
-        )
-        self.batch = batch
-
-
-class Pretrained(Loading):
-    """What `Decoder` and `CausalLM` tell transformers, and how their weights start."""
-
-    base_model_prefix = "model"
-    supports_gradient_checkpointing = True
-    _supports_sdpa = True
-    _skip_keys_device_placement: ClassVar[list[str]] = ["past_key_values", "cache"]  # type: ignore[misc]
-    forward_order: ClassVar[str] = ""  # the first parameters of `forward`, if their order is another
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "forward_order" in vars(cls):
-            cls.forward = reordered(cls.forward, cls.forward_order)  # type: ignore[method-assign]
-
-    def _initialize_weights(self, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        # A module on the meta device must not be marked as done: `post_init` comes again after `to_empty`.
-        if not all(parameter.is_meta for parameter in (*module.parameters(False), *module.buffers(False))):
-            super()._initialize_weights(module, *args, **kwargs)
-
-    @torch.no_grad()
-    def _init_weights(self, module: nn.Module) -> None:
-        for buffer in (getattr(module, name) for name in getattr(module, "zeroed_buffers", ())):
-            if buffer is not None and not getattr(buffer, "_is_hf_initialized", False):
-                buffer.zero_()
-        own = dict(module.named_parameters(recurse=False))
-        loaded = {name: p for name, p in own.items() if getattr(p, "_is_hf_initialized", False)}
-        if len(loaded) == len(own):
-            return
-        for name, parameter in loaded.items():  # initialisers write into stand-ins for what a checkpoint supplied
-            setattr(module, name, nn.Parameter(torch.empty_like(parameter), requires_grad=False))
-        if isinstance(module, nn.Linear | nn.Conv1d | nn.Embedding):
-            module.weight.normal_(0, self.config.initializer_range)
-            if getattr(module, "bias", None) is not None:
-                module.bias.zero_()  # type: ignore[union-attr, operator]
-        elif hasattr(module, "reset_parameters"):
-            module.reset_parameters()  # type: ignore[operator]
-        else:
-            raise TypeError(f"{type(module).__name__} owns the parameters {list(own)}, so it needs `reset_parameters`")
-        apply_initialisers(module)
-        for name, parameter in loaded.items():
-            setattr(module, name, parameter)
-
-    def _returns_dict(self, return_dict: bool | None) -> bool:
-        return self.config.return_dict is not False if return_dict is None else return_dict
+        """Applies `move` to all its tensors, which takes them to the layout of `batch`."""
+        self.x, self.handoff, self.batch = move(self.x), self.handoff.map(move), batch
+        if self.inputs is not None:
+            self.inputs = [move(x) for x in self.inputs]
 
 
 class Decoder(Pretrained):
-    """Subclasses name their `config_class` and `block_class`."""
+    """Embeddings, a stack of blocks and a final norm. Subclasses name their `config_class` and `block_class`."""
 
     block_class: ClassVar[type[Block]]
     norm_name: ClassVar[str] = "norm"
@@ -151,10 +106,11 @@ class Decoder(Pretrained):
             f"{config.model_type} with {config.num_hidden_layers} layers of width {config.hidden_size} "
             f"(shapes {zlib.crc32(str([shapes, windows]).encode()):08x})"
         )
+        check_fields_are_read(config, self)
         self.post_init()
 
     def build_layers(self, config: Any) -> None:
-        """Whatever lies between the embeddings and the final norm. Its partner is `run_layers`."""
+        """Adds the modules between the embeddings and the final norm, which `run_layers` then runs."""
         self.layers = nn.ModuleList(self.block_class(config, index) for index in range(config.num_hidden_layers))
 
     def run_layers(self, flow: Flow) -> None:
@@ -167,6 +123,12 @@ class Decoder(Pretrained):
     @property
     def cache_slots(self) -> int:
         return self.config.num_hidden_layers
+
+    @property
+    def num_sparse_layers(self) -> int:
+        """The number of layers with a mixture of experts."""
+        moe = self.config.moe or {"layers": []}
+        return self.config.num_hidden_layers if moe.get("layers") is None else len(set(moe["layers"]))
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings
@@ -191,17 +153,35 @@ class Decoder(Pretrained):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
+        *,
+        cache: Any = None,
+        output_router_logits: bool | None = None,
+        num_items_in_batch: int | Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast | tuple:
-        """Packed documents are marked by `cu_seqlens`, `cu_seq_lens_q`, `seq_idx` or restarting `position_ids`."""
+        """Runs the decoder.
+
+        Args:
+            input_ids: [B, T]. Give either this or `inputs_embeds`.
+            attention_mask: [B, cached + T], 0 at the pads.
+            inputs_embeds: [B, T, D].
+            past_key_values: A `Cache` to continue from. It is updated in place.
+            use_cache: Whether to keep the new state. By default, the config's value outside training.
+            cache: Another name for `past_key_values`.
+            output_router_logits: False leaves the routers' logits out.
+            num_items_in_batch: Trainers pass it to every model. A decoder has no loss to scale by it.
+            **kwargs: The boundaries of packed documents (`cu_seqlens`, `cu_seq_lens_q`, `seq_idx` or restarting
+                `position_ids`), and keywords for the mixers.
+
+        Returns:
+            `last_hidden_state` [B, T, D], the cache, and any `hidden_states` and `router_logits`.
+        """
         tokens = self._tokens(input_ids, inputs_embeds)
         if output_attentions or (output_attentions is None and self.config.output_attentions):
             warnings.warn("`output_attentions` is ignored: this model forms no attention weights", stacklevel=4)
         if output_hidden_states is None:
             output_hidden_states = self.config.output_hidden_states
-        cache, use_cache = self._cache(either_cache(past_key_values, kwargs.pop("cache", None)), use_cache)
-        kwargs.pop("num_items_in_batch", None)
-        wants_routers = kwargs.pop("output_router_logits", None) is not False
+        cache, use_cache = self._cache(either_cache(past_key_values, cache), use_cache)
         batch = Batch.from_call(tokens, attention_mask, 0 if cache is None else cache.get_seq_length(), kwargs)
         x = batch.pack(tokens) if input_ids is None else self.embed(batch.pack(tokens))
         flow = Flow(x, batch, cache, use_cache, kwargs, [] if output_hidden_states else None)
@@ -211,8 +191,9 @@ class Decoder(Pretrained):
             cache.set_origin(self.cache_origin)
         states = tuple(flow.batch.unpack(state) for state in (*(flow.inputs or ()), last))
         fields = {CACHE_KEY: cache, "hidden_states": states if output_hidden_states else None}
-        if routers := [x for logits in flow.logits.values() for x in logits if wants_routers]:
-            fields[ROUTER_LOGITS] = tuple(flow.batch.unpack(x).flatten(0, 1) for x in routers)
+        routers = [] if output_router_logits is False else [*flow.handoff.router_logits, *flow.handoff.expert_logits]
+        if routers:
+            fields["router_logits"] = tuple(flow.batch.unpack(x).flatten(0, 1) for x in routers)
         kind: Any = DecoderOutput if routers else BaseModelOutputWithPast
         output = kind(last_hidden_state=states[-1], **fields)
         return output if self._returns_dict(return_dict) else output.to_tuple()
@@ -220,7 +201,7 @@ class Decoder(Pretrained):
     def run_blocks(self, flow: Flow) -> Tensor:
         """Returns the normalised final state."""
         self.run_layers(flow)
-        x, earlier = flow.x, closed_sources(flow.carried)
+        x, earlier = flow.x, flow.handoff.sources
         if earlier:
             x = mix_depths([*earlier, x], self.res_proj, self.res_norm)
         return getattr(self, self.norm_name)(x)
@@ -230,9 +211,8 @@ class Decoder(Pretrained):
         return self.run_blocks(Flow(self.embed(input_ids), batch, states, True))
 
     def auxiliary_loss(self, router_logits: tuple[Tensor, ...], mask: Tensor) -> tuple[Tensor | None, float]:
-        """The balancing loss of the mixtures of experts, and its factor. Sigmoid scores are scaled to a sum of 1."""
-        moe = self.config.moe or {"layers": []}
-        count = self.config.num_hidden_layers if moe.get("layers") is None else len(set(moe["layers"]))
+        """Returns the balancing loss of the mixtures of experts, and its factor. Sigmoid scores are normalised."""
+        moe, count = self.config.moe or {}, self.num_sparse_layers
         if count == 0:
             return None, 0.0
         logits = tuple(F.logsigmoid(x) if moe.get("scoring") == "sigmoid" else x for x in router_logits[-count:])

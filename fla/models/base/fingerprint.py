@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fla._compat.torch_internals import own_buffers, own_children, own_parameters
 from fla.layers.base.mixer import Mixer
 from fla.models.base.block import Block
-from fla.models.base.decoder import Pretrained
+from fla.models.base.pretrained import Pretrained
 from fla.utils.modules import is_unmodified
 
 # Modules from elsewhere may do work in Python that a replay would skip.

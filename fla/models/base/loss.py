@@ -19,11 +19,11 @@ from fla.utils.modules import is_plain
 from fla.utils.precision import widen
 
 IGNORED = -100
-BLOCKS = 8  # of rows, for a head that has to be called
+BLOCKS = 8  # of tokens, for a head that has to be called
 
 
 def next_tokens(hidden: Tensor, labels: Tensor | None, shift_labels: Tensor | None, ignored: int) -> Tensor:
-    """The target of each position: `shift_labels` as they are, or else the following label."""
+    """Returns the target of each position: `shift_labels` as they are, or else the following label."""
     if shift_labels is not None:
         check_tensor("shift_labels", shift_labels, hidden.shape[:-1], dtypes=INTEGERS)
         return shift_labels.to(hidden.device, torch.long)
@@ -68,8 +68,8 @@ class TokenLoss:
             total, accuracy = results if self.accuracy else (results, None)
             return self._finish(total, None)[0], accuracy
 
-        def sums(rows: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
-            return self._sums(head(rows), targets)
+        def sums(tokens: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
+            return self._sums(head(tokens), targets)
 
         parts = zip(
             hidden.flatten(0, -2).tensor_split(BLOCKS), self.targets.flatten().tensor_split(BLOCKS), strict=True
@@ -116,7 +116,7 @@ def l2_penalty_factor(targets: Tensor, items: Tensor | int | None) -> Tensor | f
 
 
 def real_tokens(hidden: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
-    """[B * T], false at the pads and after the last packed document."""
+    """Returns [B * T], false at the pads and after the last packed document."""
     rows, length = hidden.shape[:2]
     if attention_mask is not None:
         return attention_mask[:, attention_mask.shape[1] - length :].to(hidden.device).flatten() != 0
@@ -125,7 +125,7 @@ def real_tokens(hidden: Tensor, attention_mask: Tensor | None, cu_seqlens: Tenso
 
 
 def share(targets: Tensor, items: Tensor | int | None) -> Tensor | float:
-    """The weight of a mean over this micro-batch in a step that accumulates `items` targets."""
+    """Returns the weight of a mean over this micro-batch in a step that accumulates `items` targets."""
     return 1.0 if items is None else _per_item((targets != IGNORED).sum(), items)
 
 

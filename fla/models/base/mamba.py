@@ -1,4 +1,4 @@
-"""What the Mamba models share."""
+"""The base classes of the Mamba models."""
 
 import math
 from functools import partial
@@ -13,7 +13,10 @@ from fla.modules import init
 
 
 class BackboneConfig(DecoderConfig):
-    """`residual_in_fp32` changes nothing: each sum is taken in float32 and rounded, with or without it."""
+    """The fields that the Mamba models share.
+
+    `residual_in_fp32` changes nothing: each sum is taken in float32 and rounded, with or without it.
+    """
 
     lacks: ClassVar[tuple[str, ...]] = ("attn", "attnres_block_size")
 
@@ -29,7 +32,7 @@ class BackboneConfig(DecoderConfig):
 
 
 class HeadsConfig(BackboneConfig):
-    """`num_heads` follows from the other fields."""
+    """The fields of the Mamba models that have heads. `num_heads` follows from them."""
 
     head_dim: int = 64
     n_groups: int = 1
@@ -47,6 +50,8 @@ class HeadsConfig(BackboneConfig):
 
 
 class BackboneBlock(Block):
+    """A block with Mamba's checkpoint names, and by default no MLP."""
+
     names: ClassVar[tuple[str, ...]] = ("norm", "mixer")
     sublayers: ClassVar[int] = 1  # that `rescale_prenorm_residual` counts in each layer
 
@@ -60,6 +65,8 @@ class BackboneBlock(Block):
 
 
 class Backbone(Decoder):
+    """A decoder with Mamba's checkpoint names."""
+
     base_model_prefix = "backbone"
     norm_name = "norm_f"
     pads_embedding = False

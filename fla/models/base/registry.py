@@ -14,7 +14,7 @@ Registered = TypeVar("Registered", bound=type[Any])
 def register(cls: Registered) -> Registered:
     """Class decorator: makes a `CausalLM`, its decoder and its config known to the Auto classes.
 
-    A type that transformers has too stays transformers'. `fla._imports` tells the two kinds of file apart.
+    A type that transformers has too stays transformers'. `fla._compat.hf_auto` tells the two kinds of file apart.
     """
     config = cls.config_class
     taken = config.model_type in CONFIG_MAPPING_NAMES

@@ -1,4 +1,4 @@
-"""What RWKV-6 and RWKV-7 share."""
+"""The base classes of RWKV-6 and RWKV-7."""
 
 import math
 from functools import partial
@@ -15,6 +15,8 @@ from fla.modules.norm import LayerNorm
 
 
 class RWKVConfig(DecoderConfig):
+    """The fields that RWKV-6 and RWKV-7 share. `norm_first` adds a norm after the embeddings."""
+
     lacks = ("attnres_block_size",)
 
     attn_mode: str = "chunk"
@@ -25,6 +27,8 @@ class RWKVConfig(DecoderConfig):
 
 
 class RWKVBlock(Block):
+    """A time mix and a channel mix, each behind a layer norm."""
+
     names = ("attn_norm", "attn", "ffn_norm", "ffn")
 
     def __init__(self, config: RWKVConfig, layer_idx: int) -> None:
@@ -45,7 +49,4 @@ class RWKVBlock(Block):
 
 
 class RWKVModel(Decoder):
-    forward_order = """
-        input_ids attention_mask inputs_embeds past_key_values use_cache output_attentions output_hidden_states
-        return_dict cu_seqlens
-    """
+    """The decoder that RWKV-6 and RWKV-7 share."""

@@ -1,0 +1,34 @@
+"""Models whose layers have different mixers, or only one sublayer."""
+
+from tests.models.case import Case
+
+MLA = {
+    "type": "MultiheadLatentAttention",
+    "num_heads": 2,
+    "q_lora_rank": None,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 4,
+    "qk_head_dim": None,
+    "v_head_dim": 16,
+}
+ATTENTION = {"type": "Attention", "num_heads": 4, "num_kv_heads": 2, "rotary_dim": 0}
+SMALL = {"head_dim": 16, "state_size": 16}
+HALF_BLOCKS = [  # the first layer has no state at all
+    {"layers": [0], "mixer": None, "mlp": {"type": "UngatedMLP", "intermediate_size": 48}},
+    {"layers": [2], "mixer": ATTENTION},
+    {"layers": [3], "mixer": None},
+]
+LAST_IS_SPARSE = {"layers": [3], "num_experts": 4, "top_k": 4, "intermediate_size": 16}
+
+
+def mixed(model_type, variant, **changes):
+    return Case(model_type, variant, changes, whole_contract=True)
+
+
+CASES = [
+    mixed("kda", "mla", norm_eps=1e-3, layer_overrides={"layers": [1], "mixer": MLA}),
+    mixed("mamba2", "attention", **SMALL, layer_overrides={"layers": [1], "mixer": ATTENTION}),
+    mixed("mamba2", "half-blocks", **SMALL, num_hidden_layers=4, layer_overrides=HALF_BLOCKS, moe=LAST_IS_SPARSE),
+]
+CASES[-1].lacks = {"graph": "a graph's buffers need a state in every layer"}
