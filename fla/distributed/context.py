@@ -1,48 +1,34 @@
-"""Context parallelism for models: each rank has a part of the row, and a layer's past lies on earlier ranks."""
+"""Context parallelism for models: each rank has some of the tokens, and a layer's past lies on earlier ranks."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fla.distributed.tensor import BY_HEAD, is_among
+from fla.distributed.inheritance import check_inherited
 from fla.layers.base.mixer import Mixer
 from fla.ops.core.recurrence import Recurrence
-from fla.ops.cp.comm import entering_elementwise, for_first_sequence, preceding
+from fla.ops.cp.comm import preceding
 from fla.ops.cp.context import FLACPContext
-from fla.ops.hgrn import HGRN
-from fla.ops.mamba import MAMBA
 from fla.ops.softmax.attention import attend_history, attend_packed
 from fla.state.batch import Batch
 from fla.state.eager import EagerState
-from fla.utils.precision import widen
-
-# Mixers that look back only through convolutions, affine recurrences and plain softmax attention.
-BY_TIME = BY_HEAD | {
-    "BitAttention",
-    "GatedDeltaProduct",
-    "HGRN2Attention",
-    "HGRNAttention",
-    "Mamba",
-    "MultiScaleRetention",
-    "PrecondGatedDeltaNet",
-    "PrecondKDA",
-    "RWKV7Attention",
-    "RWKV7FeedForward",
-}
 
 
 def check(model: nn.Module) -> None:
+    """Raises a `ValueError` that names the first mixer whose sequence cannot be split."""
     for layer in model.modules():
-        if isinstance(layer, Mixer) and not is_among(layer, BY_TIME):
-            raise ValueError(f"`cp` cannot split {type(layer).__name__}: it splits {', '.join(sorted(BY_TIME))}")
+        if isinstance(layer, Mixer):
+            if not layer.context_parallel:
+                raise ValueError(f"`cp` cannot split {type(layer).__name__}: it does not declare `context_parallel`")
+            check_inherited("cp", layer, "context_parallel")
 
 
 def own_part(keywords: dict[str, Any], group: Any, ignored: int) -> dict[str, Any]:
-    """Joins the rows of a model's call, pads them to a multiple of the ranks, and keeps this rank's part."""
+    """Packs the sequences of a model's call, pads them to a multiple of the ranks, and keeps this rank's part."""
     keywords = dict(keywords)
     tokens, targets = keywords.pop("input_ids"), keywords.pop("shift_labels")
     batch = Batch.from_call(tokens, keywords.pop("attention_mask", None), 0, keywords)
@@ -83,18 +69,16 @@ class ContextParallelState(EagerState):
         return convolution(x, cp_context=self.context)[0]
 
     def recur(self, recurrence: Recurrence, *inputs: Any, **options: Any) -> Any:
-        context = self.context
-        if recurrence.keys in (("conv_state",), ("ffn_state",)):  # RWKV's token shift
-            state = for_first_sequence(preceding(inputs[0], context, 1).sum(1), context)
-        elif recurrence in (HGRN, MAMBA):
-            x, steps = map(context.tail, inputs)
-            named = {name: context.tail(value) if value.ndim == 3 else value for name, value in options.items()}
-            final, steps = recurrence.chunk(x, steps, output_final_state=True, **named)[1], widen(steps).sum(1)
-            state = entering_elementwise(final, steps if recurrence is HGRN else steps[..., None] * named["A"], context)
-        else:
-            return recurrence.chunk(*inputs, cp_context=context, **options)[0]
-        options |= {"initial_state": state, "output_final_state": False, "cu_seqlens": context.cu_seqlens}
-        return recurrence.chunk(*inputs, **options)[0]
+        if recurrence.context_parallel is None:
+            raise ValueError("`cp` cannot split this layer: its `Recurrence` has no `context_parallel` form")
+        output, _ = recurrence.context_parallel(*inputs, cp_context=self.context, **options)
+        return output
+
+    def attend_with(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("`cp` cannot split a layer that calls `state.attend_with`")
+
+    def history(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("`cp` cannot split a layer that calls `state.history`")
 
     def positions(self, x: Tensor) -> Tensor:
         positions = super().positions(x)

@@ -1,4 +1,4 @@
-"""Parameters are stored as DTensors, but layers and kernels compute on plain tensors. These are the crossings."""
+"""Parameters are stored as DTensors, but layers and kernels compute on plain tensors. These convert."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -8,15 +8,20 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from fla.distributed.local import check_divides
+from fla.layers.base.mixer import Mixer
+from fla.models.base.causal_lm import CausalLM
 from fla.models.base.decoder import Decoder
 
 
 def check(model: Any, ranks: int) -> None:
     decoder, config = model.get_decoder(), model.config
-    own_loss = type(model).auxiliary_loss.__module__ != "fla.models.base.causal_lm"
+    own_loss = type(model).auxiliary_loss is not CausalLM.auxiliary_loss
+    mixers = [module for module in decoder.modules() if isinstance(module, Mixer)]
+    given = {name for mixer in mixers for name in mixer.extra_outputs}
+    taken = {name for mixer in mixers for name in mixer.extra_inputs}
     obstacles = {
         "passes more than the hidden states between blocks": type(decoder).run_layers is not Decoder.run_layers
-        or any("v_first" in getattr(layer, "extra_outputs", ()) for layer in decoder.modules()),
+        or given & taken,
         "has attention residuals (`attnres_block_size`)": config.attnres_block_size is not None,
         "ties its head to its embeddings": model.lm_head.weight is decoder.embeddings.weight,
         "has a balancing loss over all layers": own_loss or (config.moe or {}).get("aux_loss_scale"),

@@ -1,7 +1,10 @@
 """Tensor parallelism: each rank has some of the heads, of the MLP's channels and of the vocabulary."""
 
 import copy
+import enum
+from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,106 +13,149 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 from fla._compat.torch_internals import assert_on_device
+from fla.distributed.inheritance import check_inherited
 from fla.distributed.local import check_divides, fan_in, fan_out, seen_as, shard
 from fla.layers.base.mixer import Mixer
+from fla.layers.base.plan import TensorParallelPlan
 from fla.modules.convolution import ShortConvolution
 from fla.modules.fused_linear_cross_entropy import FusedLinearCrossEntropyLoss
 from fla.modules.mlp import GatedMLP
+from fla.utils.modules import inherits_forward
 
-# Mixers whose heads meet only in the last projection, and do not know their own numbers. A subclass may differ.
-BY_HEAD = {
-    "Attention",
-    "Comba",
-    "DeltaNet",
-    "GatedDeltaNet",
-    "GatedDeltaNet2",
-    "GatedLinearAttention",
-    "KimiDeltaAttention",
-    "Mamba2",
-    "MultiheadLatentAttention",
-    "SimpleGatedLinearAttention",
-}
-_COUNTS = ("num_heads", "num_kv_heads", "num_v_heads", "n_groups", "intermediate_size")
-_LAST = ("o_proj", "out_proj", "down_proj")
-_JOINED = ("in_proj", "conv1d")  # Mamba-2's hold several tensors, one after another
-_SHARED = ("q_norm", "k_norm", "o_norm", "g_norm", "g_norm_swish_gate", "k_rope")  # the same for every head
+_MLP_PLAN = TensorParallelPlan(counts=["intermediate_size"], by_head=["gate_proj", "up_proj"], output="down_proj")
 
 
-def is_among(layer: nn.Module, names: set[str]) -> bool:
-    return type(layer).__name__ in names and type(layer).__module__.startswith("fla.layers.")
+class _Role(enum.Enum):
+    """How the ranks share one parameter."""
+
+    BY_HEAD = enum.auto()  # sharded along axis 0
+    OUTPUT_WEIGHT = enum.auto()  # sharded along axis 1
+    OUTPUT_BIAS = enum.auto()  # stored whole; each rank adds its share
+    REPLICATED = enum.auto()  # stored and used whole
+    PACKED = enum.auto()  # stored whole; each rank uses its slices
 
 
-def _sublayers(block: nn.Module) -> list[nn.Module]:
-    return [layer for layer in block.children() if isinstance(layer, Mixer) or type(layer) is GatedMLP]
+def _plans(block: nn.Module) -> list[tuple[nn.Module, TensorParallelPlan]]:
+    """The block's mixers and plain MLP. Every rank computes its other modules whole."""
+    plans: list[tuple[nn.Module, TensorParallelPlan]] = []
+    for layer in block.children():
+        if isinstance(layer, Mixer):
+            plan = layer.tp_plan()
+            if plan is None:
+                raise ValueError(f"`tp` cannot split {type(layer).__name__}: it has no `tp_plan`")
+            check_inherited("tp", layer, "tp_plan")
+            if layer.extra_outputs:
+                raise ValueError(f"`tp` cannot split {type(layer).__name__}: it has `extra_outputs`")
+            plans.append((layer, plan))
+        elif type(layer) is GatedMLP:
+            plans.append((layer, _MLP_PLAN))
+    return plans
 
 
-def _counts(layer: nn.Module) -> dict[str, int]:
-    return {name: getattr(layer, name) for name in _COUNTS if hasattr(layer, name)}
+def _part_name(plan: TensorParallelPlan, path: str) -> str:
+    """The name under which `plan` would list a parameter: its own path, or else its module's."""
+    return path if path in (*plan.by_head, *plan.replicated, *plan.packed) else path.rpartition(".")[0]
+
+
+def _role(layer: nn.Module, plan: TensorParallelPlan, path: str) -> _Role:
+    part = _part_name(plan, path)
+    if part == plan.output:
+        return _Role.OUTPUT_WEIGHT if path == f"{part}.weight" else _Role.OUTPUT_BIAS
+    if part in plan.by_head:
+        return _Role.BY_HEAD
+    if part in plan.replicated:
+        return _Role.REPLICATED
+    if part in plan.packed:
+        return _Role.PACKED
+    raise ValueError(
+        f"`tp` cannot split {type(layer).__name__}: its `tp_plan` does not cover the parameter `{path}`. "
+        "Adapters are not supported"
+    )
 
 
 def check(model: Any, blocks: list[Any], ranks: int) -> None:
-    layers = [layer for block in blocks for layer in _sublayers(block)]
-    for layer in layers:
-        if isinstance(layer, Mixer) and not is_among(layer, BY_HEAD):
-            raise ValueError(f"`tp` cannot split {type(layer).__name__}: it splits {', '.join(sorted(BY_HEAD))}")
-        check_divides(ranks, "tp", layer, **_counts(layer))
-    for layer in (*layers, model.get_input_embeddings(), model.lm_head):
-        for part in layer.modules():  # adapters and quantisers bring layouts of their own
-            home = type(part).__module__
-            if not home.startswith(("torch.nn.modules.", "fla.layers.", "fla.modules.")) or "bitlinear" in home:
-                raise ValueError(f"`tp` cannot split {home}.{type(part).__name__}")
+    """Raises a `ValueError` that names the first thing that `ranks` cannot split."""
+    for block in blocks:
+        for layer, plan in _plans(block):
+            _check_layer(layer, plan, ranks)
+    _check_class(model.get_input_embeddings(), nn.Embedding)
+    _check_class(model.lm_head, nn.Linear)
     check_divides(ranks, "tp", model.config, vocab_size=model.lm_head.out_features)
 
 
-def _axis(layer: nn.Module, path: str) -> int | None:
-    """The axis of a parameter that runs over the heads, or None if every rank keeps all of it."""
-    child, *rest = path.split(".")
-    if child in _LAST:
-        return 1 if rest == ["weight"] else None
-    low_rank = getattr(layer, child)
-    is_inner = isinstance(low_rank, nn.Sequential) and int(rest[0]) < len(low_rank) - 1
-    return None if is_inner or child in (*_SHARED, *_JOINED) else 0
+def _check_layer(layer: nn.Module, plan: TensorParallelPlan, ranks: int) -> None:
+    check_divides(ranks, "tp", layer, **{name: attrgetter(name)(layer) for name in plan.counts})
+    for path, parameter in layer.named_parameters():
+        role, owner = _role(layer, plan, path), layer.get_submodule(path.rpartition(".")[0])
+        if isinstance(owner, nn.Linear) or role in (_Role.OUTPUT_WEIGHT, _Role.OUTPUT_BIAS):
+            _check_class(owner, nn.Linear)
+        if role is _Role.BY_HEAD:
+            check_divides(ranks, "tp", layer, **{f"{path}.shape[0]": parameter.shape[0]})
+        elif role is _Role.OUTPUT_WEIGHT:
+            check_divides(ranks, "tp", layer, **{f"{path}.shape[1]": parameter.shape[1]})
+        elif role is _Role.PACKED:
+            widths = plan.packed[_part_name(plan, path)]
+            if sum(widths) != len(parameter) or any(width % ranks for width in widths):
+                raise ValueError(
+                    f"`tp` cannot split {type(layer).__name__}: the `packed` widths {list(widths)} of `{path}` must "
+                    f"add up to {len(parameter)}, and the {ranks} ranks must divide each"
+                )
+
+
+def _check_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """Adapters and quantisers compute something else, which slices of their weights would not add up to."""
+    if not inherits_forward(module, kind):
+        found = type(module)
+        raise ValueError(f"`tp` cannot split {found.__module__}.{found.__name__}: it is no plain nn.{kind.__name__}")
 
 
 def split_block(block: nn.Module, mesh: DeviceMesh) -> None:
-    layer: Any
-    for layer in _sublayers(block):
-        for path, _ in list(layer.named_parameters()):
-            if (axis := _axis(layer, path)) is not None:
-                shard(layer, path, mesh, axis)
-        _shrink(layer, mesh.size())
+    """Shards the block's mixers and MLP, and makes each compute this rank's share and sum the outputs."""
+    for layer, plan in _plans(block):
+        roles = {path: _role(layer, plan, path) for path, _ in layer.named_parameters()}
+        for path, role in roles.items():
+            if role in (_Role.BY_HEAD, _Role.OUTPUT_WEIGHT):
+                shard(layer, path, mesh, axis=0 if role is _Role.BY_HEAD else 1)
+        _divide_counts(layer, plan, mesh.size())
+        view = partial(_own_view, plan, roles, mesh.get_group())
         method = "mix" if isinstance(layer, Mixer) else "forward"
-        setattr(layer, method, partial(_run_part, layer, getattr(layer, method), mesh))
+        setattr(layer, method, partial(_run_share, layer, getattr(layer, method), view, mesh.get_group()))
 
 
-def _shrink(layer: Any, ranks: int) -> None:
-    """The sizes that a layer reads when it runs."""
-    vars(layer).update({name: count // ranks for name, count in _counts(layer).items()})
-    if hasattr(layer, "shapes"):
-        layer.shapes = {name: (heads // ranks, width) for name, (heads, width) in layer.shapes.items()}
-        layer.inputs = {name: (layer.shapes[name], silu) for name, (_, silu) in layer.inputs.items()}
-    if hasattr(layer, "widths"):
-        layer.widths = [width // ranks for width in layer.widths]
-    for part in layer.children():
-        if isinstance(part, ShortConvolution):
-            part.hidden_size //= ranks
+def _divide_counts(layer: nn.Module, plan: TensorParallelPlan, ranks: int) -> None:
+    for path in set(plan.counts):
+        owner, _, name = path.rpartition(".")
+        setattr(layer.get_submodule(owner), name, attrgetter(path)(layer) // ranks)
+    for path, part in layer.named_modules():
+        if isinstance(part, ShortConvolution) and path in (*plan.by_head, *plan.packed):
+            part.hidden_size //= ranks  # it checks the width of its input
 
 
-def _run_part(layer: Any, run: Any, mesh: DeviceMesh, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    group, ranks = mesh.get_group(), mesh.size()
+def _own_view(plan: TensorParallelPlan, roles: dict[str, _Role], group: Any, path: str, parameter: Any) -> Tensor:
+    """The plain tensor that this rank computes with in place of `parameter`."""
+    role = roles[path]
+    if role in (_Role.BY_HEAD, _Role.OUTPUT_WEIGHT):
+        return parameter.to_local()
+    whole = fan_out(parameter, group)
+    if role is _Role.PACKED:
+        parts = whole.split(list(plan.packed[_part_name(plan, path)]))
+        return torch.cat([part.chunk(group.size())[group.rank()] for part in parts])
+    return whole / group.size() if role is _Role.OUTPUT_BIAS else whole
 
-    def own(path: str, parameter: Tensor) -> Tensor:
-        if isinstance(parameter, DTensor):
-            return parameter.to_local()
-        child, whole = path.partition(".")[0], fan_out(parameter, group)
-        if child not in _JOINED:
-            return whole / ranks if child in _LAST else whole  # each rank adds its share of the last bias
-        widths = [layer.intermediate_size, *[layer.n_groups * layer.state_size] * 2]
-        widths = widths if child == "conv1d" else [layer.intermediate_size, *widths, layer.num_heads]
-        return torch.cat([part.chunk(ranks)[group.rank()] for part in whole.split([n * ranks for n in widths])])
 
-    with seen_as(layer, own):
-        return fan_in(run(fan_out(x, group), *args, **kwargs), group)
+def _run_share(
+    layer: nn.Module,
+    run: Callable[..., Tensor],
+    view: Callable[[str, Any], Tensor],
+    group: Any,
+    x: Tensor,
+    /,
+    *args: Any,
+    **inputs: Any,
+) -> Tensor:
+    inputs = {name: fan_out(y, group) if isinstance(y, Tensor) and y.requires_grad else y for name, y in inputs.items()}
+    with seen_as(layer, view):
+        return fan_in(run(fan_out(x, group), *args, **inputs), group)
 
 
 def split_embeddings(embeddings: Any, mesh: DeviceMesh) -> None:

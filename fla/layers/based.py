@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fla.layers.base.linear import LinearMixer
+from fla.layers.base.heads import HeadShape
+from fla.layers.base.linear import MultiHeadMixer, check_choice
 from fla.layers.base.mixer import whole_size
 from fla.modules.feature_map import TaylorFeatureMap
 from fla.ops.based import parallel_based
@@ -16,18 +17,17 @@ from fla.utils.precision import widen
 __all__ = ["BasedLinearAttention"]
 
 
-class PolynomialAttention(LinearMixer):
-    """Attention whose weights are a polynomial of q^T k. It has no cache, and returns its output alone."""
+class PolynomialAttention(MultiHeadMixer):
+    """Base of the layers whose attention weights are a polynomial of q^T k. They have no cache, and return one tensor.
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        super().__init__(arguments)
-        self.check_sizes("num_heads", "feature_dim")
-        if self.num_key_value_heads != self.num_heads:
-            raise ValueError(f"`num_key_value_heads` must equal `num_heads`, got {self.num_key_value_heads}")
-        self.head_dim = whole_size("`hidden_size` // `num_heads`", self.hidden_size // self.num_heads)
-        self.set_sizes(self.feature_dim, self.head_dim, self.num_heads)
-        self.add_inputs("never")
-        self.add_output(None)
+    Args:
+        feature_dim: K, the channels of each query and key before the polynomial's features are formed.
+        num_key_value_heads: Must equal `num_heads`.
+        causal: Whether a token sees only earlier ones. False allows no padding or packing.
+    """
+
+    feature_map: nn.Module
+    o_proj: nn.Module
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:  # type: ignore[override]
         if kwargs.get("past_key_values") is not None:
@@ -42,9 +42,19 @@ class PolynomialAttention(LinearMixer):
             sums = torch.einsum("bthf,bhfv->bthv", q, torch.einsum("bthf,bthv->bhfv", k, widen(v)))
         return (sums / ((q * k.sum(1, keepdim=True)).sum(-1, keepdim=True) + eps)).to(v.dtype)
 
+    def output(self, o: Tensor, x: Tensor) -> Tensor:
+        return self.o_proj(o.flatten(2))
+
 
 class BasedLinearAttention(PolynomialAttention):
-    """The weights are the exponential's Taylor series up to the square. `eps` counts only if it is not `causal`."""
+    """Attention whose weights are 1 + c + c^2 / 2, the start of the Taylor series of exp(c), with c = q^T k / sqrt(K).
+
+    `PolynomialAttention` and `LinearMixer` describe the shared arguments.
+
+    Args:
+        feature_name: Must be "taylor_exp".
+        eps: Added to the sum of the weights, if the layer is not `causal`.
+    """
 
     def __init__(
         self,
@@ -57,8 +67,16 @@ class BasedLinearAttention(PolynomialAttention):
         causal: bool = True,
         mode: str = "parallel",
     ) -> None:
-        super().__init__(locals())
-        self.check_choice("feature_name", ("taylor_exp",))
+        heads = polynomial_heads(hidden_size, feature_dim, num_heads, num_key_value_heads)
+        super().__init__(hidden_size, heads, None, mode)
+        self.feature_dim, self.head_dim = self.head_k_dim, self.head_v_dim
+        self.num_key_value_heads, self.eps, self.causal = num_key_value_heads, eps, causal
+        self.feature_name = check_choice("feature_name", feature_name, ("taylor_exp",))
+
+        self.q_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
+        self.k_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
+        self.v_proj = nn.Linear(self.hidden_size, self.value_dim, bias=False)
+        self.o_proj = nn.Linear(self.value_dim, self.hidden_size, bias=False)
         self.feature_map = TaylorFeatureMap(self.feature_dim)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
@@ -70,3 +88,11 @@ class BasedLinearAttention(PolynomialAttention):
         else:
             o, _ = chunk_linear_attn(self.feature_map(q), self.feature_map(k), v, 1, cu_seqlens=state.batch.cu_seqlens)
         return self.output(o, x)
+
+
+def polynomial_heads(hidden_size: int, feature_dim: int, num_heads: int, num_key_value_heads: int) -> HeadShape:
+    hidden_size, heads = whole_size("`hidden_size`", hidden_size), whole_size("`num_heads`", num_heads)
+    head_k_dim = whole_size("`feature_dim`", feature_dim)
+    if num_key_value_heads != heads:
+        raise ValueError(f"`num_key_value_heads` must equal `num_heads`, got {num_key_value_heads}")
+    return HeadShape(heads, heads, heads, head_k_dim, whole_size("`hidden_size` // `num_heads`", hidden_size // heads))

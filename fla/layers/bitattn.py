@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fla.layers.attn import SoftmaxMixer
+from fla.layers.base.softmax import SoftmaxMixer, rotary_or_none
 from fla.modules.fused_bitlinear import FusedBitLinear
 from fla.state.protocol import MixerState
 
@@ -10,7 +10,15 @@ __all__ = ["BitAttention"]
 
 
 class BitAttention(SoftmaxMixer):
-    """`Attention` with quantised projections. Their norms have a fixed epsilon, so `norm_eps` has no effect."""
+    """`Attention` whose projections have ternary weights and 8-bit inputs.
+
+    `SoftmaxMixer` describes the shared arguments.
+
+    Args:
+        norm_eps: Has no effect: the projections' norms have a fixed epsilon.
+    """
+
+    context_parallel = True
 
     def __init__(
         self,
@@ -23,10 +31,15 @@ class BitAttention(SoftmaxMixer):
         norm_eps: float = 1e-5,
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(layer_idx)
+        super().__init__(hidden_size, num_heads, num_kv_heads, layer_idx, window_size=window_size)
         self.max_position_embeddings = max_position_embeddings
-        sizes = (hidden_size, num_heads, num_kv_heads, False, window_size)
-        self.build_heads(*sizes, rope_theta=rope_theta, linear=FusedBitLinear)
+
+        self.q_proj = FusedBitLinear(hidden_size, self.q_dim, bias=False)
+        self.k_proj = FusedBitLinear(hidden_size, self.kv_dim, bias=False)
+        self.v_proj = FusedBitLinear(hidden_size, self.kv_dim, bias=False)
+        self.o_proj = FusedBitLinear(self.q_dim, hidden_size, bias=False)
+        self.rotary = rotary_or_none(self.head_dim, rope_theta)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
-        return self.o_proj(state.attend(*self.project(x, state), self.window_size).flatten(-2))
+        q, k, v = self.project(x, state)
+        return self.o_proj(state.attend(q, k, v, self.window_size).flatten(-2))

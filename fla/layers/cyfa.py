@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fla.layers.base.linear import LinearMixer, log_decay
+from fla.layers.base.heads import HeadShape
+from fla.layers.base.linear import MultiHeadMixer, gated_output, init_decay, log_decay, low_rank, short_conv
 from fla.layers.base.mixer import whole_size
 from fla.modules import init
-from fla.modules.norm import RMSNorm
+from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.ops.cyfa import CYFA
 from fla.state.protocol import MixerState
 from fla.utils.precision import widen
@@ -16,8 +17,16 @@ from fla.utils.precision import widen
 __all__ = ["CyclicFlowAttention"]
 
 
-class CyclicFlowAttention(LinearMixer):
-    """With M = `num_slots`, the state is the keys [N, H, K, M], the values [N, H, M, V] and the clock [N, H]."""
+class CyclicFlowAttention(MultiHeadMixer):
+    """Softmax attention over M memory slots on a ring. A learned clock turns the ring at each token.
+
+    The state is the slots' keys [N, H, K, M], their values [N, H, M, V] and the clock [N, H]. `LinearMixer` describes
+    the shared arguments.
+
+    Args:
+        num_slots: M, an even number.
+        checkpoint_level: Has no effect.
+    """
 
     def __init__(
         self,
@@ -36,17 +45,33 @@ class CyclicFlowAttention(LinearMixer):
         norm_eps: float = 1e-5,
         **kwargs: Any,
     ) -> None:
-        super().__init__(locals())
-        self.size_by_head()
+        heads = HeadShape.from_head_dim(head_dim, num_heads, expand_v, expand_k=expand_k)
+        super().__init__(hidden_size, heads, layer_idx, mode, kwargs)
+        self.head_dim, self.expand_k, self.expand_v, self.num_v_heads = head_dim, expand_k, expand_v, heads.num_v_heads
+        self.use_short_conv, self.conv_size, self.conv_bias = use_short_conv, conv_size, conv_bias
+        self.num_slots, self.checkpoint_level, self.norm_eps = num_slots, checkpoint_level, norm_eps
         self.period = 2 * whole_size("`num_slots` / 2", num_slots / 2) - 1
-        self.add_inputs("never")
-        self.a_proj = self.linear(self.num_heads)
-        self.d_proj, self.b_proj = self.linear(self.num_heads, bias=True), self.linear(self.num_heads, bias=True)
-        self.add_decay(self.num_heads)
-        self.add_parameter("readout", _identities, self.num_heads, self.period, self.period)
-        self.q_norm, self.k_norm = RMSNorm(self.head_k_dim, eps=norm_eps), RMSNorm(self.head_k_dim, eps=norm_eps)
-        self.add_convolutions()
-        self.add_low_rank_output()
+
+        self.q_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
+        self.k_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
+        self.v_proj = nn.Linear(self.hidden_size, self.value_dim, bias=False)
+        self.a_proj = nn.Linear(self.hidden_size, self.num_heads, bias=False)
+        self.d_proj = nn.Linear(self.hidden_size, self.num_heads, bias=True)
+        self.b_proj = nn.Linear(self.hidden_size, self.num_heads, bias=True)
+        self.A_log = nn.Parameter(torch.empty(self.num_heads))
+        self.dt_bias = nn.Parameter(torch.empty(self.num_heads))
+        init_decay(self)
+        self.readout = nn.Parameter(torch.empty(self.num_heads, self.period, self.period))
+        init.starts_as(self, readout=_identities)
+        self.q_norm = RMSNorm(self.head_k_dim, eps=norm_eps)
+        self.k_norm = RMSNorm(self.head_k_dim, eps=norm_eps)
+        if use_short_conv:
+            self.q_conv1d = short_conv(self.key_dim, conv_size, conv_bias, activation=None)
+            self.k_conv1d = short_conv(self.key_dim, conv_size, conv_bias, activation=None)
+            self.v_conv1d = short_conv(self.value_dim, conv_size, conv_bias, activation=None)
+        self.g_proj = low_rank(self.hidden_size, self.head_v_dim, self.value_dim, bias=True)
+        self.o_norm = FusedRMSNormGated(self.head_v_dim, eps=norm_eps, activation="sigmoid")
+        self.o_proj = nn.Linear(self.value_dim, self.hidden_size, bias=False)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         g = log_decay(self.a_proj(x), self.A_log, self.dt_bias)
@@ -64,6 +89,9 @@ class CyclicFlowAttention(LinearMixer):
             k_norm_eps=self.k_norm.eps,
         )
         return self.output(self.period * o, x)
+
+    def output(self, o: Tensor, x: Tensor) -> Tensor:
+        return gated_output(o, self.g_proj(x), self.o_norm, self.o_proj)
 
 
 def _identities(readout: Tensor) -> None:

@@ -3,43 +3,58 @@
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fla.layers.base.linear import LinearMixer
+from fla.layers.base.heads import HeadShape
+from fla.layers.base.linear import QKV_PLAN, MultiHeadMixer, check_choice, gated_output, short_conv
+from fla.layers.base.plan import TensorParallelPlan
 from fla.modules.feature_map import named_feature_map
+from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.ops.delta_rule import DELTA_RULE
 from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
 __all__ = ["DeltaNet"]
 
+QK_ACTIVATIONS = ("silu", "relu", "elu", "identity")
 
-class DeltaMixer(LinearMixer):
-    """Has a choice of activation and norm for q and k. `d_model` is another name for `hidden_size`."""
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        super().__init__(arguments | ({} if arguments["d_model"] is None else {"hidden_size": arguments["d_model"]}))
-        self.check_choice("qk_activation", ("silu", "relu", "elu", "identity"))
-        self.check_choice("qk_norm", ("l2", "sum"))
+class DeltaMixer(MultiHeadMixer):
+    """Base of the delta rules with a choice of activation and norm for q and k.
 
-    def add_qkv(self) -> None:
-        fused = self.qk_activation == "silu"
-        self.add_inputs("always" if fused else "never", "qk")
-        self.add_inputs("always", "v")
-        self.feature_map = None if fused else named_feature_map(self.qk_activation, self.head_k_dim)
+    Args:
+        d_model: Another name for `hidden_size`, which it overrides.
+        qk_activation: "silu", "relu", "elu" or "identity".
+        qk_norm: "l2" scales q and k to unit length, and "sum" to a unit sum of absolute values.
+        use_beta: Whether each token predicts the strength beta of its update.
+    """
+
+    qk_norm: str
+    feature_map: nn.Module | None  # None stands for SiLU, which the convolutions apply
 
     def project(self, x: Tensor, state: MixerState) -> list[Tensor]:
-        """The norm "l2" is left to the op."""
+        """Returns q, k and v after their activations. The op applies the norm "l2"."""
         q, k, v = super().project(x, state)
+        if not self.use_short_conv:
+            v = F.silu(v)
         if self.feature_map is not None:
             q, k = self.feature_map(q), self.feature_map(k)
+        elif not self.use_short_conv:
+            q, k = F.silu(q), F.silu(k)
         if self.qk_norm == "sum":
-            q, k = (F.normalize(widen(y), 1, -1, 1e-6).to(y.dtype) for y in (q, k))
+            q, k = (F.normalize(widen(y), p=1, dim=-1, eps=1e-6).to(y.dtype) for y in (q, k))
         return [q, k, v]
 
 
 class DeltaNet(DeltaMixer):
-    """The delta rule with no decay. The state is [N, H, K, V]."""
+    """The delta rule with no decay: each token moves the state's value for the key k toward v.
+
+        S <- S + beta k (v - S^T k)^T;    o = S^T q / sqrt(K)
+
+    The state is [N, H, K, V]. `DeltaMixer` and `LinearMixer` describe the arguments.
+    """
+
+    context_parallel = True
 
     def __init__(
         self,
@@ -61,13 +76,31 @@ class DeltaNet(DeltaMixer):
         norm_eps: float = 1e-5,
         **kwargs: Any,
     ) -> None:
-        super().__init__(locals())
-        self.size_by_ratio()
-        self.add_qkv()
+        hidden_size = hidden_size if d_model is None else d_model
+        heads = HeadShape.from_hidden_size(hidden_size, num_heads, expand_k, expand_v)
+        super().__init__(hidden_size, heads, layer_idx, mode, kwargs)
+        self.d_model, self.expand_k, self.expand_v, self.num_kv_heads = d_model, expand_k, expand_v, heads.num_kv_heads
+        self.use_short_conv, self.conv_size, self.conv_bias = use_short_conv, conv_size, conv_bias
+        self.use_beta, self.allow_neg_eigval = use_beta, allow_neg_eigval
+        self.use_gate, self.norm_eps = use_gate, norm_eps
+        self.qk_activation = check_choice("qk_activation", qk_activation, QK_ACTIVATIONS)
+        self.qk_norm = check_choice("qk_norm", qk_norm, ("l2", "sum"))
+        qk_silu = "silu" if qk_activation == "silu" else None
+
+        self.q_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
+        self.k_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
+        self.v_proj = nn.Linear(self.hidden_size, self.value_dim, bias=False)
+        self.feature_map = None if qk_silu else named_feature_map(qk_activation, self.head_k_dim)
         if use_beta:
-            self.b_proj = self.linear(self.num_heads)
-        self.add_convolutions()
-        self.add_delta_output(use_gate)
+            self.b_proj = nn.Linear(self.hidden_size, self.num_heads, bias=False)
+        if use_short_conv:
+            self.q_conv1d = short_conv(self.key_dim, conv_size, conv_bias, activation=qk_silu)
+            self.k_conv1d = short_conv(self.key_dim, conv_size, conv_bias, activation=qk_silu)
+            self.v_conv1d = short_conv(self.value_dim, conv_size, conv_bias)
+        if use_gate:
+            self.g_proj = nn.Linear(self.hidden_size, self.value_dim, bias=False)
+        self.o_norm = (FusedRMSNormGated if use_gate else RMSNorm)(self.head_v_dim, eps=norm_eps)
+        self.o_proj = nn.Linear(self.value_dim, self.hidden_size, bias=False)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
@@ -83,3 +116,9 @@ class DeltaNet(DeltaMixer):
             allow_neg_eigval=self.use_beta and self.allow_neg_eigval,
         )
         return self.output(o, x)
+
+    def output(self, o: Tensor, x: Tensor) -> Tensor:
+        return gated_output(o, self.g_proj(x) if self.use_gate else None, self.o_norm, self.o_proj)
+
+    def tp_plan(self) -> TensorParallelPlan:
+        return QKV_PLAN.extended(counts=["num_kv_heads"], by_head=["b_proj", "g_proj"], replicated=["o_norm"])

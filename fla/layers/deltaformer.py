@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from fla.layers.attn import SoftmaxMixer
+from fla.layers.base.softmax import SoftmaxMixer, rotary_or_none
+from fla.modules.norm import RMSNorm
 from fla.ops.deltaformer import corrected_values
 from fla.state.protocol import MixerState
 
@@ -10,7 +11,10 @@ __all__ = ["DeltaFormerAttention"]
 
 
 class DeltaFormerAttention(SoftmaxMixer):
-    """Attention to values less what the earlier ones predict. The cache holds k and, for every head, those values."""
+    """Softmax attention to corrected values: each value, less what the earlier corrected values predict for its token.
+
+    The KV cache holds k and, for every query head, the corrected values. `SoftmaxMixer` describes the arguments.
+    """
 
     replayable = False
 
@@ -25,9 +29,14 @@ class DeltaFormerAttention(SoftmaxMixer):
         max_position_embeddings: int | None = None,
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(layer_idx)
-        sizes = (hidden_size, num_heads, num_kv_heads, qkv_bias)
-        self.build_heads(*sizes, rope_theta=rope_theta, norm="head" if qk_norm else None)
+        super().__init__(hidden_size, num_heads, num_kv_heads, layer_idx, qk_norm=qk_norm)
+        self.q_proj = nn.Linear(hidden_size, self.q_dim, bias=qkv_bias)
+        self.k_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=False)
+        if qk_norm:
+            self.q_norm, self.k_norm = RMSNorm(self.head_dim), RMSNorm(self.head_dim)
+        self.rotary = rotary_or_none(self.head_dim, rope_theta)
         self.b_proj = nn.Linear(hidden_size, self.num_heads)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:

@@ -5,7 +5,8 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.layers.attn import SoftmaxMixer
+from fla.layers.base.softmax import GroupNormSoftmaxMixer
+from fla.modules.norm import GroupNorm
 from fla.ops.attn import gated_rows
 from fla.state.protocol import MixerState
 from fla.utils.precision import widen
@@ -13,8 +14,12 @@ from fla.utils.precision import widen
 __all__ = ["ForgettingAttention"]
 
 
-class ForgettingAttention(SoftmaxMixer):
-    """A forget gate for each head takes the place of rotary positions. The cache holds k, v and the log gate."""
+class ForgettingAttention(GroupNormSoftmaxMixer):
+    """Softmax attention in which a forget gate for each head takes the place of rotary positions.
+
+    A score is lowered by the log gates of the tokens after its key. The KV cache holds k, v and the log gates.
+    `SoftmaxMixer` describes the arguments.
+    """
 
     replayable = False
 
@@ -29,9 +34,16 @@ class ForgettingAttention(SoftmaxMixer):
         use_output_gate: bool = False,
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(layer_idx)
-        self.build_heads(hidden_size, num_heads, num_kv_heads, qkv_bias, window_size, norm="wide" if qk_norm else None)
+        super().__init__(hidden_size, num_heads, num_kv_heads, layer_idx, window_size=window_size, qk_norm=qk_norm)
         self.use_output_gate = use_output_gate
+
+        self.q_proj = nn.Linear(hidden_size, self.q_dim, bias=qkv_bias)
+        self.k_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=False)
+        if qk_norm:
+            self.q_norm = GroupNorm(self.num_heads, self.q_dim, is_rms_norm=True)
+            self.k_norm = GroupNorm(self.num_kv_heads, self.kv_dim, is_rms_norm=True)
         self.f_proj = nn.Linear(hidden_size, self.num_heads)
         if use_output_gate:
             self.g_proj = nn.Linear(hidden_size, hidden_size, bias=False)

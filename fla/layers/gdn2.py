@@ -2,17 +2,27 @@
 
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from fla.layers.base.linear import LinearMixer, repeat_heads
+from fla.layers.base.heads import HeadShape, repeat_heads
+from fla.layers.base.linear import QKV_PLAN, MultiHeadMixer, gated_output, init_decay, low_rank, short_conv
+from fla.layers.base.plan import TensorParallelPlan
+from fla.modules.norm import FusedRMSNormGated
 from fla.ops.gdn2 import GDN2
 from fla.state.protocol import MixerState
 
 __all__ = ["GatedDeltaNet2"]
 
 
-class GatedDeltaNet2(LinearMixer):
-    """KDA with separate gates, by channel, for what is erased and written. The state is [N, value heads, K, V]."""
+class GatedDeltaNet2(MultiHeadMixer):
+    """KDA in which beta becomes two gates: one erases by key channel, and one writes by value channel.
+
+    The state is [N, HV, K, V]. `LinearMixer` describes the arguments.
+    """
+
+    silu_without_conv = True
+    context_parallel = True
 
     def __init__(
         self,
@@ -30,14 +40,28 @@ class GatedDeltaNet2(LinearMixer):
         norm_eps: float = 1e-5,
         **kwargs: Any,
     ) -> None:
-        super().__init__(locals())
-        self.size_by_head()
-        self.add_inputs("always")
-        self.add_convolutions()
-        self.f_proj = self.low_rank(self.head_v_dim, self.key_dim)
-        self.b_proj, self.w_proj = self.linear(self.key_dim), self.linear(self.value_dim)
-        self.add_decay(self.num_heads, self.head_k_dim, lowest_rate=1)
-        self.add_low_rank_output()
+        heads = HeadShape.from_head_dim(head_dim, num_heads, expand_v, num_v_heads)
+        super().__init__(hidden_size, heads, layer_idx, mode, kwargs)
+        self.head_dim, self.expand_v, self.num_v_heads = head_dim, expand_v, heads.num_v_heads
+        self.use_short_conv, self.conv_size, self.conv_bias = use_short_conv, conv_size, conv_bias
+        self.allow_neg_eigval, self.norm_eps = allow_neg_eigval, norm_eps
+
+        self.q_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
+        self.k_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
+        self.v_proj = nn.Linear(self.hidden_size, self.value_dim, bias=False)
+        if use_short_conv:
+            self.q_conv1d = short_conv(self.key_dim, conv_size, conv_bias)
+            self.k_conv1d = short_conv(self.key_dim, conv_size, conv_bias)
+            self.v_conv1d = short_conv(self.value_dim, conv_size, conv_bias)
+        self.f_proj = low_rank(self.hidden_size, self.head_v_dim, self.key_dim)  # the decay
+        self.b_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)  # the erase gate
+        self.w_proj = nn.Linear(self.hidden_size, self.value_dim, bias=False)  # the write gate
+        self.A_log = nn.Parameter(torch.empty(self.num_heads))
+        self.dt_bias = nn.Parameter(torch.empty(self.key_dim))
+        init_decay(self, lowest_rate=1)
+        self.g_proj = low_rank(self.hidden_size, self.head_v_dim, self.value_dim, bias=True)
+        self.o_norm = FusedRMSNormGated(self.head_v_dim, eps=norm_eps, activation="sigmoid")
+        self.o_proj = nn.Linear(self.value_dim, self.hidden_size, bias=False)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
@@ -60,3 +84,13 @@ class GatedDeltaNet2(LinearMixer):
             use_qk_l2norm_in_kernel=True,
         )
         return self.output(o, x)
+
+    def output(self, o: Tensor, x: Tensor) -> Tensor:
+        return gated_output(o, self.g_proj(x), self.o_norm, self.o_proj)
+
+    def tp_plan(self) -> TensorParallelPlan:
+        return QKV_PLAN.extended(
+            counts=["num_v_heads"],
+            by_head=["f_proj.1", "b_proj", "w_proj", "A_log", "dt_bias", "g_proj.1"],
+            replicated=["f_proj.0", "g_proj.0", "o_norm"],
+        )

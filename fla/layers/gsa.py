@@ -3,40 +3,41 @@
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fla.layers.base.linear import LinearMixer, repeat_heads, warn_ignored
+from fla.layers.base.heads import HeadShape, repeat_heads, split_heads
+from fla.layers.base.linear import (
+    MultiHeadMixer,
+    check_choice,
+    check_positive,
+    short_conv,
+    warn_fixed_eps,
+    warn_ignored,
+)
+from fla.layers.base.mixer import whole_size
 from fla.modules.feature_map import named_feature_map
+from fla.modules.norm import RMSNorm
 from fla.ops.gsa import GSA
 from fla.state.protocol import MixerState
 
 __all__ = ["GatedSlotAttention"]
 
-
-class SlotMixer(LinearMixer):
-    """Softmax attention over `num_slots` memories, by default K. Their keys are [N, H, K, M], values [N, H, M, V]."""
-
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        super().__init__(arguments)
-        self.size_by_ratio()
-        self.num_slots: int = self.head_k_dim if arguments["num_slots"] is None else arguments["num_slots"]
-        self.check_sizes("num_slots")
-        if "feature_map" in arguments:
-            self.check_choice("feature_map", ("swish", "relu", "t2r"))
-            self.feature_map = named_feature_map(arguments["feature_map"], self.head_k_dim)
-        self.add_inputs("with_conv")
-        self.add_convolutions()
-
-    def by_slot(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.num_kv_heads, self.num_slots))
-
-    def attend(self, state: MixerState, q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tensor:
-        """Each slot replaces by the new key and value what the log decay `g` makes it forget."""
-        return state.recur(GSA, q, *repeat_heads(self.num_heads, k, v, -g.expm1(), g), scale=self.scale)
+SLOT_FEATURE_MAPS = ("swish", "relu", "t2r")
 
 
-class GatedSlotAttention(SlotMixer):
-    """`use_output_gate`, `use_norm` and `norm_eps` have no effect: checkpoints were trained without them."""
+class GatedSlotAttention(MultiHeadMixer):
+    """GSA: softmax attention over M memory slots, each a gated running average of the keys and values.
+
+    The state is the slots' keys [N, H, K, M] and values [N, H, M, V]. `LinearMixer` describes the shared arguments.
+
+    Args:
+        num_slots: M. Defaults to K.
+        feature_map: Applied to q and k: "swish", "relu" or "t2r".
+        scale: Multiplies the scores. None means 1 / sqrt(K).
+        use_output_gate: Has no effect: checkpoints were trained without a gate.
+        use_norm: Has no effect: checkpoints were trained with the output norm.
+        norm_eps: Has no effect: checkpoints were trained with 1e-5.
+    """
 
     def __init__(
         self,
@@ -60,12 +61,41 @@ class GatedSlotAttention(SlotMixer):
         scale: float | None = 1.0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(locals())
+        heads = HeadShape.from_hidden_size(hidden_size, num_heads, expand_k, expand_v, num_kv_heads)
+        super().__init__(hidden_size, heads, layer_idx, mode, kwargs)
+        self.expand_k, self.expand_v, self.num_kv_heads = expand_k, expand_v, heads.num_kv_heads
+        self.use_short_conv, self.conv_size, self.conv_bias = use_short_conv, conv_size, conv_bias
+        self.elementwise_affine, self.norm_eps, self.scale = elementwise_affine, norm_eps, scale
+        self.use_output_gate, self.use_norm = use_output_gate, use_norm
+        self.num_slots = self.head_k_dim if num_slots is None else whole_size("`num_slots`", num_slots)
+        self.gate_logit_normalizer = check_positive("gate_logit_normalizer", gate_logit_normalizer)
+        check_choice("feature_map", feature_map, SLOT_FEATURE_MAPS)
         warn_ignored(self, use_output_gate=False, use_norm=True)
-        self.f_proj = self.linear(self.num_kv_heads * self.num_slots)
-        self.add_output("g_norm", wide=True, eps=1e-5)
+        warn_fixed_eps(self, 1e-5)
+        k_dim, v_dim = self.num_kv_heads * self.head_k_dim, self.num_kv_heads * self.head_v_dim
+
+        self.feature_map = named_feature_map(feature_map, self.head_k_dim)
+        self.q_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
+        self.k_proj = nn.Linear(self.hidden_size, k_dim, bias=False)
+        self.v_proj = nn.Linear(self.hidden_size, v_dim, bias=False)
+        if use_short_conv:
+            self.q_conv1d = short_conv(self.key_dim, conv_size, conv_bias)
+            self.k_conv1d = short_conv(k_dim, conv_size, conv_bias)
+            self.v_conv1d = short_conv(v_dim, conv_size, conv_bias)
+        self.f_proj = nn.Linear(self.hidden_size, self.num_kv_heads * self.num_slots, bias=False)
+        self.g_norm = RMSNorm(self.value_dim, elementwise_affine, eps=1e-5)
+        self.o_proj = nn.Linear(self.value_dim, self.hidden_size, bias=False)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
-        g = F.logsigmoid(self.by_slot(self.f_proj(x))) / self.gate_logit_normalizer
-        return self.output(F.silu(self.attend(state, self.feature_map(q), self.feature_map(k), F.silu(v), g)), x)
+        g = F.logsigmoid(split_heads(self.f_proj(x), self.num_slots)) / self.gate_logit_normalizer
+        o = attend_slots(state, self.feature_map(q), self.feature_map(k), F.silu(v), g, self.scale)
+        return self.output(F.silu(o), x)
+
+    def output(self, o: Tensor, x: Tensor) -> Tensor:
+        return self.o_proj(self.g_norm(o.flatten(2)))
+
+
+def attend_slots(state: MixerState, q: Tensor, k: Tensor, v: Tensor, g: Tensor, scale: float | None) -> Tensor:
+    """Runs GSA. Each slot fills the share that its log decay `g` [B, T, H, M] forgets with the new key and value."""
+    return state.recur(GSA, q, *repeat_heads(q.shape[2], k, v, -g.expm1(), g), scale=scale)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla.layers.base.plan import TensorParallelPlan
 from fla.layers.mamba import count_decays
 from fla.layers.mamba2 import Mamba2
 from fla.modules import init
@@ -17,9 +18,13 @@ __all__ = ["LogLinearMamba2"]
 
 
 class LogLinearMamba2(Mamba2):
-    """Mamba-2 with a state for each scale of distance. Its 15 levels reach 16,384 tokens."""
+    """Mamba-2 with a state for each power-of-two range of distances, and a data-dependent weight for each of them.
+
+    Its 15 levels reach 16,384 tokens. `Mamba2` describes the arguments.
+    """
 
     levels = 15
+    context_parallel = False
 
     def __init__(
         self,
@@ -81,3 +86,6 @@ class LogLinearMamba2(Mamba2):
     def scan(self, state: MixerState, q: Tensor, k: Tensor, v: Tensor, g: Tensor, levels: Tensor) -> Tensor:
         level_scales = F.softplus(self.L * widen(levels).unflatten(-1, (self.num_heads, self.levels)))
         return state.recur(LOG_LINEAR_ATTN, q, k, v, g, level_scales)
+
+    def tp_plan(self) -> TensorParallelPlan | None:
+        return None

@@ -7,7 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.layers.base.linear import LinearMixer
+from fla.layers.base.linear import (
+    LinearMixer,
+    check_choice,
+    constant,
+)
 from fla.layers.base.mixer import whole_size
 from fla.modules import init
 from fla.modules.activations import swiglu
@@ -20,16 +24,28 @@ __all__ = ["Mamba"]
 
 
 class ConvolvingMixer(LinearMixer):
-    """What Mamba and Mamba-2 share. No result depends on `backend`."""
+    """Base of Mamba and Mamba-2, whose input passes one convolution before the state-space scan.
+
+    Args:
+        state_size: States of each inner channel.
+        conv_kernel: Kernel size of the convolution.
+        use_conv_bias: Whether it has a bias.
+        hidden_act: Activation after it.
+        use_bias: Whether the input and output projections have a bias.
+        dt_min: Initial step sizes are log-uniform from here.
+        dt_max: They are log-uniform up to here.
+        dt_init_floor: Lower bound of the initial step sizes.
+        backend: Has no effect.
+    """
 
     no_weight_decay = ("A_log", "D", "dt_bias", "L")
+    hidden_act: str
+    conv1d: ShortConvolution
 
-    def add_convolution(self, width: int) -> None:
-        self.check_choice("hidden_act", self.activations)
-        self.check_sizes("conv_kernel", "state_size")
-        check_steps(self.dt_min, self.dt_max)
-        fused = "silu" if self.hidden_act in ("silu", "swish") else None
-        self.conv1d = ShortConvolution(width, self.conv_kernel, self.use_conv_bias, fused)
+    @property
+    def conv_activation(self) -> str | None:
+        """The convolution's kernel applies SiLU itself, but no other activation."""
+        return "silu" if self.hidden_act in ("silu", "swish") else None
 
     def convolve(self, x: Tensor, state: MixerState) -> Tensor:
         x = state.conv(self.conv1d, x, alone=True)
@@ -37,7 +53,21 @@ class ConvolvingMixer(LinearMixer):
 
 
 class Mamba(ConvolvingMixer):
-    """Each inner channel has `state_size` states with their own decays: float32 [N, intermediate_size, state_size]."""
+    """A selective state-space layer: each inner channel has `state_size` states, each with a decay of its own.
+
+        h <- exp(dt A) h + dt B u;    y = C h + D u
+
+    The step size dt, B and C depend on the token. The state is float32 [N, intermediate_size, state_size].
+    `ConvolvingMixer` and `LinearMixer` describe the shared arguments.
+
+    Args:
+        intermediate_size: Inner channels.
+        dt_rank: Rank of the projection to dt. "auto" is `hidden_size / 16`, rounded up.
+        dt_init: How that projection's weight starts: "random" or "constant".
+        dt_scale: Multiplies that initial weight.
+    """
+
+    context_parallel = True
 
     def __init__(
         self,
@@ -57,23 +87,30 @@ class Mamba(ConvolvingMixer):
         layer_idx: int | None = None,
         backend: str = "cuda",
     ) -> None:
-        super().__init__(locals())
-        self.check_choice("dt_init", ("random", "constant"))
-        self.check_sizes("intermediate_size")
-        self.dt_rank = rank = step_rank("dt_rank", dt_rank, hidden_size)
-        self.add_convolution(intermediate_size)
+        super().__init__(hidden_size, layer_idx)
+        check_steps(dt_min, dt_max)
+        self.dt_min, self.dt_max, self.dt_init_floor, self.dt_scale = dt_min, dt_max, dt_init_floor, dt_scale
+        self.use_conv_bias, self.use_bias, self.backend = use_conv_bias, use_bias, backend
+        self.dt_init = check_choice("dt_init", dt_init, ("random", "constant"))
+        self.hidden_act = check_choice("hidden_act", hidden_act, self.activations)
+        self.intermediate_size = whole_size("`intermediate_size`", intermediate_size)
+        self.state_size = whole_size("`state_size`", state_size)
+        self.conv_kernel = whole_size("`conv_kernel`", conv_kernel)
+        self.dt_rank = step_rank("dt_rank", dt_rank, hidden_size)
+
+        self.conv1d = ShortConvolution(intermediate_size, self.conv_kernel, use_conv_bias, self.conv_activation)
         self.in_proj = nn.Linear(hidden_size, 2 * intermediate_size, bias=use_bias)
-        self.x_proj = nn.Linear(intermediate_size, rank + 2 * state_size, bias=False)
-        self.dt_proj = nn.Linear(rank, intermediate_size)
+        self.x_proj = nn.Linear(intermediate_size, self.dt_rank + 2 * state_size, bias=False)
+        self.dt_proj = nn.Linear(self.dt_rank, intermediate_size)
         self.A_log = nn.Parameter(torch.empty(intermediate_size, state_size))
         self.D = nn.Parameter(torch.empty(intermediate_size))
         self.out_proj = nn.Linear(intermediate_size, hidden_size, bias=use_bias)
 
-        taps, size = partial(init.uniform, bound=conv_kernel**-0.5), dt_scale / math.sqrt(rank)
+        taps, size = partial(init.uniform, bound=conv_kernel**-0.5), dt_scale / math.sqrt(self.dt_rank)
         init.starts_as(self.conv1d, weight=taps, bias=taps)
         init.starts_as(
             self.dt_proj,
-            weight=partial(init.uniform, bound=size) if dt_init == "random" else partial(init.fill, values=size),
+            weight=partial(init.uniform, bound=size) if dt_init == "random" else constant(size),
             bias=partial(init.step_bias, low=dt_min, high=dt_max, floor=dt_init_floor),
         )
         self.reset_parameters()
@@ -98,7 +135,7 @@ def check_steps(dt_min: float, dt_max: float) -> None:
 
 
 def count_decays(a_log: Tensor) -> None:
-    """The decay rates 1, 2, 3, ... along the last axis."""
+    """Sets the decay rates to 1, 2, 3, ... along the last axis."""
     init.fill(a_log, torch.arange(1, a_log.shape[-1] + 1, dtype=torch.float32, device="cpu").log())
 
 

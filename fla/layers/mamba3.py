@@ -22,7 +22,31 @@ __all__ = ["Mamba3"]
 
 
 class Mamba3(Mixer):
-    """Mamba-2 with trapezoidal steps, a turning state and no convolution. No result depends on `chunk_size`."""
+    """Mamba-2 with trapezoidal steps, a state that rotates by data-dependent angles, and no convolution.
+
+    `allocate_inference_cache` describes the state.
+
+    Args:
+        hidden_size: Channels of the input and the output.
+        state_size: States of each inner channel, an even number.
+        expand: The layer has `expand * hidden_size` inner channels.
+        head_dim: Inner channels of one head.
+        n_groups: Groups of heads that share the projections to B and C.
+        rope_fraction: Share of the states that rotate: 0.5 or 1.
+        dt_min: Initial step sizes are log-uniform from here.
+        dt_max: They are log-uniform up to here.
+        dt_init_floor: Lower bound of the initial step sizes.
+        A_floor: Lower bound of the decay rates.
+        is_outproj_norm: Whether each head's output passes an RMS norm before its gate.
+        is_mimo: Whether each token writes and reads the state `mimo_rank` times.
+        mimo_rank: That number.
+        chunk_size: Has no effect.
+        use_bias: Whether the input and output projections have a bias.
+        norm_eps: Epsilon of all norms.
+        layer_idx: Index of the layer's entry in a cache.
+        device: Device of the parameters.
+        dtype: Their dtype.
+    """
 
     no_weight_decay = ("D", "dt_bias")
     forward_order = "hidden_states attention_mask past_key_values use_cache output_attentions cu_seqlens"
@@ -59,15 +83,21 @@ class Mamba3(Mixer):
         self.state_size, self.A_floor, self.dt_range = state_size, A_floor, (dt_min, dt_max, dt_init_floor)
         self.is_outproj_norm, self.is_mimo = is_outproj_norm, is_mimo
         self.mimo_rank = rank = whole_size("`mimo_rank`", mimo_rank) if is_mimo else 1
-        keys, pairs = rank * n_groups * state_size, int(state_size * rope_fraction) // 2
-        self.widths = [inner, inner, keys, keys, heads, heads, heads, pairs]
+        key_dim, self.num_angles = rank * n_groups * state_size, int(state_size * rope_fraction) // 2
+        # The outputs of `in_proj`: the gate, u, B, C, dt, the decay rate, the trapezoid's share and the angles.
+        self.widths = [inner, inner, key_dim, key_dim, heads, heads, heads, self.num_angles]
 
         self.in_proj = nn.Linear(hidden_size, sum(self.widths), bias=use_bias)
-        self.dt_bias, self.D = nn.Parameter(torch.empty(heads)), nn.Parameter(torch.empty(heads))
-        self.B_bias, self.C_bias = (nn.Parameter(torch.empty(heads, rank, state_size)) for _ in "BC")
-        self.B_norm, self.C_norm = RMSNorm(state_size, eps=norm_eps), RMSNorm(state_size, eps=norm_eps)
+        self.dt_bias = nn.Parameter(torch.empty(heads))
+        self.D = nn.Parameter(torch.empty(heads))
+        self.B_bias = nn.Parameter(torch.empty(heads, rank, state_size))
+        self.C_bias = nn.Parameter(torch.empty(heads, rank, state_size))
+        self.B_norm = RMSNorm(state_size, eps=norm_eps)
+        self.C_norm = RMSNorm(state_size, eps=norm_eps)
         if is_mimo:
-            self.mimo_x, self.mimo_z, self.mimo_o = (nn.Parameter(torch.empty(heads, rank, head_dim)) for _ in "xzo")
+            self.mimo_x = nn.Parameter(torch.empty(heads, rank, head_dim))
+            self.mimo_z = nn.Parameter(torch.empty(heads, rank, head_dim))
+            self.mimo_o = nn.Parameter(torch.empty(heads, rank, head_dim))
         if is_outproj_norm:
             self.norm = RMSNormGated(inner, norm_eps, head_dim, norm_before_gate=True)
         self.out_proj = nn.Linear(inner, hidden_size, bias=use_bias)
@@ -83,13 +113,13 @@ class Mamba3(Mixer):
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int | None = None, device: Device = None, dtype: torch.dtype | None = None
     ) -> tuple[Tensor, ...]:
-        """The `recurrent_state` of empty sequences: the angles, the state, the last key and the last input."""
-        like, rows = self.B_norm.weight.to(device=device, dtype=dtype), (batch_size, self.num_heads)  # type: ignore[union-attr, arg-type]
+        """Returns the `recurrent_state` of empty sequences: the angles, the state, the last key and the last input."""
+        like, leading = self.B_norm.weight.to(device=device, dtype=dtype), (batch_size, self.num_heads)  # type: ignore[union-attr, arg-type]
         return (
-            widen(like).new_zeros(*rows, self.widths[-1]),
-            widen(like).new_zeros(*rows, self.head_dim, self.state_size),
+            widen(like).new_zeros(*leading, self.num_angles),
+            widen(like).new_zeros(*leading, self.head_dim, self.state_size),
             like.new_zeros(batch_size, self.mimo_rank, self.num_heads, self.state_size),
-            like.new_zeros(*rows, self.head_dim),
+            like.new_zeros(*leading, self.head_dim),
         )
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
@@ -110,6 +140,6 @@ class Mamba3(Mixer):
         return self.out_proj(y.to(u.dtype))
 
     def _heads(self, x: Tensor, norm: nn.Module, bias: Tensor) -> Tensor:
-        """[B, T, heads, ranks, state_size]"""
+        """Normalises B or C, and adds each head's bias. Returns [B, T, heads, ranks, state_size]."""
         x = norm(widen(x).unflatten(-1, (self.mimo_rank, self.n_groups, self.state_size))).transpose(2, 3)
         return (x[:, :, :, None] + bias.unflatten(0, (self.n_groups, -1))).flatten(2, 3)

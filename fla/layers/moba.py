@@ -4,8 +4,9 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from fla.layers.attn import SoftmaxMixer
+from fla.layers.base.linear import low_rank
 from fla.layers.base.mixer import whole_size
+from fla.layers.base.softmax import SoftmaxMixer, rotary_or_none
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.ops.moba import moba_rows
 from fla.state.protocol import MixerState
@@ -14,7 +15,16 @@ __all__ = ["MoBA"]
 
 
 class MoBA(SoftmaxMixer):
-    """Each head reads its own block and the best `moba_topk` - 1 others. No result depends on `use_flash_moba`."""
+    """Softmax attention in which each query reads its own block and the earlier blocks whose mean keys score best.
+
+    `SoftmaxMixer` describes the shared arguments.
+
+    Args:
+        window_size: Must be None.
+        moba_chunk_size: Tokens in a block.
+        moba_topk: Blocks that a query reads, its own included.
+        use_flash_moba: Has no effect.
+    """
 
     replayable = False
 
@@ -34,18 +44,24 @@ class MoBA(SoftmaxMixer):
         use_output_gate: bool = False,
         use_flash_moba: bool = False,
     ) -> None:
-        super().__init__(layer_idx)
+        super().__init__(hidden_size, num_heads, num_kv_heads, layer_idx, qk_norm=qk_norm)
         if window_size is not None:
             raise ValueError(f"`window_size` must be None, as MoBA chooses among all blocks, got {window_size}")
-        sizes = (hidden_size, num_heads, num_kv_heads, qkv_bias)
-        self.build_heads(*sizes, rope_theta=rope_theta, norm="head" if qk_norm else None)
         self.moba_chunk_size = whole_size("`moba_chunk_size`", moba_chunk_size)
         self.moba_topk, self.use_output_gate = whole_size("`moba_topk`", moba_topk), use_output_gate
-        self.o_norm: nn.Module = RMSNorm(self.head_dim, eps=1e-6)
+
+        self.q_proj = nn.Linear(hidden_size, self.q_dim, bias=qkv_bias)
+        self.k_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=False)
+        if qk_norm:
+            self.q_norm, self.k_norm = RMSNorm(self.head_dim), RMSNorm(self.head_dim)
+        self.rotary = rotary_or_none(self.head_dim, rope_theta)
         if use_output_gate:
-            down, up = nn.Linear(hidden_size, self.head_dim, False), nn.Linear(self.head_dim, hidden_size, False)
-            self.g_proj = nn.Sequential(down, up)
-            self.o_norm = FusedRMSNormGated(self.head_dim, eps=1e-6, activation="sigmoid")
+            self.o_norm: nn.Module = FusedRMSNormGated(self.head_dim, eps=1e-6, activation="sigmoid")
+            self.g_proj = low_rank(hidden_size, self.head_dim, hidden_size)
+        else:
+            self.o_norm = RMSNorm(self.head_dim, eps=1e-6)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)

@@ -4,8 +4,8 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from fla.layers.attn import SoftmaxMixer
 from fla.layers.base.mixer import whole_size
+from fla.layers.base.softmax import SoftmaxMixer, rotary_or_none
 from fla.ops.nsa import nsa_rows
 from fla.state.protocol import MixerState
 
@@ -13,7 +13,15 @@ __all__ = ["NativeSparseAttention"]
 
 
 class NativeSparseAttention(SoftmaxMixer):
-    """A gated sum of attention to block means, to `block_counts` blocks, and to a window unless that is 0 or None."""
+    """A gated sum of three attentions: to the means of blocks, to the best blocks' tokens, and to a sliding window.
+
+    `SoftmaxMixer` describes the shared arguments.
+
+    Args:
+        block_size: Tokens in a block.
+        block_counts: Blocks that each query selects.
+        window_size: Keys in the sliding window. 0 or None leaves that attention out.
+    """
 
     replayable = False
 
@@ -31,11 +39,17 @@ class NativeSparseAttention(SoftmaxMixer):
         max_position_embeddings: int | None = None,
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(layer_idx)
-        sizes = (hidden_size, num_heads, num_kv_heads, qkv_bias, window_size or None)
-        self.build_heads(*sizes, head_dim=head_dim, rope_theta=rope_theta)
+        super().__init__(
+            hidden_size, num_heads, num_kv_heads, layer_idx, head_dim=head_dim, window_size=window_size or None
+        )
         self.block_size = whole_size("`block_size`", block_size)
         self.block_counts = whole_size("`block_counts`", block_counts)
+
+        self.q_proj = nn.Linear(hidden_size, self.q_dim, bias=qkv_bias)
+        self.k_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=False)
+        self.rotary = rotary_or_none(self.head_dim, rope_theta)
         self.g_proj = nn.Linear(hidden_size, 3 * self.num_heads, bias=False)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from fla.layers.attn import SoftmaxMixer
+from fla.layers.base.softmax import SoftmaxMixer, rotary_or_none
 from fla.modules.norm import RMSNorm
 from fla.ops.parallax import parallax_rows
 from fla.state.protocol import MixerState
@@ -11,7 +11,10 @@ __all__ = ["Parallax"]
 
 
 class Parallax(SoftmaxMixer):
-    """The second query r is made as q is. The cache holds k and v."""
+    """Softmax attention with a first-order correction along a second query r, which is made as q is.
+
+    The KV cache holds k and v. `SoftmaxMixer` describes the arguments.
+    """
 
     replayable = False
 
@@ -27,9 +30,14 @@ class Parallax(SoftmaxMixer):
         max_position_embeddings: int | None = None,
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(layer_idx)
-        sizes = (hidden_size, num_heads, num_kv_heads, qkv_bias, window_size)
-        self.build_heads(*sizes, rope_theta=rope_theta, norm="head" if qk_norm else None)
+        super().__init__(hidden_size, num_heads, num_kv_heads, layer_idx, window_size=window_size, qk_norm=qk_norm)
+        self.q_proj = nn.Linear(hidden_size, self.q_dim, bias=qkv_bias)
+        self.k_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=False)
+        if qk_norm:
+            self.q_norm, self.k_norm = RMSNorm(self.head_dim), RMSNorm(self.head_dim)
+        self.rotary = rotary_or_none(self.head_dim, rope_theta)
         self.r_proj = nn.Linear(hidden_size, hidden_size, bias=qkv_bias)
         self.r_norm = RMSNorm(self.head_dim) if qk_norm else None
 

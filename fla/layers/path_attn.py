@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.layers.attn import SoftmaxMixer
+from fla.layers.base.softmax import SoftmaxMixer
 from fla.modules.convolution import ShortConvolution
 from fla.modules.l2norm import l2norm
 from fla.modules.norm import RMSNorm
@@ -17,7 +17,19 @@ _RANK = 32
 
 
 class PaTHAttention(SoftmaxMixer):
-    """Each token reflects the earlier keys along w. The cache holds k, v, w, beta and any log gate, as they came."""
+    """Softmax attention in which each token applies a Householder-like map, I - beta w w^T, to all earlier keys.
+
+    The KV cache holds the untransformed k, and v, w, beta and any log gate. `SoftmaxMixer` describes the shared
+    arguments.
+
+    Args:
+        use_forget_gate: Whether each head also has a forget gate, as in `ForgettingAttention`.
+        use_qk_norm: Whether each head of the queries and keys passes an RMS norm.
+        use_low_rank_w: Whether the projection to w has rank 32.
+        use_w_shortconv: Whether a causal depthwise convolution follows it.
+        conv_size: Kernel size of that convolution.
+        conv_bias: Whether it has a bias.
+    """
 
     replayable = False
 
@@ -34,10 +46,15 @@ class PaTHAttention(SoftmaxMixer):
         conv_size: int = 3,
         conv_bias: bool = False,
     ) -> None:
-        super().__init__(layer_idx)
-        self.build_heads(hidden_size, num_heads, num_kv_heads)
+        super().__init__(hidden_size, num_heads, num_kv_heads, layer_idx)
         self.use_forget_gate, self.use_w_shortconv = use_forget_gate, use_w_shortconv
-        self.maybe_q_norm, self.maybe_k_norm = (RMSNorm(self.head_dim) if use_qk_norm else nn.Identity() for _ in "qk")
+
+        self.q_proj = nn.Linear(hidden_size, self.q_dim, bias=False)
+        self.k_proj = nn.Linear(hidden_size, self.kv_dim, bias=False)
+        self.v_proj = nn.Linear(hidden_size, self.kv_dim, bias=False)
+        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=False)
+        self.maybe_q_norm = RMSNorm(self.head_dim) if use_qk_norm else nn.Identity()
+        self.maybe_k_norm = RMSNorm(self.head_dim) if use_qk_norm else nn.Identity()
         self.w_proj: nn.Module = nn.Linear(_RANK if use_low_rank_w else hidden_size, self.kv_dim, bias=False)
         if use_low_rank_w:
             self.w_proj = nn.Sequential(nn.Linear(hidden_size, _RANK, bias=False), self.w_proj)

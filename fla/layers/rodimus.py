@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fla.layers.attn import Attention
-from fla.layers.base.linear import LinearMixer
+from fla.layers.base.linear import LinearMixer, check_choice, short_conv
 from fla.layers.base.mixer import whole_size
+from fla.layers.base.plan import TensorParallelPlan
 from fla.layers.mamba import rank_or_auto
 from fla.modules import init
 from fla.modules.activations import swiglu
-from fla.modules.convolution import ShortConvolution
 from fla.modules.norm import RMSNorm
 from fla.ops.gla import GLA
 from fla.state.eager import EagerState
@@ -25,10 +25,17 @@ __all__ = ["RodimusAttention", "SlidingWindowSharedKeyAttention"]
 
 
 class RodimusAttention(LinearMixer):
-    """One head of gated linear attention, whose recurrent state is float32 [N, 1, about 2 * hidden_size, expand_ratio].
+    """One head of gated linear attention inside a gated MLP, whose gates have a data-dependent temperature.
 
-    As "rodimus_plus" and called alone, it leaves the cache as it is. Its third result is then `(cache, states)`,
-    and the attention layer takes the second as `rodimus_caches`. No result depends on `residual_in_fp32`.
+    The state is float32 [N, 1, about 2 * hidden_size, expand_ratio]. `LinearMixer` describes the shared arguments.
+
+    Args:
+        block_type: "rodimus" or "rodimus_plus". Called alone, the second leaves the cache as it is. Its third result
+            is then `(cache, states)`, and the attention layer takes `states` as `rodimus_caches`.
+        input_gate_low_rank: Rank of the input gate. "auto" is `hidden_size // 64`, but at least 16.
+        expand_ratio: Channels of the query and the key.
+        k_norm_eps: Smallest length by which the key is divided. Defaults to 1e-12.
+        residual_in_fp32: Has no effect.
     """
 
     def __init__(
@@ -46,23 +53,29 @@ class RodimusAttention(LinearMixer):
         residual_in_fp32: bool = True,
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(locals())
-        self.check_choice("block_type", ("rodimus", "rodimus_plus"))
+        super().__init__(hidden_size, layer_idx, mode)
+        self.block_type = check_choice("block_type", block_type, ("rodimus", "rodimus_plus"))
+        self.input_gate_low_rank, self.expand_ratio = input_gate_low_rank, expand_ratio
+        self.use_short_conv, self.conv_size, self.conv_bias = use_short_conv, conv_size, conv_bias
+        self.norm_eps, self.residual_in_fp32 = norm_eps, residual_in_fp32
         self.k_norm_eps = 1e-12 if k_norm_eps is None else k_norm_eps
         inner, keys = 8 * math.ceil(hidden_size / 4), whole_size("`expand_ratio`", expand_ratio)
         rank = rank_or_auto("input_gate_low_rank", input_gate_low_rank, max(hidden_size // 64, 16))
 
         self.residual_weight = nn.Parameter(torch.ones(inner))
-        self.gate_proj, self.up_proj = (nn.Linear(hidden_size, inner, bias=False) for _ in range(2))
+        self.gate_proj = nn.Linear(hidden_size, inner, bias=False)
+        self.up_proj = nn.Linear(hidden_size, inner, bias=False)
         self.activation_norm = RMSNorm(inner, eps=norm_eps)
         self.down_proj = nn.Linear(inner, hidden_size, bias=False)
         if use_short_conv:
-            self.short_conv = ShortConvolution(inner, conv_size, bias=conv_bias)
-        self.k_proj, self.q_proj = nn.Linear(inner, keys, bias=False), nn.Linear(inner, keys, bias=False)
+            self.short_conv = short_conv(inner, conv_size, conv_bias)
+        self.k_proj = nn.Linear(inner, keys, bias=False)
+        self.q_proj = nn.Linear(inner, keys, bias=False)
         self.g_gate_proj = init.starts_as(nn.Linear(inner, keys), bias=init.step_bias)
         self.tau_gate_proj = init.starts_as(nn.Linear(inner, keys), bias=_start_temperature)
-        self.i_gate_proj = nn.Sequential(nn.Linear(inner, rank, bias=False), nn.Linear(rank, inner), nn.Sigmoid())
-        for gate in (self.g_gate_proj, self.tau_gate_proj, *self.i_gate_proj[:2]):  # type: ignore[misc]
+        i_gate_down, i_gate_up = nn.Linear(inner, rank, bias=False), nn.Linear(rank, inner)
+        self.i_gate_proj = nn.Sequential(i_gate_down, i_gate_up, nn.Sigmoid())
+        for gate in (self.g_gate_proj, self.tau_gate_proj, i_gate_down, i_gate_up):
             init.starts_as(gate, weight=init.xavier)
 
     def reset_parameters(self) -> None:
@@ -87,12 +100,14 @@ class RodimusAttention(LinearMixer):
         past_key_values: Any = None,
         use_cache: bool | None = False,
         output_attentions: bool | None = False,
+        *,
+        state: MixerState | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        cache, hands_over = past_key_values, self.block_type == "rodimus_plus" and "state" not in kwargs
+        cache, hands_over = past_key_values, self.block_type == "rodimus_plus" and state is None
         index: Any = self.layer_idx
         before = cache._layer(index).fork() if hands_over and isinstance(cache, StateStore) else None
-        output, _, _ = super().forward(hidden_states, attention_mask, cache, use_cache, output_attentions, **kwargs)
+        output, _, _ = super().forward(hidden_states, attention_mask, cache, use_cache, state=state, **kwargs)
         if before is None:
             return output, None, (cache, None) if hands_over else cache
         states = tuple(cache[index][key] for key in ("recurrent_state", "conv_state"))
@@ -101,7 +116,14 @@ class RodimusAttention(LinearMixer):
 
 
 class SlidingWindowSharedKeyAttention(Attention):
-    """Softmax attention whose heads have their own values, and one key between them."""
+    """Softmax attention whose heads have their own values, but share one key.
+
+    A call may pass `rodimus_caches`, the states that `RodimusAttention` handed over, to store them in the same entry of
+    the cache. `SoftmaxMixer` describes the arguments.
+    """
+
+    extra_inputs = ("rodimus_caches",)
+    context_parallel = False
 
     def __init__(
         self,
@@ -125,6 +147,9 @@ class SlidingWindowSharedKeyAttention(Attention):
             recurrent_state, conv_state = rodimus_caches
             state.overwrite(recurrent_state=recurrent_state, conv_state=conv_state)
         return super().mix(x, state)
+
+    def tp_plan(self) -> TensorParallelPlan | None:
+        return None
 
 
 @torch.no_grad()

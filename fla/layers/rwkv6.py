@@ -1,12 +1,11 @@
 """RWKV-6. Eagle and Finch: RWKV with Matrix-Valued States and Dynamic Recurrence (Peng et al., 2024)."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fla.layers.base.linear import LinearMixer
+from fla.layers.base.linear import LinearMixer, check_choice
 from fla.layers.base.mixer import whole_size
 from fla.layers.base.rwkv import SHIFT, FeedForward, LoRA
 from fla.modules import init
@@ -19,7 +18,7 @@ __all__ = ["LoRA", "RWKV6Attention", "RWKV6FeedForward"]
 
 
 class Lerp(nn.Module):
-    """`linear` of a mixture of each token and the one before. With a `width` it learns the weights `mu` itself."""
+    """Applies `linear` to a mixture of each token and the one before. With a `width` it learns the weights `mu`."""
 
     def __init__(self, linear: nn.Module, width: int | None = None) -> None:
         super().__init__()
@@ -40,7 +39,16 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class RWKV6Attention(LinearMixer):
-    """No result depends on `mode` or `fuse_norm`. The recurrent state is float32 [N, heads, K, V]."""
+    """RWKV-6's time mixing: linear attention with a decay for each key channel, and a bonus for the current token.
+
+    Each projection sees a data-dependent mixture of the token and the one before. The state is float32 [N, H, K, V].
+    `LinearMixer` describes the shared arguments.
+
+    Args:
+        proj_low_rank_dim: Rank of the maps that predict those mixtures.
+        gate_low_rank_dim: Rank of the map to the decay.
+        fuse_norm: Has no effect.
+    """
 
     forward_order = "hidden_states attention_mask past_key_values use_cache output_attentions cu_seqlens"
 
@@ -60,9 +68,12 @@ class RWKV6Attention(LinearMixer):
         layer_idx: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(locals())
-        self.check_choice("gate_fn", self.activations)
-        self.check_sizes("num_heads", "proj_low_rank_dim", "gate_low_rank_dim")
+        super().__init__(hidden_size, layer_idx, mode, kwargs)
+        self.expand_k, self.expand_v, self.num_heads = expand_k, expand_v, whole_size("`num_heads`", num_heads)
+        self.fuse_norm, self.elementwise_affine, self.norm_eps = fuse_norm, elementwise_affine, norm_eps
+        self.gate_fn = check_choice("gate_fn", gate_fn, self.activations)
+        self.proj_low_rank_dim = whole_size("`proj_low_rank_dim`", proj_low_rank_dim)
+        self.gate_low_rank_dim = whole_size("`gate_low_rank_dim`", gate_low_rank_dim)
         self.key_dim, self.value_dim = int(hidden_size * expand_k), int(hidden_size * expand_v)
         self.head_k_dim = whole_size("`hidden_size` * `expand_k` / `num_heads`", self.key_dim / num_heads)
         self.head_v_dim = whole_size("`hidden_size` * `expand_v` / `num_heads`", self.value_dim / num_heads)
@@ -96,6 +107,11 @@ class RWKV6Attention(LinearMixer):
 
 
 class RWKV6FeedForward(FeedForward):
+    """RWKV-6's channel mixing: an MLP with a sigmoid gate, on mixtures of each token and the one before.
+
+    `hidden_ratio` defaults to 3.5. `FeedForward` describes the arguments.
+    """
+
     def __init__(
         self,
         hidden_size: int,
@@ -104,10 +120,10 @@ class RWKV6FeedForward(FeedForward):
         hidden_act: str = "sqrelu",
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(locals(), default_ratio=3.5)
-        linear = partial(nn.Linear, hidden_size, bias=False)
-        self.key = Lerp(linear(self.intermediate_size), hidden_size)
-        self.receptance = Lerp(linear(hidden_size), hidden_size)
+        super().__init__(hidden_size, hidden_ratio, intermediate_size, hidden_act, layer_idx, default_ratio=3.5)
+        self.value = nn.Linear(self.intermediate_size, self.hidden_size, bias=False)
+        self.key = Lerp(nn.Linear(hidden_size, self.intermediate_size, bias=False), hidden_size)
+        self.receptance = Lerp(nn.Linear(hidden_size, hidden_size, bias=False), hidden_size)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         shift = self.shift(x, state)

@@ -1,8 +1,9 @@
 """Scaling Stick-Breaking Attention (Tan, Yang, Courville, Panda and Shen, 2024)."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from fla.layers.attn import SoftmaxMixer
+from fla.layers.base.softmax import SoftmaxMixer
+from fla.modules.norm import RMSNorm
 from fla.ops.stickbreaking_attn import stick_rows
 from fla.state.protocol import MixerState
 
@@ -10,7 +11,14 @@ __all__ = ["StickBreakingAttention"]
 
 
 class StickBreakingAttention(SoftmaxMixer):
-    """Newer keys take their share first, so it needs no positions. The cache holds k and v."""
+    """Attention in which each key, from the newest back, takes the share sigmoid(score) of the weight that is left.
+
+    It needs no positions. The KV cache holds k and v. `SoftmaxMixer` describes the shared arguments.
+
+    Args:
+        attend_current: Whether a token sees its own key.
+        norm_eps: Epsilon of the norms of `qk_norm`.
+    """
 
     replayable = False
 
@@ -25,10 +33,16 @@ class StickBreakingAttention(SoftmaxMixer):
         norm_eps: float = 1e-6,
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(layer_idx)
-        sizes = (hidden_size, num_heads, num_kv_heads, qkv_bias)
-        self.build_heads(*sizes, norm="head" if qk_norm else None, norm_eps=norm_eps)
+        super().__init__(hidden_size, num_heads, num_kv_heads, layer_idx, qk_norm=qk_norm)
         self.attend_current = attend_current
+
+        self.q_proj = nn.Linear(hidden_size, self.q_dim, bias=qkv_bias)
+        self.k_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=False)
+        if qk_norm:
+            self.q_norm = RMSNorm(self.head_dim, eps=norm_eps)
+            self.k_norm = RMSNorm(self.head_dim, eps=norm_eps)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)

@@ -5,8 +5,10 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.layers.attn import SoftmaxMixer
+from fla.layers.base.linear import constant
+from fla.layers.base.softmax import GroupNormSoftmaxMixer
 from fla.modules import init
+from fla.modules.norm import GroupNorm
 from fla.ops.wall_attn import wall_rows
 from fla.state.protocol import MixerState
 from fla.utils.precision import widen
@@ -14,8 +16,15 @@ from fla.utils.precision import widen
 __all__ = ["WallAttention"]
 
 
-class WallAttention(SoftmaxMixer):
-    """The decays take the place of rotary positions. The cache holds k, v and the log gates, as they came."""
+class WallAttention(GroupNormSoftmaxMixer):
+    """Softmax attention in which a data-dependent decay of each key channel takes the place of rotary positions.
+
+    The KV cache holds k, v and the log gates, all undecayed. `SoftmaxMixer` describes the shared arguments.
+
+    Args:
+        use_scalar_gate: Whether each head also has a forget gate, as in `ForgettingAttention`.
+        gate_init_bias: Initial bias of the gates' logits. The default starts them nearly open.
+    """
 
     replayable = False
 
@@ -32,13 +41,19 @@ class WallAttention(SoftmaxMixer):
         gate_init_bias: float = 8.0,
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(layer_idx)
-        self.build_heads(hidden_size, num_heads, num_kv_heads, qkv_bias, window_size, norm="wide" if qk_norm else None)
+        super().__init__(hidden_size, num_heads, num_kv_heads, layer_idx, window_size=window_size, qk_norm=qk_norm)
         self.use_output_gate, self.use_scalar_gate = use_output_gate, use_scalar_gate
-        nearly_open = partial(init.fill, values=gate_init_bias)
-        self.g_proj = init.starts_as(nn.Linear(hidden_size, hidden_size), bias=nearly_open)
+
+        self.q_proj = nn.Linear(hidden_size, self.q_dim, bias=qkv_bias)
+        self.k_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=False)
+        if qk_norm:
+            self.q_norm = GroupNorm(self.num_heads, self.q_dim, is_rms_norm=True)
+            self.k_norm = GroupNorm(self.num_kv_heads, self.kv_dim, is_rms_norm=True)
+        self.g_proj = init.starts_as(nn.Linear(hidden_size, hidden_size), bias=constant(gate_init_bias))
         if use_scalar_gate:
-            self.gs_proj = init.starts_as(nn.Linear(hidden_size, self.num_heads), bias=nearly_open)
+            self.gs_proj = init.starts_as(nn.Linear(hidden_size, self.num_heads), bias=constant(gate_init_bias))
         if use_output_gate:
             self.o_gate_proj = nn.Linear(hidden_size, hidden_size, bias=False)
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.layers.attn import SoftmaxMixer
 from fla.layers.base.mixer import Mixer, whole_size
+from fla.layers.base.softmax import SoftmaxMixer, skip_draws
 from fla.modules.init import starts_as, xavier
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.modules.rotary import RotaryEmbedding, rotate_pairs
@@ -24,7 +24,7 @@ __all__ = ["YOCOCrossAttention", "YOCOGatedRetention", "YOCOSharedKVBuilder"]
 
 
 class YOCORotaryEmbedding(RotaryEmbedding):
-    """Interleaved. With `rope_inv_freq="yoco"` the last frequency is 1 / theta exactly."""
+    """Interleaved rotary positions. With `rope_inv_freq="yoco"` the last frequency is 1 / theta exactly."""
 
     def __init__(self, dim: int, theta: float, rope_inv_freq: str) -> None:
         if rope_inv_freq not in ("fla", "yoco"):
@@ -37,7 +37,20 @@ class YOCORotaryEmbedding(RotaryEmbedding):
 
 
 class YOCOGatedRetention(Mixer):
-    """Linear attention with rotary positions and one learned decay for each head. The state is [N, H, V, K]."""
+    """Linear attention with rotary positions and one data-dependent decay for each head. The state is [N, H, V, K].
+
+    Args:
+        mode: "chunk" or "fused_recurrent". Both give the same result.
+        hidden_size: Channels of the input and the output.
+        num_heads: Heads, which share `hidden_size`.
+        rope_theta: Base of the rotary frequencies.
+        rope_inv_freq: "fla", or "yoco" for frequencies whose last is exactly 1 / `rope_theta`.
+        max_position_embeddings: Has no effect: positions are not limited.
+        gate_logit_normalizer: Divides the log decay, so larger values forget more slowly.
+        norm_eps: Epsilon of the output norm.
+        fuse_norm: Has no effect.
+        layer_idx: Index of the layer's entry in a cache.
+    """
 
     def __init__(
         self,
@@ -57,10 +70,12 @@ class YOCOGatedRetention(Mixer):
             raise ValueError(f"`mode` must be 'chunk' or 'fused_recurrent', got {mode!r}")
         self.hidden_size, self.num_heads, self.gate_logit_normalizer = hidden_size, num_heads, gate_logit_normalizer
         self.head_dim = whole_size("`hidden_size` / `num_heads`", hidden_size / whole_size("`num_heads`", num_heads))
-        self.q_proj, self.k_proj, self.v_proj, self.g_proj, self.gk_proj = (
-            starts_as(nn.Linear(hidden_size, width, bias=False), weight=xavier)
-            for width in (*[hidden_size] * 4, num_heads)
-        )
+
+        self.q_proj = starts_as(nn.Linear(hidden_size, hidden_size, bias=False), weight=xavier)
+        self.k_proj = starts_as(nn.Linear(hidden_size, hidden_size, bias=False), weight=xavier)
+        self.v_proj = starts_as(nn.Linear(hidden_size, hidden_size, bias=False), weight=xavier)
+        self.g_proj = starts_as(nn.Linear(hidden_size, hidden_size, bias=False), weight=xavier)
+        self.gk_proj = starts_as(nn.Linear(hidden_size, num_heads, bias=False), weight=xavier)
         self.o_norm = FusedRMSNormGated(self.head_dim, elementwise_affine=False, eps=norm_eps)
         self.o_proj = starts_as(nn.Linear(hidden_size, hidden_size, bias=False), weight=partial(xavier, gain=0.5))
         self.rotary = YOCORotaryEmbedding(self.head_dim, rope_theta, rope_inv_freq)
@@ -74,7 +89,15 @@ class YOCOGatedRetention(Mixer):
 
 
 class YOCOSharedKVBuilder(SoftmaxMixer):
-    """The keys and values of all cross layers."""
+    """Computes and caches the keys and values that all `YOCOCrossAttention` layers share.
+
+    `SoftmaxMixer` describes the shared arguments.
+
+    Args:
+        rope_inv_freq: "fla", or "yoco" for frequencies whose last is exactly 1 / `rope_theta`.
+        norm_eps: Epsilon of the norm of the input.
+        fuse_norm: Has no effect.
+    """
 
     extra_outputs = ("shared_v",)
 
@@ -91,10 +114,12 @@ class YOCOSharedKVBuilder(SoftmaxMixer):
         fuse_norm: bool = True,
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(layer_idx)
+        super().__init__(hidden_size, num_heads, num_kv_heads, layer_idx)
         self.kv_norm = RMSNorm(hidden_size, eps=norm_eps)
-        self.build_heads(hidden_size, num_heads, num_kv_heads, qkv_bias)
-        del self.q_proj, self.o_proj
+        skip_draws(hidden_size, self.q_dim, qkv_bias)
+        self.k_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
+        skip_draws(self.q_dim, hidden_size, False)
         self.rotary: YOCORotaryEmbedding = YOCORotaryEmbedding(self.head_dim, rope_theta, rope_inv_freq)
 
     def keys_and_values(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,8 +127,9 @@ class YOCOSharedKVBuilder(SoftmaxMixer):
         return self.rotary.rotate_one(self.split_heads(self.k_proj(x)), positions), self.split_heads(self.v_proj(x))
 
     def mix(self, x: Tensor, state: MixerState) -> tuple[Tensor, Tensor]:
-        state.keys(*(pair := self.keys_and_values(x, state.positions(x))))
-        return pair
+        k, v = self.keys_and_values(x, state.positions(x))
+        state.keys(k, v)
+        return k, v
 
     def forward(  # type: ignore[override]
         self,
@@ -119,14 +145,23 @@ class YOCOSharedKVBuilder(SoftmaxMixer):
         k, _, cache, v = super().forward(hidden_states, attention_mask, past_key_values, **kwargs)
         if cache is not None and cache.get_seq_length(self.layer_idx) > k.shape[1]:
             k, v = (self.split_heads(x) for x in cache[self.layer_idx]["attn_state"])
-            if attention_mask is not None:  # the cache has each row's real tokens at its end
+            if attention_mask is not None:  # the cache has each sequence's real tokens at its end
                 count = attention_mask.to(k.device).bool().cumsum(1)[:, :, None, None]
                 k, v = (x.take_along_dim((k.shape[1] - count[:, -1:] + count - 1).clamp_min(0), 1) for x in (k, v))
         return k, v, cache
 
 
 class YOCOCrossAttention(SoftmaxMixer):
-    """Causal attention to the keys and values of `YOCOSharedKVBuilder`, whose last positions the queries are."""
+    """Causal attention to the keys and values of `YOCOSharedKVBuilder`. The queries are their last positions.
+
+    `SoftmaxMixer` describes the shared arguments.
+
+    Args:
+        qk_norm: Whether each query head passes an RMS norm.
+        rope_inv_freq: "fla", or "yoco" for frequencies whose last is exactly 1 / `rope_theta`.
+    """
+
+    extra_inputs = ("shared_k", "shared_v", "positions", "read")
 
     def __init__(
         self,
@@ -141,9 +176,13 @@ class YOCOCrossAttention(SoftmaxMixer):
         max_position_embeddings: int | None = None,
         layer_idx: int | None = None,
     ) -> None:
-        super().__init__(layer_idx)
-        self.build_heads(hidden_size, num_heads, num_kv_heads, qkv_bias, window_size, norm="head" if qk_norm else None)
-        del self.k_proj, self.v_proj, self.k_norm
+        super().__init__(hidden_size, num_heads, num_kv_heads, layer_idx, window_size=window_size, qk_norm=qk_norm)
+        self.q_proj = nn.Linear(hidden_size, self.q_dim, bias=qkv_bias)
+        skip_draws(hidden_size, self.kv_dim, qkv_bias)
+        skip_draws(hidden_size, self.kv_dim, qkv_bias)
+        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=False)
+        if qk_norm:
+            self.q_norm = RMSNorm(self.head_dim)
         self.rotary: YOCORotaryEmbedding = YOCORotaryEmbedding(self.head_dim, rope_theta, rope_inv_freq)
 
     def mix(  # type: ignore[override]

@@ -192,7 +192,7 @@ def preconditioned_recurrence(chunk: Callable[..., Any], recurrent: Callable[...
 
         return call
 
-    return Recurrence(chunk=adapt(chunk), recurrent=adapt(recurrent))
+    return Recurrence(chunk=adapt(chunk), recurrent=adapt(recurrent), context_parallel=adapt(chunk))
 
 
 def _allocate(

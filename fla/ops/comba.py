@@ -154,4 +154,6 @@ def _attend(
     return form(variant, q, k, v, g, beta, probe=k if p is None else p, **keywords)
 
 
-COMBA = Recurrence(chunk=chunk_comba, step=partial(_attend, step, _CHUNK), takes_slots=True)
+COMBA = Recurrence(
+    chunk=chunk_comba, step=partial(_attend, step, _CHUNK), takes_slots=True, context_parallel=chunk_comba
+)

@@ -83,4 +83,4 @@ def _step(q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None, **keywords: Any)
 
 
 fused_chunk_delta_rule = chunk_delta_rule
-DELTA_RULE = Recurrence(chunk_delta_rule, _step, takes_slots=True)
+DELTA_RULE = Recurrence(chunk_delta_rule, _step, takes_slots=True, context_parallel=chunk_delta_rule)

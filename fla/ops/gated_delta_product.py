@@ -91,4 +91,6 @@ def _by_token(
     return _attend(variant, q, k.flatten(1, 2), v.flatten(1, 2), g, beta.flatten(1, 2), k.shape[2], **options)
 
 
-GATED_DELTA_PRODUCT = Recurrence(partial(_by_token, _CHUNK), recurrent=partial(_by_token, _RECURRENT))
+GATED_DELTA_PRODUCT = Recurrence(
+    partial(_by_token, _CHUNK), recurrent=partial(_by_token, _RECURRENT), context_parallel=partial(_by_token, _CHUNK)
+)

@@ -180,4 +180,4 @@ def _attend(
     return form(variant, q, k, (w * v).to(v.dtype), g, probe=(b * k).to(k.dtype), **keywords)
 
 
-GDN2 = Recurrence(chunk=chunk_gdn2, step=partial(_attend, step, _CHUNK), takes_slots=True)
+GDN2 = Recurrence(chunk=chunk_gdn2, step=partial(_attend, step, _CHUNK), takes_slots=True, context_parallel=chunk_gdn2)

@@ -1,10 +1,15 @@
 """HGRN: an elementwise scan, h <- exp(g) h + x, whose output is h. x, g and o are [B, T, D], and states [N, D]."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fla.ops.core.linear_scan import scan
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.cp.comm import entering_elementwise
+from fla.ops.cp.context import FLACPContext
 from fla.utils.checks import check_offsets, check_optional, check_tensor
+from fla.utils.precision import widen
 
 __all__ = ["HGRN", "chunk_hgrn", "fused_recurrent_hgrn"]
 
@@ -37,4 +42,11 @@ def fused_recurrent_hgrn(
     return o.squeeze(2), state.squeeze(1) if output_final_state else None
 
 
-HGRN = Recurrence(chunk=chunk_hgrn)
+def _across_ranks(x: Tensor, g: Tensor, *, cp_context: FLACPContext) -> tuple[Tensor, Tensor | None]:
+    tail_g = cp_context.tail(g)
+    final: Any = chunk_hgrn(cp_context.tail(x), tail_g, output_final_state=True)[1]
+    entering = entering_elementwise(final, widen(tail_g).sum(1), cp_context)
+    return chunk_hgrn(x, g, entering, cu_seqlens=cp_context.cu_seqlens)
+
+
+HGRN = Recurrence(chunk=chunk_hgrn, context_parallel=_across_ranks)

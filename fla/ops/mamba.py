@@ -14,6 +14,8 @@ from fla.ops.core.custom_op import KernelOp, nonempty_on_kernels, or_zeros
 from fla.ops.core.linear_scan import allocate_state, scan
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
+from fla.ops.cp.comm import entering_elementwise
+from fla.ops.cp.context import FLACPContext
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_offsets, check_optional, check_tensor
 from fla.utils.precision import widen
@@ -43,6 +45,15 @@ def mamba_scan(
     compute = _FORWARD if nonempty_on_kernels(u) and A.shape[1] else _in_pytorch
     y, state, *_ = compute(u, delta, A, B, C, D, initial_state, cu_seqlens)
     return y, state if output_final_state else None
+
+
+def _across_ranks(
+    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None, *, cp_context: FLACPContext
+) -> tuple[Tensor, Tensor | None]:
+    tail_u, tail_delta, tail_B, tail_C = map(cp_context.tail, (u, delta, B, C))
+    final: Any = mamba_scan(tail_u, tail_delta, A, tail_B, tail_C, D, output_final_state=True)[1]
+    entering = entering_elementwise(final, widen(tail_delta).sum(1)[..., None] * A, cp_context)
+    return mamba_scan(u, delta, A, B, C, D, entering, cu_seqlens=cp_context.cu_seqlens)
 
 
 def _in_pytorch(
@@ -114,4 +125,4 @@ def _differentiate(ctx: Any, dy: Tensor | None, d_final: Tensor | None, _: None)
 _FORWARD = KernelOp("mamba_forward", "families.mamba:forward", _allocate)
 _BACKWARD = KernelOp("mamba_backward", "families.mamba:backward", _allocate_gradients)
 _FORWARD.register_autograd(_differentiate, _save)
-MAMBA = Recurrence(chunk=mamba_scan)
+MAMBA = Recurrence(chunk=mamba_scan, context_parallel=_across_ranks)

@@ -67,4 +67,4 @@ def _step(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Tensor:
 
 
 fused_chunk_retention = chunk_retention
-RETENTION = Recurrence(chunk_retention, _step, takes_slots=True)
+RETENTION = Recurrence(chunk_retention, _step, takes_slots=True, context_parallel=chunk_retention)

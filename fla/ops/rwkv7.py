@@ -103,4 +103,4 @@ def _step(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, scal
     return step(low_rank("chunk_rwkv7"), r, k, v, w, probe=a, direction=b, scale=scale, **rest)
 
 
-RWKV7 = Recurrence(chunk_rwkv7, _step, takes_slots=True)
+RWKV7 = Recurrence(chunk_rwkv7, _step, takes_slots=True, context_parallel=chunk_rwkv7)

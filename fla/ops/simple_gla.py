@@ -151,4 +151,4 @@ def _step(
     return step(_CHUNK, q, k, v, _decay(v, g, g_gamma, keywords), **keywords)
 
 
-SIMPLE_GLA = Recurrence(chunk_simple_gla, _step, takes_slots=True)
+SIMPLE_GLA = Recurrence(chunk_simple_gla, _step, takes_slots=True, context_parallel=chunk_simple_gla)

@@ -1,207 +1,172 @@
-"""What the linear-attention layers share: their sizes, the way into the recurrence and the way out of it."""
+"""Base classes and building blocks of the linear-attention layers."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from math import prod
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fla.layers.base.heads import HeadShape, split_heads
 from fla.layers.base.mixer import Mixer, whole_size
+from fla.layers.base.plan import TensorParallelPlan
 from fla.modules import init
 from fla.modules.activations import ACT2FN
 from fla.modules.convolution import ShortConvolution
 from fla.modules.fused_blocks import gated_norm_linear, linears
-from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.ops.gated_delta_rule import fused_gdn_gate
 from fla.state.protocol import MixerState
 from fla.utils.checks import warn_unknown
 
-Silu = Literal["always", "with_conv", "never"]
+Choice = TypeVar("Choice")
 # The delta rules take q, k, g and beta as they are projected, and finish them in their kernels.
 RAW_INPUTS = {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+# The part of a tensor-parallel plan that covers a `MultiHeadMixer`'s projections and convolutions.
+QKV_PLAN = TensorParallelPlan(
+    counts=("num_heads",), by_head=("q_proj", "k_proj", "v_proj", "q_conv1d", "k_conv1d", "v_conv1d"), output="o_proj"
+)
 
 
 class LinearMixer(Mixer):
-    """A constructor passes its `locals()`, which become attributes, and then adds the parts that it needs.
+    """Base of the layers whose state has a fixed size.
 
-    `mode` names an algorithm, not a result: the kernel is chosen by the number of tokens.
+    Their docstrings write N for sequences, H for heads, HV for value heads, and K and V for the key and value channels
+    of one head. These arguments mean the same in every layer that takes them.
+
+    Args:
+        hidden_size: Channels of the input and the output.
+        num_heads: Query heads.
+        num_kv_heads: Key and value heads, each shared by a group of query heads. Defaults to `num_heads`.
+        num_v_heads: Value heads, of which a group shares each query and key head. Defaults to `num_heads`.
+        head_dim: Channels of one head, before `expand_k` and `expand_v`. Without this argument, it is
+            `hidden_size / num_heads`.
+        expand_k: Multiplies the channels of the queries and keys.
+        expand_v: Multiplies the channels of the values.
+        mode: "chunk", "fused_chunk", "fused_recurrent" or "parallel". The number of tokens chooses the kernel, so all
+            give the same result.
+        use_short_conv: Whether a causal depthwise convolution follows each input projection.
+        conv_size: Kernel size of those convolutions.
+        conv_bias: Whether they have a bias.
+        use_gate: Whether a projection of the input gates the output.
+        use_output_gate: Another name for `use_gate`.
+        gate_fn: Activation of the output gate.
+        gate_logit_normalizer: Divides the log decay, so larger values forget more slowly.
+        gate_low_rank_dim: Rank of the low-rank gate projection.
+        allow_neg_eigval: Doubles the delta rule's beta, which lets the state transition have eigenvalues down to -1.
+        elementwise_affine: Whether the output norm has a learned weight.
+        norm_eps: Epsilon of the output norm.
+        fuse_norm: Whether one kernel computes the output norm and its gate.
+        layer_idx: Index of the layer's entry in a cache.
+        **kwargs: Ignored with a warning.
     """
 
     no_weight_decay: ClassVar[tuple[str, ...]] = ("A_log", "dt_bias")
     activations: ClassVar[dict[str, Callable[..., Tensor]]] = {n: f for n, f in ACT2FN.items() if n != "bias_gelu"}
+    use_short_conv: bool = False
+    elementwise_affine: bool = True
 
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
-
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        super().__init__(arguments.get("layer_idx"))
-        settings = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
-        warn_unknown(type(self).__name__, settings.pop("kwargs", ()))
-        vars(self).update({"mode": "chunk", "use_short_conv": False, "elementwise_affine": True} | settings)
-        self.check_choice("mode", ("chunk", "fused_chunk", "fused_recurrent", "parallel"))
-        self.check_sizes("hidden_size", *(name for name in settings if name.endswith("_rank_dim") and settings[name]))
-        if self.use_short_conv:
-            self.check_sizes("conv_size")
-        if not settings.get("gate_logit_normalizer", 1) > 0:
-            raise ValueError(f"`gate_logit_normalizer` must be positive, got {self.gate_logit_normalizer}")
-        self.inputs: dict[str, tuple[tuple[int, ...], Silu]] = {}
-
-    def check_choice(self, name: str, choices: Collection[str | None]) -> None:
-        if getattr(self, name) not in choices:
-            raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, got {getattr(self, name)!r}")
-
-    def check_sizes(self, *names: str) -> None:
-        for name in names:
-            setattr(self, name, whole_size(f"`{name}`", getattr(self, name)))
-
-    def size_by_ratio(self) -> None:
-        """The heads share `hidden_size` times `expand_k` and `expand_v`. Keys and values may have fewer heads."""
-        shared = self._count_heads("num_kv_heads")
-        whole_size("`num_heads` / `num_kv_heads`", self.num_heads / shared)
-        width = self.hidden_size / self.num_heads
-        key_size = whole_size("`hidden_size` * `expand_k` / `num_heads`", width * self.expand_k)
-        value_size = whole_size("`hidden_size` * `expand_v` / `num_heads`", width * self.expand_v)
-        self.set_sizes(key_size, value_size, self.num_heads)
-        self.shapes |= {"k": (shared, key_size), "v": (shared, value_size)}
-
-    def size_by_head(self) -> None:
-        """Each head has `head_dim` times `expand_k` and `expand_v`. Values may have more heads."""
-        heads = self._count_heads("num_v_heads")
-        whole_size("`num_v_heads` / `num_heads`", heads / self.num_heads)
-        self.check_sizes("head_dim")
-        key_size = whole_size("`head_dim` * `expand_k`", self.head_dim * getattr(self, "expand_k", 1))
-        self.set_sizes(key_size, whole_size("`head_dim` * `expand_v`", self.head_dim * self.expand_v), heads)
-
-    def size_by_expansion(self, heads: int | None) -> None:
-        """K is `expand_ratio`. Whichever of it and `heads` is None fills `hidden_size`, which the values share."""
-        if heads is None and self.expand_ratio is None:
-            raise ValueError("`num_heads` and `expand_ratio` cannot both be None")
-        if heads is None:
-            heads = self.hidden_size // whole_size("`expand_ratio`", self.expand_ratio)
-        self.num_heads = whole_size("`num_heads`, or `hidden_size` // `expand_ratio`,", heads)
-        key_size = whole_size("`expand_ratio`", self.expand_ratio or self.hidden_size // heads)
-        self.set_sizes(key_size, whole_size("`hidden_size` / `num_heads`", self.hidden_size / heads), self.num_heads)
-
-    def set_sizes(self, key_size: int, value_size: int, value_heads: int) -> None:
-        self.head_k_dim, self.head_v_dim = key_size, value_size
-        self.key_dim, self.value_dim = self.num_heads * key_size, value_heads * value_size
-        self.shapes: dict[str, tuple[int, ...]] = dict.fromkeys("qk", (self.num_heads, key_size))
-        self.shapes["v"] = (value_heads, value_size)
-
-    def _count_heads(self, name: str) -> int:
-        if getattr(self, name, None) is None:
-            setattr(self, name, self.num_heads)
-        self.check_sizes("num_heads", name)
-        return getattr(self, name)
-
-    def linear(self, width: int, bias: bool = False) -> nn.Linear:
-        return nn.Linear(self.hidden_size, width, bias)
-
-    def low_rank(self, rank: int, width: int, bias: bool = False) -> nn.Sequential:
-        return nn.Sequential(self.linear(rank), nn.Linear(rank, width, bias))
-
-    def add_parameter(self, name: str, start: Callable[[Tensor], Any] | float, *shape: int) -> None:
-        self.register_parameter(name, nn.Parameter(torch.empty(shape)))
-        init.starts_as(self, **{name: start if callable(start) else partial(init.fill, values=start)})
-
-    def add_decay(self, heads: int, channels: int = 1, lowest_rate: float = 0, suffix: str = "") -> None:
-        """The parameters of Mamba's log decay, -exp(A_log) softplus(x + dt_bias)."""
-        self.add_parameter(f"A_log{suffix}", partial(init.decay_rate, low=lowest_rate), heads)
-        self.add_parameter(f"dt_bias{suffix}", init.step_bias, heads * channels)
+    def __init__(
+        self, hidden_size: int, layer_idx: int | None, mode: str = "chunk", unknown_keywords: Iterable[str] = ()
+    ) -> None:
+        super().__init__(layer_idx)
+        warn_unknown(type(self).__name__, unknown_keywords)
+        self.mode = check_choice("mode", mode, ("chunk", "fused_chunk", "fused_recurrent", "parallel"))
+        self.hidden_size = whole_size("`hidden_size`", hidden_size)
 
     def reset_parameters(self) -> None:
         init.apply_initialisers(self)
 
-    def add_inputs(self, silu: Silu, names: str = "qkv") -> None:
-        """A projection to each of these `shapes`. `project` follows it with its convolution, if any, and with SiLU."""
-        for name in names:
-            self.inputs[name] = (self.shapes[name], silu)
-            self.add_module(f"{name}_proj", self.linear(prod(self.shapes[name])))
 
-    def add_convolutions(self) -> None:
-        for name, (shape, silu) in self.inputs.items() if self.use_short_conv else ():
-            activation = None if silu == "never" else "silu"
-            self.add_module(f"{name}_conv1d", ShortConvolution(prod(shape), self.conv_size, self.conv_bias, activation))
+class MultiHeadMixer(LinearMixer):
+    """A linear mixer with heads. A subclass creates the projections, and the convolutions if `use_short_conv`."""
+
+    silu_without_conv: ClassVar[bool] = False  # whether q, k and v pass SiLU even when no convolution applies it
+    q_proj: nn.Module
+    k_proj: nn.Module
+    v_proj: nn.Module
+    q_conv1d: ShortConvolution
+    k_conv1d: ShortConvolution
+    v_conv1d: ShortConvolution
+
+    def __init__(
+        self, hidden_size: int, heads: HeadShape, layer_idx: int | None, mode: str, unknown_keywords: Iterable[str] = ()
+    ) -> None:
+        super().__init__(hidden_size, layer_idx, mode, unknown_keywords)
+        self.num_heads, self.head_k_dim, self.head_v_dim = heads.num_heads, heads.head_k_dim, heads.head_v_dim
+        self.key_dim = heads.num_heads * heads.head_k_dim
+        self.value_dim = heads.num_v_heads * heads.head_v_dim
 
     def project(self, x: Tensor, state: MixerState) -> list[Tensor]:
-        """The inputs in the order in which they were added, split into heads."""
+        """Returns q, k and v [B, T, heads, channels], each projected from `x` and convolved."""
         return self.project_with(x, state)
 
     def project_with(self, x: Tensor, state: MixerState, *others: nn.Module) -> list[Tensor]:
-        """The inputs, and then `others` applied to `x`. All share the products of the backward pass."""
-        layers = [*(getattr(self, f"{name}_proj") for name in self.inputs), *others]
-        convolutions = [getattr(self, f"{name}_conv1d") for name in self.inputs] if self.use_short_conv else []
-        projected = linears(x, layers, convolutions, state)
-        results = [
-            (F.silu(y) if silu == "always" and not convolutions else y).unflatten(-1, shape)
-            for (shape, silu), y in zip(self.inputs.values(), projected, strict=False)
-        ]
-        return [*results, *projected[len(results) :]]
+        """Returns q, k and v, then each of `others` applied to `x`. All share the matmuls of the backward pass."""
+        convolutions = (self.q_conv1d, self.k_conv1d, self.v_conv1d) if self.use_short_conv else ()
+        q, k, v, *rest = linears(x, (self.q_proj, self.k_proj, self.v_proj, *others), convolutions, state)
+        if self.silu_without_conv and not convolutions:
+            q, k, v = F.silu(q), F.silu(k), F.silu(v)
+        q, k, v = split_heads(q, self.head_k_dim), split_heads(k, self.head_k_dim), split_heads(v, self.head_v_dim)
+        return [q, k, v, *rest]
 
-    def add_output(
-        self,
-        norm: str | None,
-        gate: nn.Module | None = None,
-        activation: str = "swish",
-        *,
-        gate_name: str = "g_proj",
-        wide: bool = False,
-        fuse: bool = True,
-        eps: float | None = None,
-    ) -> None:
-        """`output` is o_proj(norm(o) * activation(gate(x))). A `wide` norm spans all heads; `norm` is its name."""
-        self.norm_name, self.wide_norm, self.gate_activation = norm, wide, activation
-        self.gate_name = None if gate is None else gate_name
-        self.fused_gate = fuse and gate is not None and norm is not None and activation in ("swish", "silu", "sigmoid")
-        if eps is not None and self.norm_eps not in (1e-5, 1e-6):  # the defaults of layers and of models
-            warn_ignored(self, norm_eps=eps)
-        if gate is not None:
-            self.add_module(gate_name, gate)
-        if norm is not None:
-            kind: Any = partial(FusedRMSNormGated, activation=activation) if self.fused_gate else RMSNorm
-            width = self.value_dim if wide else self.head_v_dim
-            self.add_module(norm, kind(width, self.elementwise_affine, eps=self.norm_eps if eps is None else eps))
-        self.o_proj = nn.Linear(self.value_dim, self.hidden_size, bias=False)
 
-    def add_delta_output(self, gated: bool, activation: str = "swish") -> None:
-        self.add_output("o_norm", self.linear(self.value_dim) if gated else None, activation)
+def short_conv(channels: int, conv_size: int, bias: bool, activation: str | None = "silu") -> ShortConvolution:
+    """A causal depthwise convolution, followed by `activation`."""
+    return ShortConvolution(channels, whole_size("`conv_size`", conv_size), bias, activation)
 
-    def add_low_rank_output(self) -> None:
-        self.add_output("o_norm", self.low_rank(self.head_v_dim, self.value_dim, bias=True), "sigmoid")
 
-    def output(self, o: Tensor, x: Tensor, gate: Any = None) -> Tensor:
-        """`gate` is the gate's projection of `x`, if that is known already."""
-        o = o.flatten(2) if self.wide_norm else o
-        if self.gate_name is not None:
-            gate = (getattr(self, self.gate_name)(x) if gate is None else gate).reshape(o.shape)
-        if self.norm_name is not None:
-            norm = getattr(self, self.norm_name)
-            if self.fused_gate:
-                return gated_norm_linear(norm, o, gate, self.o_proj)
-            o = norm(o)
-        if gate is not None:
-            o = o * self.activations[self.gate_activation](gate)
-        return self.o_proj(o.flatten(2))
+def low_rank(inputs: int, rank: int, outputs: int, bias: bool = False) -> nn.Sequential:
+    """Two projections in a row. Only the second may have a bias."""
+    return nn.Sequential(nn.Linear(inputs, rank, bias=False), nn.Linear(rank, outputs, bias=bias))
+
+
+def gated_output(o: Tensor, gate: Tensor | None, norm: nn.Module, o_proj: nn.Module) -> Tensor:
+    """Normalises `o` [B, T, ...], merges its heads and projects it. With a `gate`, `norm` is a gated norm."""
+    if gate is None:
+        return o_proj(norm(o).flatten(2))
+    return gated_norm_linear(norm, o, gate.reshape(o.shape), o_proj)
+
+
+def log_decay(x: Tensor, A_log: Tensor, dt_bias: Tensor) -> Tensor:
+    """Mamba's log decay, -exp(A_log) softplus(x + dt_bias), for the ops that do not compute it themselves."""
+    return fused_gdn_gate(x, A_log, dt_bias, torch.promote_types(x.dtype, torch.float32))
+
+
+def init_decay(layer: nn.Module, lowest_rate: float = 0, A_log: str = "A_log", dt_bias: str = "dt_bias") -> None:
+    """Initialises the two parameters of `log_decay` as Mamba does, now and when a model initialises itself."""
+    # Each call draws all of the layer's earlier values again, so joining the two would change what a seed gives.
+    init.starts_as(layer, **{A_log: partial(init.decay_rate, low=lowest_rate)})
+    init.starts_as(layer, **{dt_bias: init.step_bias})
+
+
+def constant(value: Tensor | float) -> Callable[[Tensor], None]:
+    """An initialiser for `init.starts_as`."""
+    return partial(init.fill, values=value)
+
+
+def check_choice(name: str, value: Choice, choices: Collection[str | None]) -> Choice:
+    if value not in choices:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def check_positive(name: str, value: float) -> float:
+    if not value > 0:
+        raise ValueError(f"`{name}` must be positive, got {value}")
+    return value
 
 
 def warn_ignored(owner: Any, **actual: Any) -> None:
-    """For the settings that checkpoints were trained without: warns if a layer or config asks for another value."""
+    """Warns if a layer or config asks for other values than the `actual` ones that checkpoints were trained with."""
     kind = type(owner).__name__
     for name, value in actual.items():
         if getattr(owner, name) != value:
             warnings.warn(f"{kind} ignores `{name}`: checkpoints were trained with {value}", stacklevel=1)
 
 
-def log_decay(x: Tensor, A_log: Tensor, dt_bias: Tensor) -> Tensor:
-    """Mamba's, for the ops that do not compute it themselves."""
-    return fused_gdn_gate(x, A_log, dt_bias, torch.promote_types(x.dtype, torch.float32))
-
-
-def repeat_heads(heads: int, *tensors: Tensor) -> list[Tensor]:
-    """Each of [B, T, H, ...] with its heads repeated in place until there are `heads`."""
-    return [x if x.shape[2] == heads else x.repeat_interleave(heads // x.shape[2], 2) for x in tensors]
+def warn_fixed_eps(layer: nn.Module, eps: float) -> None:
+    """Warns that the layer's norm uses `eps`, unless its `norm_eps` is the default of a layer or of a config."""
+    if layer.norm_eps not in (1e-5, 1e-6):
+        warn_ignored(layer, norm_eps=eps)

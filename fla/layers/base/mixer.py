@@ -9,27 +9,39 @@ from torch import Tensor, nn
 
 from fla._compat.signatures import reordered
 from fla._compat.torch_internals import own_parameters
+from fla.layers.base.plan import TensorParallelPlan
 from fla.state.batch import Batch
 from fla.state.eager import EagerState
 from fla.state.protocol import MixerState, OpenState, StateProvider
 from fla.state.store import StateStore
 from fla.utils.checks import check_tensor, warn_unknown
 
-__all__ = ["Mixer"]
+__all__ = ["Mixer", "TensorParallelPlan"]
 
 
 class Mixer(nn.Module):
-    """Subclasses write `mix`. Padding, packing and the cache are handled here and in `MixerState`."""
+    """Base of every token mixer. A subclass writes `mix`; this class handles padding, packing and the cache.
 
-    no_weight_decay: ClassVar[tuple[str, ...]] = ()  # names of parameters that optimisers should not decay
-    extra_outputs: ClassVar[tuple[str, ...]] = ()  # names of the per-token tensors that `mix` returns after its output
-    forward_order: ClassVar[str] = ""  # the first parameters of `forward`, if their order is another
-    replayable: ClassVar[bool] = True  # whether a CUDA graph can replay its one-token step
-    _mix_keywords: ClassVar[frozenset[str]] = frozenset()
+    Attributes:
+        no_weight_decay: Names of the layer's own parameters that optimisers should not decay.
+        extra_inputs: Keywords of a call that `mix` takes after `x` and `state`.
+        extra_outputs: Names of the per-token tensors that `mix` returns after its output.
+        forward_order: The first parameters of `forward`, if their order differs from this class's.
+        replayable: Whether a CUDA graph can replay a one-token step.
+        context_parallel: Whether ranks may each take a part of the sequence. That holds if `mix` sees other tokens
+            only through `state.conv`, `state.recur`, `state.positions` and `state.attend`.
+    """
+
+    no_weight_decay: ClassVar[tuple[str, ...]] = ()
+    extra_inputs: ClassVar[tuple[str, ...]] = ()
+    extra_outputs: ClassVar[tuple[str, ...]] = ()
+    forward_order: ClassVar[str] = ""
+    replayable: ClassVar[bool] = True
+    context_parallel: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._mix_keywords = frozenset(list(inspect.signature(cls.mix).parameters)[3:])
+        _adopt_undeclared_inputs(cls)
         if "forward_order" in vars(cls):
             cls.forward = reordered(cls.forward, cls.forward_order)  # type: ignore[method-assign]
 
@@ -38,8 +50,12 @@ class Mixer(nn.Module):
         self.layer_idx = layer_idx
 
     def mix(self, x: Tensor, state: MixerState) -> Any:
-        """Maps real tokens [B, T, D] to [B, T, D]. Further parameters receive the call's keywords of their name."""
+        """Maps real tokens [B, T, D] to [B, T, D]. Any `extra_inputs` follow `state`, as keywords."""
         raise NotImplementedError(f"{type(self).__name__} must define `mix`")
+
+    def tp_plan(self) -> TensorParallelPlan | None:
+        """Returns how tensor parallelism splits this layer, or None if it cannot."""
+        return None
 
     def forward(
         self,
@@ -48,11 +64,26 @@ class Mixer(nn.Module):
         past_key_values: StateStore | None = None,
         use_cache: bool | None = False,
         output_attentions: bool | None = False,
+        *,
+        state: MixerState | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """Returns the output, None for the attention weights, the cache, updated in place, and any `extra_outputs`."""
-        cache, state = past_key_values, kwargs.pop("state", None)
-        if state is not None:  # a block has packed the tokens and opened the cache
+        """Runs `mix` on the real tokens.
+
+        Args:
+            hidden_states: [B, T, D].
+            attention_mask: [B, cached + T], with zeros at padding.
+            past_key_values: The cache to continue from.
+            use_cache: Whether the call advances that cache, in place.
+            output_attentions: Has no effect: no attention weights are formed.
+            state: From a caller that has packed the tokens and opened the cache itself, as a model's block does.
+            **kwargs: `cu_seqlens` or `position_ids` for packed sequences, and any `extra_inputs`.
+
+        Returns:
+            The output [B, T, D], None for the attention weights, the cache, and any `extra_outputs`.
+        """
+        cache = past_key_values
+        if state is not None:
             output, *extras = self._run(hidden_states, state, kwargs)
             return output, None, cache, *extras
         check_tensor("hidden_states", hidden_states, ["B", "T", getattr(self, "hidden_size", "D")])
@@ -62,17 +93,17 @@ class Mixer(nn.Module):
         batch = Batch.from_call(hidden_states, attention_mask, seen, kwargs)
         per_token = {name: batch.pack(x) for name, x in kwargs.items() if isinstance(x, Tensor) and x.ndim >= 3}
         with nullcontext() if cache is None else cache.transaction():
-            state = open_state(cache, self.layer_idx, batch, bool(use_cache))
-            results = self._run(batch.pack(hidden_states), state, kwargs | per_token)
-            state.commit()
+            opened = open_state(cache, self.layer_idx, batch, bool(use_cache))
+            results = self._run(batch.pack(hidden_states), opened, kwargs | per_token)
+            opened.commit()
         output, *extras = map(batch.unpack, results)
         return output, None, cache, *extras
 
     def _run(self, x: Tensor, state: MixerState, keywords: dict[str, Any]) -> tuple[Tensor, ...]:
         if keywords:
-            unknown = [name for name, value in keywords.items() if name not in self._mix_keywords and value is not None]
+            unknown = [name for name, value in keywords.items() if name not in self.extra_inputs and value is not None]
             warn_unknown(type(self).__name__, unknown)
-            keywords = {name: value for name, value in keywords.items() if name in self._mix_keywords}
+            keywords = {name: value for name, value in keywords.items() if name in self.extra_inputs}
         results = self.mix(x, state, **keywords)
         return results if self.extra_outputs else (results,)
 
@@ -92,6 +123,14 @@ class Mixer(nn.Module):
                 parameter._no_weight_decay = True  # type: ignore[attr-defined]
 
 
+def _adopt_undeclared_inputs(cls: type[Mixer]) -> None:
+    """Keeps subclasses working that give `mix` further parameters without listing them in `extra_inputs`."""
+    nearest = next(base for base in cls.__mro__ if "mix" in vars(base) or "extra_inputs" in vars(base))
+    if "extra_inputs" not in vars(nearest):
+        parameters = inspect.signature(cls.mix).parameters
+        cls.extra_inputs = tuple(parameters)[3:]  # after self, x and state
+
+
 def open_state(cache: StateProvider | None, layer_idx: int | None, batch: Batch, use_cache: bool) -> OpenState:
     """Starts a layer's call, which the result's `commit` ends. Without a cache the layer has no past."""
     if cache is None:
@@ -102,6 +141,7 @@ def open_state(cache: StateProvider | None, layer_idx: int | None, batch: Batch,
 
 
 def whole_size(name: str, value: float) -> int:
+    """Returns `value` as a positive integer, or raises an error that starts with `name`."""
     if value < 1 or not math.isclose(value, round(value)):
         raise ValueError(f"{name} must be a positive whole number, got {value}")
     return round(value)

@@ -1,4 +1,4 @@
-"""What RWKV-6 and RWKV-7 share."""
+"""Token shift, low-rank maps and the feed-forward base of RWKV-6 and RWKV-7."""
 
 import math
 from functools import partial
@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fla.layers.base.linear import LinearMixer
+from fla.layers.base.linear import LinearMixer, check_choice
 from fla.modules import init
 from fla.modules.token_shift import token_shift
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.cp.comm import for_first_sequence, preceding
+from fla.ops.cp.context import FLACPContext
 from fla.state.protocol import MixerState
 
 _SQUASHES = {None: nn.Identity, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh, "relu": nn.ReLU}
@@ -22,11 +24,25 @@ def _shift(x: Tensor, initial_state: Tensor | None, output_final_state: bool, cu
     return result if output_final_state else (result, None)
 
 
-SHIFT, _FFN_SHIFT = Recurrence(_shift, keys=("conv_state",)), Recurrence(_shift, keys=("ffn_state",))
+def _shift_across_ranks(x: Tensor, *, cp_context: FLACPContext) -> Any:
+    previous = for_first_sequence(preceding(x, cp_context, 1).sum(1), cp_context)  # zeros if there is no such token
+    return _shift(x, previous, False, cp_context.cu_seqlens)
+
+
+SHIFT = Recurrence(_shift, keys=("conv_state",), context_parallel=_shift_across_ranks)
+_FFN_SHIFT = Recurrence(_shift, keys=("ffn_state",), context_parallel=_shift_across_ranks)
 
 
 class LoRA(nn.Module):
-    """A low-rank map with an `activation` in the middle. At first it is a constant."""
+    """A low-rank map, which starts as a constant.
+
+    Args:
+        input_dim: Input channels.
+        output_dim: Output channels.
+        low_rank_dim: Channels in the middle.
+        bias: Whether the second projection has a bias.
+        activation: Applied in the middle: "tanh", "sigmoid", "relu" or None.
+    """
 
     def __init__(
         self, input_dim: int, output_dim: int, low_rank_dim: int, bias: bool = True, activation: str | None = "tanh"
@@ -50,15 +66,29 @@ class LoRA(nn.Module):
 
 
 class FeedForward(LinearMixer):
-    """An MLP that also sees the token before. The last token is its `ffn_state`."""
+    """Base of RWKV's MLPs, which also see the previous token. The cache keeps the last token as `ffn_state`.
 
-    def __init__(self, arguments: dict[str, Any], default_ratio: float) -> None:
-        super().__init__(arguments)
-        self.check_choice("hidden_act", self.activations)
-        width = 32 * math.ceil(int(self.hidden_size * (self.hidden_ratio or default_ratio)) / 32)
-        self.intermediate_size: int = arguments["intermediate_size"] or width
-        self.act_fn = self.activations[self.hidden_act]
-        self.value = nn.Linear(self.intermediate_size, self.hidden_size, bias=False)
+    Args:
+        hidden_ratio: The MLP has `hidden_size * hidden_ratio` inner channels, rounded up to a multiple of 32.
+        intermediate_size: Inner channels, in place of that.
+        hidden_act: Activation of the inner channels.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        hidden_ratio: float | None,
+        intermediate_size: int | None,
+        hidden_act: str,
+        layer_idx: int | None,
+        default_ratio: float,
+    ) -> None:
+        super().__init__(hidden_size, layer_idx)
+        self.hidden_ratio = hidden_ratio
+        self.hidden_act = check_choice("hidden_act", hidden_act, self.activations)
+        self.act_fn = self.activations[hidden_act]
+        default_size = 32 * math.ceil(int(hidden_size * (hidden_ratio or default_ratio)) / 32)
+        self.intermediate_size = intermediate_size or default_size
 
     def shift(self, x: Tensor, state: MixerState) -> Tensor:
         return state.recur(_FFN_SHIFT, x)

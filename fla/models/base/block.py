@@ -35,13 +35,13 @@ class Call:
 
     def run(self, layer: Any, x: Tensor, keywords: bool = False) -> Tensor:
         """Calls a sublayer. A `Mixer` also gets the state, the inputs that it names, and maybe the call's keywords."""
-        if not hasattr(layer, "_mix_keywords"):
+        if not hasattr(layer, "extra_inputs"):
             output = layer(x)
             if isinstance(output, tuple):  # from a mixture of experts
                 output, logits = output
                 self.produced.expert_logits.append(logits)
             return output
-        wanted = {name: value for name, value in self.received.mixer_inputs.items() if name in layer._mix_keywords}
+        wanted = {name: value for name, value in self.received.mixer_inputs.items() if name in layer.extra_inputs}
         output, _, _, *extras = layer(
             hidden_states=x, state=self.state, **wanted, **(self.keywords if keywords else {})
         )

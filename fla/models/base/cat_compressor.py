@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from fla.layers.attn import SoftmaxMixer
+from fla.layers.base.softmax import SoftmaxMixer, rotary_or_none
 from fla.modules.mlp import GatedMLP
 from fla.modules.norm import RMSNorm
 from fla.ops.softmax.sdpa import attend_visible, fused
@@ -20,10 +20,14 @@ class CATCompressorLayer(GradientCheckpointingLayer, SoftmaxMixer):
     """A whole block with bidirectional attention. Checkpoints have its projections directly on it."""
 
     def __init__(self, config: Any) -> None:
-        SoftmaxMixer.__init__(self)
         width = config.compressor_hidden_size
+        SoftmaxMixer.__init__(self, width, config.compressor_num_heads, None, None)
         self.attn_norm, self.mlp_norm = RMSNorm(width, eps=config.norm_eps), RMSNorm(width, eps=config.norm_eps)
-        self.build_heads(width, config.compressor_num_heads, None, config.qkv_bias, rope_theta=config.rope_theta)
+        self.q_proj = nn.Linear(width, self.q_dim, bias=config.qkv_bias)
+        self.k_proj = nn.Linear(width, self.kv_dim, bias=config.qkv_bias)
+        self.v_proj = nn.Linear(width, self.kv_dim, bias=config.qkv_bias)
+        self.o_proj = nn.Linear(self.q_dim, width, bias=False)
+        self.rotary = rotary_or_none(self.head_dim, config.rope_theta)
         self.mlp = GatedMLP(width, config.hidden_ratio, config.intermediate_size, config.hidden_act, config.fuse_swiglu)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
@@ -63,10 +67,17 @@ class CATCompressor(nn.Module):
 class CATAttention(SoftmaxMixer):
     """Causal attention to a token's own chunk and to the summaries of earlier chunks."""
 
+    extra_inputs = ("first_groups",)
+
     def __init__(self, config: Any, layer_idx: int) -> None:
-        super().__init__(layer_idx)
-        sizes = (config.hidden_size, config.num_heads, config.num_kv_heads, config.qkv_bias)
-        self.build_heads(*sizes, rope_theta=config.rope_theta, norm="head" if config.qk_norm else None)
+        super().__init__(config.hidden_size, config.num_heads, config.num_kv_heads, layer_idx, qk_norm=config.qk_norm)
+        self.q_proj = nn.Linear(config.hidden_size, self.q_dim, bias=config.qkv_bias)
+        self.k_proj = nn.Linear(config.hidden_size, self.kv_dim, bias=config.qkv_bias)
+        self.v_proj = nn.Linear(config.hidden_size, self.kv_dim, bias=config.qkv_bias)
+        self.o_proj = nn.Linear(self.q_dim, config.hidden_size, bias=False)
+        if config.qk_norm:
+            self.q_norm, self.k_norm = RMSNorm(self.head_dim), RMSNorm(self.head_dim)
+        self.rotary = rotary_or_none(self.head_dim, config.rope_theta)
 
     def mix(self, x: Tensor, state: MixerState, first_groups: Tensor) -> Tensor:  # type: ignore[override]
         """Each row of x is a group. `first_groups` gives the row at which its sequence starts."""

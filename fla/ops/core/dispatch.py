@@ -125,7 +125,7 @@ def run_in_pytorch(
 
 def recurrence(chunk: Callable[..., Any], variant: RecurrenceVariant) -> Recurrence:
     """For layers: a public chunked function, with the in-place step of the same `variant`."""
-    return Recurrence(chunk=chunk, step=partial(step, variant), takes_slots=True)
+    return Recurrence(chunk=chunk, step=partial(step, variant), takes_slots=True, context_parallel=chunk)
 
 
 def step(
