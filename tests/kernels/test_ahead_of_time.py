@@ -13,6 +13,7 @@ EACH_KERNEL = [
     "tests.kernels.workload_slots:steps",
     "tests.kernels.workload_around_passes:run",
     "tests.kernels.workload_families:run",
+    "tests.kernels.workload_attention:run",
 ]
 WORKLOADS = [
     pytest.param([",".join(EACH_KERNEL), "--quick"], id="each kernel"),
@@ -21,6 +22,7 @@ WORKLOADS = [
         pytest.param([f"tests.kernels.workload_recurrence:{n}"], id=n, marks=pytest.mark.slow)
         for n in ("run_grid", "run_rest")
     ),
+    pytest.param(["tests.kernels.workload_attention:run_rest"], id="attention", marks=pytest.mark.slow),
 ]
 
 

@@ -7,10 +7,16 @@ import torch
 
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
+from fla.utils import hardware
 from tests.support.compare import HALF, assert_near
 
 TOLERANCE = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 2e-5}
 NAN = float("nan")
+SLOW_WITHOUT_GPU = [] if torch.cuda.is_available() else [pytest.mark.slow]
+
+
+def cases(names, slow):
+    return [pytest.param(name, marks=SLOW_WITHOUT_GPU if name in slow else []) for name in names]
 
 
 def expected(q, k, v, mask, gate=None, sink=None):
@@ -84,7 +90,7 @@ PAGED = {
 }
 
 
-@pytest.mark.parametrize("name", PAGED)
+@pytest.mark.parametrize("name", cases(PAGED, slow=("prefill", "wide")))
 def test_paged(device, name):
     check_paged(device, HALF, **PAGED[name])
 
@@ -146,7 +152,7 @@ TRAINING = {
 }
 
 
-@pytest.mark.parametrize("name", TRAINING)
+@pytest.mark.parametrize("name", cases(TRAINING, slow=("packed", "padded history", "not causal", "wide")))
 def test_outputs_and_gradients(device, name):
     check_gradients(device, HALF, **TRAINING[name])
 
@@ -154,6 +160,55 @@ def test_outputs_and_gradients(device, name):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_gradients_in_each_dtype(device, dtype):
     check_gradients(device, dtype, PackedKV, [1, 0, 70])
+
+
+def test_key_gradients_summed_on_chip(kernel_device, monkeypatch):
+    """With enough programs to fill the GPU, one takes all query heads of a group."""
+    gpu = hardware.card(kernel_device)._replace(processors=1)
+    monkeypatch.setattr(hardware, "card", lambda device: gpu)
+    check_gradients(kernel_device, HALF, PackedKV, [1, 0, 70])
+
+
+@pytest.mark.parametrize("sequences", cases([130], slow=[130]))
+def test_more_sequences_than_one_scan_of_the_lengths(kernel_device, monkeypatch, sequences):
+    gpu = hardware.card(kernel_device)._replace(processors=100)
+    monkeypatch.setattr(hardware, "card", lambda device: gpu)
+    check_paged(kernel_device, HALF, [0] * (sequences - 2) + [5, 700], 1, 16, heads=(2, 1))
+
+
+@pytest.mark.gpu
+def test_long_inputs_on_a_gpu():
+    """Pipelined loops run for many tiles, and a history has many splits."""
+    device, wide = torch.device("cuda"), {"heads": (8, 2), "widths": (256, 256)}
+    check_paged(device, HALF, [33000], 1, 64, **wide)
+    check_paged(device, HALF, [3000, 70], [200, 1], 64, **wide)
+    check_gradients(device, HALF, PackedKV, [1100, 300], heads=(4, 1), widths=(256, 256))
+    check_gradients(device, HALF, PackedKV, [1100, 300], mask=Mask(window=500), widths=(128, 128))
+
+
+@pytest.mark.gpu
+def test_one_cuda_graph_serves_all_lengths():
+    q, kv = small_pool([[0, 1, 2, 3] * 16] * 2, [1, 1], "cuda")
+    attention(q, kv, Mask())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        o = attention(q, kv, Mask())
+    for lengths in ([1000, 3], [0, 517]):
+        kv.lengths.copy_(torch.tensor(lengths))
+        graph.replay()
+        assert torch.equal(o, attention(q, kv, Mask()))
+
+
+@pytest.mark.gpu
+def test_pytorch_varlen_agrees(monkeypatch):
+    monkeypatch.setattr("fla.ops.softmax.attention.TORCH_VARLEN_WIDTHS", (64,))
+    q, k = (torch.randn(1, 300, heads, 64, device="cuda", dtype=HALF, requires_grad=True) for heads in (4, 2))
+    kv, do = PackedKV(k, k, offsets([1, 0, 200, 90], "cuda")), torch.randn_like(q)
+    theirs = attention(q, kv, Mask(window=50))
+    monkeypatch.undo()
+    results = theirs, attention(q, kv, Mask(window=50))
+    for x, y in zip(*((o, *torch.autograd.grad(o, (q, k), do)) for o in results), strict=True):
+        assert_near(x, y, 2 * TOLERANCE[HALF])
 
 
 def small_pool(table, lengths, device="cpu"):

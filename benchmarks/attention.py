@@ -1,0 +1,109 @@
+"""Softmax attention on a GPU, in bfloat16: `python -m benchmarks.attention`.
+
+Decoding is given as a share of copy bandwidth. Training is timed against SDPA and PyTorch's variable-length attention.
+"""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.meters import card_ms, describe
+from fla.ops.softmax import torch_varlen, triton_backend
+from fla.ops.softmax.attention import attention
+from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
+from fla.ops.softmax.sdpa import fused
+
+PAGE_SIZE = 64
+HEADS = [(8, 2, 256), (32, 8, 128), (16, 16, 64)]  # query heads, KV heads, width
+HISTORIES = {"1 x 33,000": [33000], "64 x 5,000": [5000] * 64, "33,000 + 63 x 200": [33000] + [200] * 63}
+DOCUMENTS = [3000, 120, 900, 5200, 40, 1500, 2600, 700, 324, 2000]  # 16,384 tokens
+LAYOUTS = ("dense", "packed", "window")
+WINDOW = 1024
+_LAYERS = 4  # each with its own pool, so that no call finds its keys in the L2 cache
+
+
+def draw(*shape: int) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def graph_ms(work: Callable[[], Any]) -> float:
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return card_ms(graph.replay, wall=0.1)
+
+
+def copy_bandwidth() -> float:
+    """Bytes read and written in a millisecond."""
+    source, target = draw(2**28), draw(2**28)
+    return 2 * source.nbytes / graph_ms(lambda: target.copy_(source))
+
+
+def decode_inputs(lengths: list[int], heads: int, kv_heads: int, width: int) -> tuple[Tensor, list[PagedKV]]:
+    """One query for each sequence, and each layer's pool with its pages in a random order."""
+    counts = [-(-length // PAGE_SIZE) for length in lengths]
+    pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
+    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).cuda()
+    shape, on_gpu = (sum(counts), PAGE_SIZE, kv_heads, width), torch.tensor(lengths).to(table)
+    pools = [PagedKV(draw(*shape), draw(*shape), table, on_gpu) for _ in range(_LAYERS)]
+    return draw(len(lengths), 1, heads, width), pools
+
+
+def time_decode(q: Tensor, pools: list[PagedKV]) -> tuple[float, float]:
+    """The milliseconds of one call, and the bytes of keys and values that it reads in each."""
+    ms = graph_ms(lambda: [attention(q, kv, Mask()) for kv in pools]) / len(pools)
+    return ms, 2 * int(pools[0].lengths.sum()) * pools[0].keys[0, 0].nbytes / ms
+
+
+def training_inputs(heads: int, kv_heads: int, width: int) -> list[Tensor]:
+    return [draw(2, sum(DOCUMENTS) // 2, count, width).requires_grad_() for count in (heads, kv_heads, kv_heads)]
+
+
+def training_calls(layout: str, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Callable[[], Tensor]]:
+    """Each back end's forward pass."""
+    lengths = DOCUMENTS if layout == "packed" else [q.shape[1]] * len(q)
+    cu_seqlens = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cuda")
+    mask, scale = Mask(window=WINDOW if layout == "window" else None), q.shape[3] ** -0.5
+    joined, keys, values = (x.flatten(0, 1)[None] for x in (q, k, v))
+    packed = PackedKV(keys, values, cu_seqlens)
+    ours = (joined, packed) if layout == "packed" else (q, DenseKV(k, v))
+    calls = {"Triton": lambda: triton_backend.attend(*ours, mask, scale, None, None, None)}
+    if torch_varlen.supports(joined, packed):
+        calls["varlen"] = lambda: torch_varlen.attend(joined, packed, mask.window, scale)
+    if layout == "dense":
+        calls["SDPA"] = lambda: fused(q, k, v, causal=True)
+    return calls
+
+
+def time_training(forward: Callable[[], Tensor], inputs: list[Tensor]) -> tuple[float, float]:
+    """The milliseconds of the forward pass, and of both passes."""
+    do = torch.randn_like(forward())
+
+    def both() -> None:
+        torch.autograd.grad(forward(), inputs, do)
+
+    both()
+    return card_ms(forward, wall=0.5), card_ms(both, wall=1)
+
+
+def main() -> None:
+    bandwidth = copy_bandwidth()
+    print(f"{describe('cuda')}; a copy moves {bandwidth / 1e6:.0f} GB/s")
+    for heads in HEADS:
+        print("\n{} query heads, {} KV heads of {}".format(*heads))
+        for name, lengths in HISTORIES.items():
+            ms, rate = time_decode(*decode_inputs(lengths, *heads))
+            print(f"  decode {name:18} {1e3 * ms:7.1f} us, {rate / bandwidth:.0%} of copy bandwidth")
+        inputs = training_inputs(*heads)
+        for layout in LAYOUTS:
+            for name, call in training_calls(layout, *inputs).items():
+                forward, both = time_training(call, inputs)
+                print(f"  {layout:6} {name:18} {forward:7.2f} ms forward, {both:6.2f} ms with backward")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Softmax attention over dense, packed and paged keys."""
