@@ -11,7 +11,7 @@ from fla.models.utils import Cache
 from tests.compat.freeze import released
 from tests.compat.freeze.saved_files import GOLDEN_POSITIONS, PROMPT, continue_from
 from tests.support.compare import assert_near
-from tests.support.goldens import load_golden
+from tests.support.goldens import GOLDENS, load_golden
 from tests.support.tiny_models import OLD_CACHE_KEYWORD
 from tests.support.tolerances import EXACT
 
@@ -79,5 +79,7 @@ def test_generate_continues_from_a_cache(folder):
 def test_every_model_type_gives_the_logits_of_the_release(name, logits, tmp_path):
     """Both sides ran in float64, so this sees changes that the rounding in upstream's logits would hide."""
     model, ids, _ = load_golden(name, tmp_path)
+    # Rotary angles stay in float32, and in bitnet their last bit can move an activation to another 8-bit level.
+    tolerance = GOLDENS[name]["tolerance"]["cpu"] if name == "bitnet" else 2e-6
     with torch.no_grad():
-        assert_near(model.double()(ids).logits[:, GOLDEN_POSITIONS], logits, 2e-6)
+        assert_near(model.double()(ids).logits[:, GOLDEN_POSITIONS], logits, tolerance)
