@@ -1,6 +1,8 @@
 import os
 import runpy
 import sys
+import zlib
+from collections import defaultdict
 
 import pytest
 import torch
@@ -16,6 +18,29 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel file is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="run only one case of each test function")
+
+
+class OneCase:
+    """The function's name picks its case, so the functions that share a table cover most of its rows between them."""
+
+    @pytest.hookimpl(trylast=True)  # after `-m` and `-k`
+    def pytest_collection_modifyitems(self, config, items):
+        functions = defaultdict(list)
+        for item in items:
+            if not item.get_closest_marker("skip"):
+                functions[item.path, item.originalname].append(item)
+        chosen = [cases[zlib.crc32(name.encode()) % len(cases)] for (_, name), cases in functions.items()]
+        config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+        items[:] = chosen
+
+
+def pytest_configure(config):
+    if config.getoption("--one-case"):
+        config.pluginmanager.register(OneCase())
 
 
 @pytest.hookimpl(tryfirst=True)
