@@ -27,6 +27,7 @@ class Case:
     tolerance: float = EXACT  # say why beside a wider one
     half_tolerance: float = MODEL_BFLOAT16  # likewise
     unused: tuple[str, ...] = ()  # parts of the names of parameters that get no gradient; say why beside it
+    every_route: dict = field(default_factory=dict)  # changes with which a router chooses all of its routes
     lacks: dict = field(default_factory=dict)  # "cache", "padding", "hybrid", "graph" or "compile" -> why
     whole_contract: bool = False  # whether a variant runs all tests of the contract
 

@@ -15,7 +15,8 @@ CASES = [
     Case("lightnet", "conv", CONV),
     Case("abc"),
     Case("gsa"),
-    Case("raven", changes={"add_gumbel_noise": False}),  # the CPU and the GPU draw different noise
+    # The CPU and the GPU draw different noise.
+    Case("raven", changes={"add_gumbel_noise": False}, every_route={"topk": 16}),
     Case("raven", "rotary", {"use_rope": True, "decay_type": "GLA", "use_output_gate": True, **GROUPED}),
     Case("cyclic_flow_attention"),
     Case("mesa_net", changes=STEADY),
@@ -25,6 +26,6 @@ CASES = [
     Case("comba", changes=STEADY),
     Case("precond_gated_deltanet", changes=STEADY),
     Case("precond_kda", changes=STEADY),
-    Case("mom", changes=STEADY),
+    Case("mom", changes=STEADY, every_route={"topk": 4}),
     Case("mom", "routed_only", {"shared_mem": False, "single_kv_proj": True}),
 ]

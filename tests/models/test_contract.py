@@ -116,7 +116,7 @@ def test_hybrid_attention_and_attention_residuals_work_or_are_refused(case):
         else:
             changed = replace(case, changes=case.changes | changes)
             model, ids = changed.model(), case.tokens(2)
-            assert model.state_dict().keys() != case.model().state_dict().keys() or case.model_type == "samba"
+            assert model.state_dict().keys() != case.model(**dict.fromkeys(changes)).state_dict().keys()
             assert_near(in_pieces(model, ids, [case.length - 3, 1, 2]), uncached(model, ids), case.tolerance)
 
 

@@ -7,6 +7,11 @@ EXACT = 2e-5  # float32
 EXACT_FLOAT64 = 1e-11
 MODEL_BFLOAT16 = 5e-2  # logits, against the same weights in float32
 
+# One parameter's gradient in bfloat16. On the PyTorch path most are within 0.05, and the worst, of two numbers, 0.27.
+GRADIENT_BFLOAT16 = 0.2  # always allowed
+GRADIENT_SLACK = 4  # times the PyTorch path's own error. The kernels, which round more often, have reached 3.1
+GRADIENT_CEILING = 0.75  # never exceeded, so that a missing or doubled gradient always fails
+
 # An op against its float64 token loop, by the dtype of the inputs.
 OP_TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 # Multiples of that for the gradients of decays: long sums of terms of both signs, which keep fewer digits.
