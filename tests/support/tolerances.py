@@ -16,6 +16,9 @@ GRADIENT_CEILING = 0.75  # never exceeded, so that a missing or doubled gradient
 OP_TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 # Multiples of that for the gradients of decays: long sums of terms of both signs, which keep fewer digits.
 SUMMED = {"dg": 3, "dw": 3, "dA_log": 4, "ddt_bias": 4}
+# With one key throughout, the state already predicts most of each value, and the gradients of the delta rule's factors
+# come from the small remainder. These multiples are about twice the largest measured on the kernels in bfloat16.
+REPEATED_KEYS = {"dbeta": 8, "da": 6, "db": 15, "dkk": 6, "dlog_atk_scale": 6}
 
 # A module against its float64 formula: twice the error of rounding one exact result; in float32, of a few operations.
 MODULE_TOLERANCE = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}

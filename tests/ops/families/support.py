@@ -30,25 +30,28 @@ def packing(case, offsets=OFFSETS):
     return {"batch": 2} if "packing" in case.lacks else {"offsets": offsets}
 
 
-def assert_same_results(case, actual, wanted, dtype):
+def assert_same_results(case, actual, wanted, dtype, scales=None):
+    """`scales` gives a result that may vanish a least norm, to which its error is then relative."""
     assert actual.keys() == wanted.keys()
     for name, value in wanted.items():
         tolerance = OP_TOLERANCE[dtype] * (SUMMED | case.slack).get(name, 1)
         if dtype == torch.float64 and value.norm() < 1e-3:
             # Terms of order one cancel here, as in the gradient of a query whose weights must sum to 1.
             torch.testing.assert_close(actual[name], value, rtol=0, atol=1e-13, msg=name)
+        elif scales and name in scales and value.norm() < scales[name]:
+            assert (actual[name] - value).norm() <= tolerance * scales[name], name
         else:
             assert_near(actual[name], value, tolerance, name)
 
 
-def assert_matches_reference(case, compute, sample):
+def assert_matches_reference(case, compute, sample, scales=None):
     """Against the float64 reference: the output, the final state and every gradient."""
     dtype = sample.tokens.get("v", next(iter(sample.tokens.values()))).dtype
     has_state = bool(Sample.of(case, length=1).state)
     actual = results(compute, sample, through_state=has_state)
     assert actual["o"].dtype == dtype
     assert all(x.dtype == torch.promote_types(dtype, torch.float32) for n, x in actual.items() if n.startswith("state"))
-    assert_same_results(case, actual, results(by_reference(case), sample, torch.float64, has_state), dtype)
+    assert_same_results(case, actual, results(by_reference(case), sample, torch.float64, has_state), dtype, scales)
 
 
 def exact(case, **sizes):

@@ -132,11 +132,13 @@ def test_reverse(case, function):
 @pytest.mark.parametrize("decay", [0.0, -30.0, -1e4, -torch.inf])
 def test_extreme_gates(case, decay):
     sample = Sample.of(case)
+    ordinary = results(chunked(case), sample)
     for name in case.gates:
         sample.tokens[name].fill_(decay)
-    actual = results(chunked(case), sample)
-    assert all(value.isfinite().all() for value in actual.values())
-    assert_near(actual["o"], by_reference(case)(sample.map(torch.Tensor.double))[0], OP_TOLERANCE[torch.float32])
+    assert all(value.isfinite().all() for value in results(chunked(case), sample).values())
+    # The gradient of a closed gate is all but zero, so its error is measured against that of an ordinary gate.
+    scales = {f"d{name}": ordinary[f"d{name}"].norm() for name in case.gates}
+    assert_matches_reference(case, chunked(case), sample, scales)
 
 
 @each_case(when=lambda case: "k" in Sample.of(case, length=1).tokens)

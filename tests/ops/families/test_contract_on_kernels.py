@@ -9,8 +9,7 @@ from fla.ops.core.custom_op import Op
 from tests.conftest import HAS_GPU
 from tests.ops.families.case import Sample, by_reference, results
 from tests.ops.families.support import assert_matches_reference, assert_same_results, chunked, each_case, packing
-from tests.support.compare import assert_near
-from tests.support.tolerances import OP_TOLERANCE
+from tests.support.tolerances import REPEATED_KEYS, SUMMED
 
 lengthy = pytest.mark.gpu if HAS_GPU else pytest.mark.slow
 
@@ -55,10 +54,7 @@ def test_extreme_gates(kernel_device, case):
     for name in case.gates:
         for start, decay in ((0, -30.0), (60, 0.0), (80, -1e4), (90, -torch.inf)):
             sample.tokens[name][:, start:] = decay
-    found = results(chunked(case), sample)
-    assert all(value.isfinite().all() for value in found.values())
-    wanted = by_reference(case)(sample.map(torch.Tensor.double))[0]
-    assert_near(found["o"], wanted, OP_TOLERANCE[torch.bfloat16] * case.slack.get("o", 1))
+    assert_matches_reference(case, chunked(case), sample)
 
 
 @lengthy
@@ -69,8 +65,15 @@ def test_repeated_keys(kernel_device, case):
         sample.tokens[name] = sample.tokens[name][:, :1].expand_as(sample.tokens[name]).contiguous()
     if "a" in sample.tokens and "b" in sample.tokens:
         sample.tokens["b"] = -0.85 * sample.tokens["a"]
-    wanted = by_reference(case)(sample.map(torch.Tensor.double))[0]
-    assert_near(chunked(case)(sample)[0], wanted, OP_TOLERANCE[torch.bfloat16] * case.slack.get("o", 1))
+    has_state = bool(sample.state)
+    wanted = results(by_reference(case), sample, torch.float64, has_state)
+    slack = {
+        name: max(REPEATED_KEYS.get(name, 3), (SUMMED | case.slack).get(name, 1)) for name in wanted if name != "o"
+    }
+    # Where the weights sum to 1, equal keys leave the query with next to no gradient.
+    scales = {"dq": wanted["dk"].norm()} if case.family in ("based", "rebased") else {}
+    found = results(chunked(case), sample, through_state=has_state)
+    assert_same_results(replace(case, slack=case.slack | slack), found, wanted, torch.bfloat16, scales)
 
 
 def opcheck(case, sample, monkeypatch):
