@@ -1,47 +1,82 @@
-"""The import order between the folders of `fla/`."""
+"""The structure of `fla/`: the order of its folders, no cycles, no private names from afar, one family in a file."""
 
 import ast
+import graphlib
 import sys
 
+import pytest
+
+from fla import _catalog
 from tests.support.processes import ROOT
 
-NAME_FILES = ["__init__", "_catalog"]
-ORDER = [
-    *NAME_FILES,
-    "_compat",
-    "utils",
-    "kernels",
-    "ops",
-    "state",
-    "modules",
-    "layers",
-    "runtime",
-    "models",
-    "interop",
-]
-ORDER += ["interop", "serving", "distributed"]
-HOMES = {"triton": {"kernels"}, "transformers": {"models", "interop"}}
+TREES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(file.read_text())
+    for file in sorted((ROOT / "fla").rglob("*.py"))
+}
+NAME_FILES = ["fla", "fla._catalog"]
+FOLDERS = "_compat utils kernels ops state modules layers runtime models interop serving distributed"
+ORDER = [*NAME_FILES, *(f"fla.{folder}" for folder in FOLDERS.split())]
+HOMES = {"triton": {"fla.kernels"}, "transformers": {"fla.models", "fla.interop"}}
 
 
-def imports():
-    """(file, its folder, the parts of an imported name), imports inside functions included."""
-    for file in sorted((ROOT / "fla").rglob("*.py")):
-        folder = file.relative_to(ROOT / "fla").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{'.' * node.level}{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((file, folder, (prefix + alias.name).split(".")) for alias in node.names)
+def folder_of(module):
+    return ".".join(module.split(".")[:2])
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def imported_paths(node, at_run_time=False):
+    """The dotted path of each name that `node` imports, inside functions too."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        yield from (prefix + alias.name for alias in node.names)
+    elif not (at_run_time and isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imported_paths(child, at_run_time)
 
 
 def test_a_folder_imports_only_from_those_before_it():
-    for file, folder, parts in imports():
-        assert parts[0], f"{file} has a relative import"
-        if parts[0] == "fla" and folder != "__init__":  # which names the folders for type checkers
-            imported = parts[1] if len(parts) > 1 and parts[1] in ORDER else "__init__"
-            assert ORDER.index(imported) <= ORDER.index(folder), f"{file} imports {'.'.join(parts)}"
+    for module, tree in TREES.items():
+        for path in imported_paths(tree):
+            if module != "fla" and folder_of(path) in ORDER:  # `fla` names the folders for type checkers
+                assert ORDER.index(folder_of(path)) <= ORDER.index(folder_of(module)), f"{module} imports {path}"
 
 
 def test_heavy_libraries_stay_in_their_folders():
-    for file, folder, (library, *_) in imports():
-        assert folder in HOMES.get(library, ORDER), f"{file} imports {library}"
-        assert folder not in NAME_FILES or library in {"fla", *sys.stdlib_module_names}, f"{file} imports {library}"
+    for module, tree in TREES.items():
+        for library in {path.partition(".")[0] for path in imported_paths(tree)}:
+            assert folder_of(module) in HOMES.get(library, ORDER), f"{module} imports {library}"
+            is_light = library in {"fla", *sys.stdlib_module_names}
+            assert is_light or module not in NAME_FILES, f"{module} imports {library}"
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    graph = {
+        module: {path if path in TREES else path.rpartition(".")[0] for path in imported_paths(tree, at_run_time=True)}
+        for module, tree in TREES.items()
+    }
+    try:
+        graphlib.TopologicalSorter({module: needs - {module} for module, needs in graph.items()}).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_no_folder_imports_a_private_name_of_another():
+    """The underscores of `fla._catalog` and `fla._compat` only keep users out."""
+    found = [
+        f"{module} imports {path}"
+        for module, tree in TREES.items()
+        for path in imported_paths(tree)
+        if path.startswith("fla.")
+        and folder_of(path) != folder_of(module)
+        and any(map(is_private, path.split(".")[2:]))
+    ]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("folder", ["ops", "layers", "models"])
+def test_every_plain_file_is_a_public_family(folder):
+    files = {file.stem for file in (ROOT / "fla" / folder).glob("*.py")}
+    assert files - {"__init__", "utils"} <= set(getattr(_catalog, folder.upper()))
