@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from fla.models.base.capture import capture
+from fla.runtime.cuda_graph import capture
 from fla.serving.sampler import upload
 
 GRAPH_DEVICES = {"cuda"}

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from fla.models.base.causal_lm import CausalLM
-from fla.models.base.fingerprint import fingerprint
+from fla.runtime.model_guard import fingerprint
 from fla.serving.graphs import Graphs, bucket, to_device
 from fla.serving.lora import Adapters
 from fla.serving.pages import SPARE_PAGE
-from fla.serving.pools import Layout, Pools
+from fla.state.pool import Layout, Pools
 from fla.serving.request import Span
 from fla.serving.sampler import log_probabilities, sample
 from fla.serving.scheduler import MOST_PROMPTS, Plan
-from fla.serving.states import PooledStates
+from fla.state.slots import PooledStates
 from fla.state.batch import Batch
 from fla.state.protocol import StateProvider
 from fla.state.store import StateStore

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fla.models.base import decode_graph
-from fla.models.base.capture import HostTraffic
+from fla.runtime.cuda_graph import HostTraffic
 from fla.models.utils import Cache
 from tests.support.compare import assert_near
 from tests.support.tiny_models import OLD_CACHE_KEYWORD, SOFTMAX, left_mask, tiny_model, tokens

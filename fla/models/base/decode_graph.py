@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from fla.models.base.cache import Cache
-from fla.models.base.capture import capture
-from fla.models.base.fingerprint import fingerprint
+from fla.runtime.cuda_graph import capture
+from fla.runtime.model_guard import fingerprint
 from fla.state.batch import Batch, check_mask
 from fla.state.static import StaticStates, layout
 

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from fla import ops
-from fla.models.base.capture import HostTraffic
+from fla.runtime.cuda_graph import HostTraffic
 from fla.ops.log_linear_attn import LOG_LINEAR_ATTN
 from tests.ops.families import cases_composed, loops
 from tests.ops.families.case import Sample

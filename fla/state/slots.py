@@ -9,7 +9,7 @@ from torch import Tensor
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.softmax.varlen import Tensors, each
 from fla.serving.pages import SPARE_PAGE
-from fla.serving.pools import RINGS, Pools
+from fla.state.pool import RINGS, Pools
 from fla.state.batch import Batch
 from fla.state.eager import EagerState
 from fla.state.layer_cache import FLALayer
