@@ -1,19 +1,80 @@
-"""Recording a function as a CUDA graph."""
+"""Capturing functions as CUDA graphs, and replaying them."""
 
 import gc
 import threading
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fla._compat.torch_internals import CAN_WATCH_OPERATORS, DispatchMode, is_copy_operator
+from fla.utils.lru import LRUCache
 from fla.utils.tree import tensors_in
 
+GRAPH_DEVICES = {"cuda"}
+_KEPT_GRAPHS = 64
 _one_at_a_time = threading.Lock()
+
+
+class StepResult(NamedTuple):
+    """A step's output. The inside of a registered op cannot be watched, so the step says if one needed the host."""
+
+    output: Tensor
+    host_reason: str | None = None
+
+
+class Capture(NamedTuple):
+    """The output of a step's first run, and either a function that replays the step or the reason why none can."""
+
+    output: Tensor
+    replay: Callable[[], Tensor] | None
+    refusal: str | None = None
+
+
+class _Graph(NamedTuple):
+    inputs: Tensor
+    replay: Callable[[], Tensor]
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type in GRAPH_DEVICES
+
+
+class GraphCache:
+    """Graphs by key. They share their working memory, so they must not run at once.
+
+    Attributes:
+        enabled: Whether steps are captured. It ends with the first step that cannot be.
+        refusal: Why that step could not be captured.
+    """
+
+    def __init__(self, device: torch.device, enabled: bool = True) -> None:
+        self.device, self.enabled = device, enabled and has_graphs(device)
+        self.refusal: str | None = None
+        self._graphs: LRUCache[_Graph] = LRUCache(_KEPT_GRAPHS)
+        self._memory: Any = None
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def run(self, key: Hashable, inputs: Tensor, step: Callable[[Tensor], StepResult]) -> Tensor:
+        """Returns the output of `step(inputs)`. For a key that it has seen, it replays the first call's `step`."""
+        if not self.enabled:
+            return step(inputs).output
+        if (graph := self._graphs.get(key)) is not None:
+            graph.inputs.copy_(inputs)
+            return graph.replay()
+        if not self._graphs and self.device.type == "cuda":  # a memory pool ends with its last graph
+            self._memory = torch.cuda.graph_pool_handle()
+        buffer = inputs.clone(memory_format=torch.contiguous_format)
+        captured = capture(lambda: step(buffer), self.device, self._memory)
+        if captured.replay is None:
+            self.enabled, self.refusal = False, captured.refusal
+        else:
+            self._graphs.put(key, _Graph(buffer, captured.replay))
+        return captured.output
 
 
 @cache
@@ -41,12 +102,9 @@ class HostTraffic(DispatchMode):
         return result
 
 
-def capture(
-    step: Callable[[], Tensor], device: torch.device, falls_back: Callable[[], bool], pool: Any = None
-) -> tuple[Tensor, Callable[[], Tensor] | None]:
-    """Runs `step` once. Returns its result, and a function that replays it, or None if it cannot be captured.
+def capture(step: Callable[[], StepResult], device: torch.device, pool: Any = None) -> Capture:
+    """Runs `step` once, and then records it unless it needs the host.
 
-    The inside of a registered op cannot be watched, so `falls_back` says after that run whether one used the host.
     Graphs that never run at once may share their working memory, a `pool` from `torch.cuda.graph_pool_handle`.
     """
     main, side = torch.cuda.current_stream(device), _stream(device)
@@ -59,18 +117,16 @@ def capture(
                 first = step()  # also compiles the kernels, and gives cuBLAS its workspace for this stream
         finally:
             main.wait_stream(side)
-        first.record_stream(main)
-        if traffic.found or falls_back():
-            cause = traffic.found[0] if traffic.found else "a recurrence that has no kernel for these inputs"
-            warnings.warn(f"decoding without a CUDA graph: the step needs the host in {cause}", stacklevel=2)
-            return first, None
-        graph, output = _record(step, device, pool)
+        first.output.record_stream(main)
+        if refusal := traffic.found[0] if traffic.found else first.host_reason:
+            return Capture(first.output, None, refusal)
+        graph, output = _record(lambda: step().output, device, pool)
 
     def replay() -> Tensor:
         graph.replay()
         return output.clone()
 
-    return first, replay
+    return Capture(first.output, replay)
 
 
 def _record(step: Callable[[], Tensor], device: torch.device, pool: Any) -> tuple[torch.cuda.CUDAGraph, Tensor]:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from fla._compat.signatures import original
 from fla.models.base.causal_lm import CausalLM
 from fla.serving.prompts import Prompts
 from fla.serving.request import FinishReason, Request, Result, Update
 from fla.serving.runner import Outputs, Record, Runner
 from fla.serving.scheduler import QueueFull, Scheduler
 from fla.serving.stats import Stats
-from fla.serving.watch import ModelWatch, check_model
 from fla.utils.checks import check_counts
 
 __all__ = ["Engine"]
@@ -44,16 +44,23 @@ class Engine:
         page_size: int = 64,
         cuda_graphs: bool = True,
     ) -> None:
-        check_model(model)
+        _check_model(model)
         check_counts(max_running=max_running, prefill_chunk=prefill_chunk, max_queue=max_queue, page_size=page_size)
         check_counts(0, memory_bytes=memory_bytes or 0, prefix_cache_bytes=prefix_cache_bytes or 0)
         self.model, self.max_queue = model, max_queue
-        sizes = (max_running, min(page_size, prefill_chunk), memory_bytes, prefix_cache_bytes)
-        self._runner = Runner(model, prefill_chunk, cuda_graphs, *sizes)
+        self._runner = Runner(
+            model,
+            prefill_chunk,
+            cuda_graphs,
+            running=max_running,
+            page_size=min(page_size, prefill_chunk),
+            memory_bytes=memory_bytes,
+            prefix_bytes=prefix_cache_bytes,
+        )
         self._prompts, self._stats = Prompts(self._runner, tokenizer), Stats()
         self._requests: dict[int, Request] = {}  # unfinished
         self._updates: list[Update] = []
-        self._watch = ModelWatch(model)
+        self._placement, self._is_checked = (model.device, model.dtype), True
         self._restart()
 
     @property
@@ -72,7 +79,7 @@ class Engine:
             prefix_cache_bytes=scheduler.prefixes.bytes,
             used_pages=len(scheduler.pages.users),
             total_pages=runner.capacity.pages,
-            graphs=len(runner.decodes.kept) + len(runner.prefills.kept),
+            graphs=len(runner.decodes.graphs) + len(runner.prefills.graphs),
         )
 
     def load_adapter(self, name: str, folder: str | Path) -> None:
@@ -141,21 +148,32 @@ class Engine:
 
     def _enqueue(self, request: Request) -> Result:
         if not self._requests:
-            replaced, changed = self._watch.look()
-            if replaced:
-                self._runner.drop_graphs()
-            if changed:
-                self.clear_prefix_cache()
+            self._follow_model()
         request.arrival = self._stats.finished + len(self._requests)
         self._requests[request.number] = request
         self._scheduler.add(request)
         return request.result
 
+    def _follow_model(self) -> None:
+        """Drops what a change of the model has made stale, or raises if the model can no longer be served."""
+        with self._runner.mode():
+            change = self._runner.guard.poll()
+        if change.graphs:
+            self._runner.drop_graphs()
+            self._is_checked = False
+        if change.states:
+            self.clear_prefix_cache()
+        if self.model.training or not self._is_checked:
+            _check_model(self.model)
+            if (placement := (self.model.device, self.model.dtype)) != self._placement:
+                raise ValueError(f"`model` has gone from {self._placement} to {placement}: make a new engine")
+            self._is_checked = True
+
     def _restart(self) -> None:
         """Forgets all states. Unfinished requests will read their tokens again."""
         runner = self._runner
         self._in_flight: Outputs | None = None
-        self._scheduler = Scheduler(runner.capacity, runner.prefill_chunk, runner.layout.attends, self._stats)
+        self._scheduler = Scheduler(runner.capacity, runner.prefill_chunk, runner.attends, self._stats)
         for request in self._requests.values():
             self._scheduler.add(request)
 
@@ -205,6 +223,20 @@ class Engine:
         result.text = self._prompts.text(request)
         if request.hidden:
             result.hidden_states, request.hidden = torch.cat(request.hidden), []
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, CausalLM):
+        raise TypeError(
+            f"`model` must be a `fla` language model, got {type(model).__name__}. `fla.from_transformers` converts "
+            "others, and `load_adapter` takes the place of a PEFT wrapper"
+        )
+    if not all(original(type(part).forward).__module__.startswith("fla.") for part in (model, model.get_decoder())):
+        raise TypeError(f"{type(model).__name__} has a `forward` of its own, which the engine would not run")
+    if len(devices := {str(parameter.device) for parameter in model.parameters()}) > 1 or "meta" in devices:
+        raise ValueError(f"`model` must have all its weights on one device, got {sorted(devices)}")
+    if model.training:
+        raise ValueError("`model` is in training mode: call `model.eval()` first")
 
 
 def _keep(record: Record) -> None:

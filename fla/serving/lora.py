@@ -1,6 +1,5 @@
 """LoRA adapters from PEFT folders, chosen for each token. The model itself is left as it is between calls."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -10,15 +9,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from fla.serving.peft_config import read_config
 from fla.utils.precision import widen
 
 NO_ADAPTER = 0
 _KEY = re.compile(r"base_model\.model\.(.+)\.(lora_A|lora_B|base_layer)\.(weight|bias)")
-_REFUSED = ("use_dora", "use_qalora", "lora_bias", "alora_invocation_tokens", "layer_replication", "target_parameters")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others also change the base weights
 
 
 class Factors(NamedTuple):
@@ -64,12 +63,13 @@ class Adapters:
 
 
 def _read(folder: Path, model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
-    config = json.loads((folder / "adapter_config.json").read_text())
-    refused = [key for key in _REFUSED if config.get(key)] + ["peft_type"] * (config.get("peft_type") != "LORA")
-    if refused := refused + ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_STARTS):
-        raise ValueError(f"only plain LoRA can be served, but {folder} has `{refused[0]}={config.get(refused[0])!r}`")
+    scaling, file = read_config(folder / "adapter_config.json"), folder / "adapter_model.safetensors"
+    try:
+        tensors = load_file(file)
+    except SafetensorError as error:
+        raise ValueError(f"{file} is truncated or damaged: {error}") from None
     modules, parts = dict(model.named_modules()), dict[str, dict[str, Tensor]]()
-    for key, x in load_file(folder / "adapter_model.safetensors").items():
+    for key, x in tensors.items():
         if not (match := _KEY.fullmatch(key)) or not isinstance(module := modules.get(match[1]), nn.Linear):
             raise ValueError(f"{folder} holds `{key}`, which is no LoRA factor of a linear layer of this model")
         if match[2] != "base_layer":
@@ -84,9 +84,7 @@ def _read(folder: Path, model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
         wanted = {"lora_A": (rank, modules[path].in_features), "lora_B": (modules[path].out_features, rank)}
         if shapes != wanted or not all(x.isfinite().all() for x in pair.values()):
             raise ValueError(f"{folder} needs finite factors {wanted} for `{path}`, and has {shapes}")
-        patterns = (config.get("alpha_pattern") or {}).items()
-        alpha = next((a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key})", path)), config["lora_alpha"])
-        found[path] = pair["lora_A"], pair["lora_B"].T * (alpha / (rank**0.5 if config.get("use_rslora") else rank))
+        found[path] = pair["lora_A"], pair["lora_B"].T * scaling.factor(path, rank)
     return found
 
 

@@ -1,44 +1,81 @@
-"""Who uses which rows and pages of the pools."""
+"""How the engine's memory is divided, and who uses which pages."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-SPARE_PAGE = 0  # takes the writes of padding
+import torch
+
+from fla.state.pool import SPARE_PAGE, StateLayout
+
+_DEFAULT_SNAPSHOTS, _DEFAULT_TOKENS, _DEFAULT_HOST_BYTES = 256, 2**20, 2**32
+_TOKEN_ID_BYTES = 8  # each slot has its next input beside it
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """A row holds all fixed-size states of one sequence. The first `running` are for decoding requests."""
+    """The sizes of the state pool. Its first `running` slots are for requests."""
 
     running: int
-    row_bytes: int
+    slot_bytes: int
     snapshots: int
     prefix_bytes: int
     pages: int
     page_size: int
     page_bytes: int  # 0 if no layer keeps an unbounded history
 
+    @classmethod
+    def plan(
+        cls,
+        layout: StateLayout,
+        device: torch.device,
+        *,
+        running: int,
+        page_size: int,
+        memory_bytes: int | None,
+        prefix_bytes: int | None,
+    ) -> "Capacity":
+        """Divides `memory_bytes` among slots, snapshots and pages. A size of None is chosen for the device."""
+        slot, page = _TOKEN_ID_BYTES + layout.slot_bytes, page_size * layout.paged_token_bytes
+        least, most_pages = cls(running, slot, 0, 0, 1, page_size, page).bytes, memory_bytes
+        if memory_bytes is None:
+            most_pages = max(_DEFAULT_TOKENS // page_size, running)
+            memory_bytes = least + (prefix_bytes or 0)
+            if device.type == "cuda":
+                memory_bytes += max(torch.cuda.mem_get_info(device)[0] - memory_bytes, 0) // 2
+            else:
+                memory_bytes += _DEFAULT_HOST_BYTES
+        if memory_bytes < least + (prefix_bytes or 0):
+            raise ValueError(
+                f"`memory_bytes` is {memory_bytes}, but `max_running={running}` needs at least {least}, "
+                f"and `prefix_cache_bytes` another {prefix_bytes or 0}"
+            )
+        budget = (memory_bytes - least) // 4 if prefix_bytes is None else prefix_bytes
+        snapshots = budget // (slot + page)
+        snapshots = min(snapshots, _DEFAULT_SNAPSHOTS) if prefix_bytes is None else snapshots
+        pages = min(1 + (memory_bytes - least - snapshots * slot) // page, most_pages or 0) if page else 0
+        return cls(running, slot, snapshots, budget, pages, page_size, page)
+
     @property
-    def parked_row(self) -> int:
-        """Of the request whose prompt is partly read."""
+    def empty_slot(self) -> int:
+        """Holds the state before any token, and is never written."""
         return self.running
 
     @property
-    def empty_row(self) -> int:
+    def spare_slot(self) -> int:
+        """Takes the writes of padding."""
         return self.running + 1
 
     @property
-    def spare_row(self) -> int:
-        """Takes the writes of padding."""
-        return self.running + 2
+    def snapshot_slots(self) -> range:
+        return range(self.running + 2, self.slots)
 
     @property
-    def snapshot_rows(self) -> range:
-        return range(self.running + 3, self.running + 3 + self.snapshots)
+    def slots(self) -> int:
+        return self.running + 2 + self.snapshots
 
     @property
     def bytes(self) -> int:
-        return self.snapshot_rows.stop * self.row_bytes + (self.pages + 2) * self.page_bytes
+        return self.slots * self.slot_bytes + (self.pages + 2) * self.page_bytes
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size) if self.page_bytes else 0

@@ -82,12 +82,12 @@ class Request:
         self.recorded = 0  # positions whose log-probability or hidden state has arrived
         self.computed = 0  # tokens sent through the model; the host may not know the newest yet
         self.arrival = 0  # its place among all that have entered the queue
-        self.row: int | None = None
+        self.slot: int | None = None
         self.pages: list[int] = []
 
 
 class Span(NamedTuple):
-    """Tokens of one request. They continue the state in row `source` of the pool, and leave theirs in `target`."""
+    """Tokens of one request. They continue the state in slot `source` and leave theirs in `target`."""
 
     request: Request
     start: int

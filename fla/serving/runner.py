@@ -11,22 +11,35 @@ import torch
 from torch import Tensor
 
 from fla.models.base.causal_lm import CausalLM
-from fla.runtime.model_guard import fingerprint
-from fla.serving.graphs import Graphs, bucket, to_device
-from fla.serving.lora import Adapters
-from fla.serving.pages import SPARE_PAGE
-from fla.state.pool import Layout, Pools
+from fla.models.base.decode_graph import MODEL_CLASSES
+from fla.runtime.decode_runner import DecodeRunner, SlotCall
+from fla.runtime.model_guard import ModelGuard
+from fla.serving.device_io import PackedRecord, download, upload, upload_integers
+from fla.serving.lora import NO_ADAPTER, Adapters
+from fla.serving.pages import Capacity
 from fla.serving.request import Span
 from fla.serving.sampler import log_probabilities, sample
 from fla.serving.scheduler import MOST_PROMPTS, Plan
-from fla.state.slots import PooledStates
 from fla.state.batch import Batch
+from fla.state.pool import SPARE_PAGE, StateLayout, StatePool
 from fla.state.protocol import StateProvider
+from fla.state.slots import SlotBatch, SlotStates
 from fla.state.store import StateStore
 from fla.utils.tree import map_tensors
 
-_LEAST_ROWS, _LEAST_TOKENS, _LEAST_HISTORY = 8, 128, 256  # of a graph
+_LEAST_SEQUENCES, _LEAST_TOKENS, _LEAST_HISTORY = 8, 128, 256  # of a graph
 _SCORED_AT_ONCE = 512  # positions of a prompt, whose logits would not fit together
+
+
+class SpanInputs(NamedTuple):
+    """The integers that describe N spans of T tokens in all: sequences on the host, and then tensors."""
+
+    seen: Any  # [N]
+    sources: Any  # [N]
+    targets: Any  # [N]
+    adapters: Any  # [T]
+    tokens: Any = ()  # [T], for a prefill
+    cu_seqlens: Any = ()  # [N + 1], for a prefill
 
 
 class Record(NamedTuple):
@@ -47,47 +60,60 @@ class Outputs(NamedTuple):
     arrival: Any
 
 
+def bucket(size: int, least: int) -> int:
+    """The next of least, 2 least, 3 least, 4 least, 6 least, 8 least, 12 least and so on."""
+    step = max(least, (1 << (size - 1).bit_length()) // 4)
+    return -(-size // step) * step
+
+
 class Runner:
-    def __init__(self, model: CausalLM, prefill_chunk: int, cuda_graphs: bool, *sizes: Any) -> None:
-        """`sizes` are those of `Layout.capacity`."""
+    """Owns the state pool and the graphs. `sizes` are the keywords of `Capacity.plan`."""
+
+    def __init__(self, model: CausalLM, prefill_chunk: int, cuda_graphs: bool, **sizes: Any) -> None:
         self.model, self.decoder, self.device = model, model.get_decoder(), model.device
         self.prefill_chunk, self.cuda_graphs, self.adapters = prefill_chunk, cuda_graphs, Adapters(model)
         kind = self.device.type
         self.autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-        self.falls_back = False
         with self.mode():
-            self.layout = Layout(self.probe(2).layers)
-            self.capacity = self.layout.capacity(self.device, *sizes)
-            self.pools = Pools(self.layout, self.capacity, self.device)
+            layout = StateLayout(self.probe(2).layers)
+            self.attends = layout.attends
+            self.capacity = capacity = Capacity.plan(layout, self.device, **sizes)
+            self.pool = StatePool(layout, capacity.slots, capacity.pages, capacity.page_size)
+            self.pool.fill(capacity.empty_slot, layout.slot)
+            self.pool.fill(capacity.spare_slot, layout.slot)
+            self.next_tokens = torch.zeros(capacity.slots, dtype=torch.long, device=self.device)
+            self.guard = ModelGuard(model, self.device, MODEL_CLASSES)
+            self._graph_pages: Tensor | None = None  # the page table that all decode graphs read
             self.drop_graphs()
             self._capture_ahead()
 
     @contextmanager
     def mode(self) -> Iterator[None]:
-        """Autocast as at the start, which gave the pools their dtypes. Inference mode hides copies from `capture`."""
+        """Autocast as at the start, which gave the pool its dtypes. Inference mode hides copies from `capture`."""
         with torch.inference_mode(False), torch.no_grad(), self.autocast():
             yield
 
     def drop_graphs(self) -> None:
-        replayable = self.cuda_graphs and fingerprint(self.model, self.device) is not None
-        self.decodes = Graphs(self.device, replayable)
-        self.prefills = Graphs(self.device, replayable and not self.layout.attends, quiet=True)
+        replayable = self.cuda_graphs and self.guard.fingerprint.replayable
+        self.decodes = DecodeRunner(self.pool, self.device, replayable)
+        self.prefills = DecodeRunner(self.pool, self.device, replayable and not self.attends, warns=False)
+        self._gathers_history: bool | None = None
 
     def _capture_ahead(self) -> None:
         """The common shapes, on padding alone. The largest comes first, and the others reuse its memory."""
-        for graphs, run, most, least in (
-            (self.decodes, self._decode, self.capacity.running, _LEAST_ROWS),
+        for runner, run, most, least in (
+            (self.decodes, self._decode, self.capacity.running, _LEAST_SEQUENCES),
             (self.prefills, self._prefill, self.prefill_chunk, _LEAST_TOKENS),
         ):
             for size in sorted({min(bucket(n + 1, least), most) for n in range(0, most, least)}, reverse=True):
-                if graphs.enabled:
+                if runner.graphs.enabled:
                     run([], size)
 
     def probe(self, tokens: int) -> StateStore:
         """The cache after an empty sequence and one of `tokens` tokens."""
-        store, bounds = StateStore(), torch.tensor([0, 0, tokens], device=self.device)
+        store, cu_seqlens = StateStore(), torch.tensor([0, 0, tokens], device=self.device)
         with self.mode():
-            self._forward(bounds.new_zeros(1, tokens), Batch(1, tokens, bounds, documents=True), store, None)
+            self._forward(None, cu_seqlens.new_zeros(1, tokens), Batch(1, tokens, cu_seqlens, documents=True), store)
         return store
 
     def launch(self, plan: Plan) -> Outputs | None:
@@ -95,93 +121,128 @@ class Runner:
         if not spans:
             return None
         with self.mode():
-            self.pools.copy(plan.moves)
             parts = [self._decode(plan.decodes)] if plan.decodes else []
             parts += [self._prefill(plan.prefills)] if plan.prefills else []
-            self.pools.copy(plan.snapshots)
+            for source, target in plan.snapshots:
+                self.pool.copy_slot(source, target)
             hidden = torch.cat(parts) if len(parts) > 1 else parts[0]
             ends = list(accumulate(span.end - span.start for span in spans))
             records = [self._record(s, hidden[:end]) for s, end in zip(spans, ends, strict=True) if s.request.records]
             if plan.prefills:
-                hidden = hidden[to_device(array("q", [end - 1 for end in ends]), self.device)]
+                hidden = hidden[upload_integers([end - 1 for end in ends], self.device)]
             logits = self._head(hidden, [span.request.adapter for span in spans])
             tokens = sample(logits, spans)
-            count = len(spans) - (not spans[-1].samples)  # their rows are the first, in this order
-            self.pools.tokens[:count] = tokens[:count]
+            self.next_tokens.index_copy_(0, upload_integers([span.target for span in spans], self.device), tokens)
             scores = log_probabilities(logits, tokens) if any(s.request.options.logprobs for s in spans) else None
-            tokens, scores = map_tensors(_to_host, (tokens, scores))
+            tokens, scores = map_tensors(download, (tokens, scores))
         arrival = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
         return Outputs(spans, tokens, scores, records, arrival)
 
-    def _decode(self, spans: list[Span], rows: int = 0) -> Tensor:
-        rows, longest = rows or len(spans), self._longest(spans)
-        if self.decodes.enabled:
-            rows, longest = min(bucket(rows, _LEAST_ROWS), self.capacity.running), bucket(longest, _LEAST_HISTORY)
-            self.pools.rewind(len(spans), rows)
-        padding, adapters = [0] * (rows - len(spans)), [span.request.adapter for span in spans]
-        values = array("q", [span.start for span in spans] + padding + adapters + padding)
-        values += self._page_table(spans, rows, longest)
-        key = (rows, longest, any(adapters))
-        return self.decodes.run(key, values, partial(self._run_decode, *key), lambda: self.falls_back)[: len(spans)]
+    def _decode(self, spans: list[Span], count: int = 0) -> Tensor:
+        """Returns the hidden state [spans, D] of one token for each span. A graph pads them to `count` or more."""
+        count, longest = count or len(spans), self._longest(spans)
+        if self.decodes.graphs.enabled:
+            count = min(bucket(count, _LEAST_SEQUENCES), self.capacity.running)
+            page_table, longest = self._page_table_for_graph(spans, count, longest)
+        else:
+            page_table = self._page_table(spans, count, longest)
+        inputs = PackedRecord(self._span_inputs(spans, count, count), self.device)
+        adapted = any(span.request.adapter for span in spans)
 
-    def _run_decode(self, rows: int, longest: int, adapted: bool, values: Tensor) -> Tensor:
-        before, adapters, table = values.tensor_split([rows, 2 * rows])
-        states = PooledStates(self.pools, self.pools.first(rows), Batch(rows, 1), before, table.view(rows, -1), longest)
-        hidden = self._forward(self.pools.tokens[:rows, None], states.batch, states, adapters if adapted else None)
-        self.falls_back = states.finish()
-        return hidden
+        def make_call(buffer: Tensor) -> SlotCall:
+            x = inputs.unpack(buffer)
+            where = SlotBatch(Batch(count, 1), x.seen, longest, x.sources, x.targets, page_table)
+            tokens = self.next_tokens.index_select(0, x.sources)[:, None]
+            return SlotCall(partial(self._forward, x.adapters if adapted else None), tokens, where)
+
+        return self.decodes.run((count, longest, adapted), inputs.buffer, make_call)[: len(spans)]
 
     def _prefill(self, spans: list[Span], length: int = 0) -> Tensor:
-        tokens, adapters = array("q"), array("q")
-        for request, start, end, *_ in spans:
-            tokens += request.tokens[start:end]
-            adapters += array("q", [request.adapter]) * (end - start)
-        length, count, longest = length or len(tokens), len(spans), self._longest(spans)
-        if self.prefills.enabled:
+        """Returns the hidden states [tokens, D] of the spans. A graph pads them to `length` or more."""
+        tokens = array("q")
+        for span in spans:
+            tokens += span.request.tokens[span.start : span.end]
+        real = len(tokens)
+        length, count, longest = length or real, len(spans), self._longest(spans)
+        if self.prefills.graphs.enabled:
             length = min(bucket(length, _LEAST_TOKENS), self.prefill_chunk)
             few = min(max(4, length // 512), MOST_PROMPTS)  # a padding prompt still has its state copied
             count = few if count <= few else MOST_PROMPTS
-        unused, spare = array("q", [0]) * (length - len(tokens)), count - len(spans)
-        values = tokens + unused + adapters + unused
-        values.extend(accumulate([0, *(span.end - span.start for span in spans), *[0] * spare]))
-        values.extend([span.start for span in spans] + [0] * spare)
-        values.extend([span.source for span in spans] + [self.capacity.empty_row] * spare)
-        values.extend([span.target for span in spans] + [self.capacity.spare_row] * spare)
-        values += self._page_table(spans, count, longest)
-        fresh = self.layout.attends and not any(span.start for span in spans)
-        key = (length, count, longest, fresh, any(span.request.adapter for span in spans))
-        return self.prefills.run(key, values, partial(self._run_prefill, *key), lambda: self.falls_back)[: len(tokens)]
+        tokens += array("q", [0]) * (length - real)
+        cu_seqlens = list(accumulate([0, *(span.end - span.start for span in spans), *[0] * (count - len(spans))]))
+        record = self._span_inputs(spans, count, length)._replace(tokens=tokens, cu_seqlens=cu_seqlens)
+        inputs, page_table = PackedRecord(record, self.device), self._page_table(spans, count, longest)
+        adapted = any(span.request.adapter for span in spans)
+        is_fresh = self.attends and not any(span.start for span in spans)
 
-    def _run_prefill(self, length: int, count: int, longest: int, fresh: bool, adapted: bool, values: Tensor) -> Tensor:
-        parts = values.tensor_split(list(accumulate([length, length, count + 1, count, count, count])))
-        tokens, adapters, bounds, before, sources, targets, table = parts
-        batch = Batch(1, length, bounds.clone(), documents=True)  # aligned, so that kernels compile once
-        states = PooledStates(
-            self.pools, self.pools.gather(sources), batch, before, table.view(count, -1), longest, fresh
+        def make_call(buffer: Tensor) -> SlotCall:
+            x = inputs.unpack(buffer)
+            batch = Batch(1, length, x.cu_seqlens, documents=True)
+            where = SlotBatch(batch, x.seen, longest, x.sources, x.targets, page_table, is_fresh)
+            return SlotCall(partial(self._forward, x.adapters if adapted else None), x.tokens[None], where)
+
+        # Models that attend replay no prefill, so nothing of their history is in the key.
+        return self.prefills.run((length, count, adapted), inputs.buffer, make_call)[:real]
+
+    def _span_inputs(self, spans: list[Span], count: int, length: int) -> SpanInputs:
+        """Pads to `count` spans and `length` tokens. Padding starts from the empty slot, and ends in the spare one."""
+        adapters, padding = array("q"), count - len(spans)
+        for span in spans:
+            adapters += array("q", [span.request.adapter]) * (span.end - span.start)
+        return SpanInputs(
+            seen=[span.start for span in spans] + [0] * padding,
+            sources=[span.source for span in spans] + [self.capacity.empty_slot] * padding,
+            targets=[span.target for span in spans] + [self.capacity.spare_slot] * padding,
+            adapters=adapters + array("q", [NO_ADAPTER]) * (length - len(adapters)),
         )
-        hidden = self._forward(tokens[None], batch, states, adapters if adapted else None)
-        self.pools.scatter(targets, [layer.next.state for layer in states.layers])
-        self.falls_back = states.finish()
-        return hidden
 
     def _longest(self, spans: list[Span]) -> int:
-        return max((span.end for span in spans), default=1) if self.layout.attends else 0
+        return max((span.end for span in spans), default=1) if self.attends else 0
 
-    def _page_table(self, spans: list[Span], rows: int, longest: int) -> array:
-        width = self.capacity.pages_for(longest)
-        table = array("q", [SPARE_PAGE]) * (rows * width)
-        for row, span in enumerate(spans if width else ()):
-            pages = span.request.pages[:width]
-            table[row * width : row * width + len(pages)] = array("q", pages)
-        return table
+    def _page_table(self, spans: list[Span], count: int, longest: int) -> Tensor | None:
+        """int32 [count, pages for `longest` tokens], or None if the pool has no pages."""
+        columns = min(self.capacity.pages_for(longest), self.capacity.pages)
+        if not columns:
+            return None
+        table = array("i", [SPARE_PAGE]) * (count * columns)
+        for index, span in enumerate(spans):
+            pages = span.request.pages[:columns]
+            table[index * columns : index * columns + len(pages)] = array("i", pages)
+        return upload(torch.frombuffer(table, dtype=torch.int32), self.device).view(count, columns)
 
-    def _forward(self, tokens: Tensor, batch: Batch, states: StateProvider, adapters: Tensor | None) -> Tensor:
+    def _page_table_for_graph(self, spans: list[Span], count: int, longest: int) -> tuple[Tensor | None, int]:
+        """The page table at a fixed address, and the history length that the graph is made for.
+
+        Where attention reads its pages in place, one graph serves all lengths, and that length is 0.
+        """
+        if self._gathers_history is None:
+            self._gathers_history = self.attends and self._probe_gathering()
+        table = self._page_table(spans, count, longest)
+        longest = bucket(longest, _LEAST_HISTORY) if self._gathers_history else 0
+        if table is None:
+            return None, longest
+        if self._graph_pages is None:
+            self._graph_pages = table.new_full((self.capacity.running, self.capacity.pages), SPARE_PAGE)
+        self._graph_pages[:count, : table.shape[1]] = table  # no sequence reaches the stale columns after these
+        return self._graph_pages[:count, : self.capacity.pages_for(longest) or None], longest
+
+    def _probe_gathering(self) -> bool:
+        """Runs one token of padding, to see whether a decode step's cost follows the longest history."""
+        inputs = PackedRecord(self._span_inputs([], 1, 1), self.device)
+        x = inputs.unpack(inputs.buffer)
+        states = SlotStates(
+            self.pool, SlotBatch(Batch(1, 1), x.seen, 1, x.sources, x.targets, self._page_table([], 1, 1))
+        )
+        self._forward(None, x.seen.new_zeros(1, 1), states.batch, states)
+        return states.gathers_history
+
+    def _forward(self, adapters: Tensor | None, tokens: Tensor, batch: Batch, states: StateProvider) -> Tensor:
         with self.adapters.applied(adapters):
             return self.decoder.run_tokens(tokens, batch, states).flatten(0, 1)
 
     def _head(self, hidden: Tensor, adapters: list[int]) -> Tensor:
         head = self.model.lm_head
-        with self.adapters.applied(to_device(array("q", adapters), self.device) if any(adapters) else None, head):
+        with self.adapters.applied(upload_integers(adapters, self.device) if any(adapters) else None, head):
             return head(hidden)
 
     def _record(self, span: Span, hidden: Tensor) -> Record:
@@ -189,11 +250,7 @@ class Runner:
         request, hidden, scores = span.request, hidden[span.start - span.end :], None
         following = request.tokens[span.start + 1 : min(span.end + 1, request.prompt_length)]
         if request.options.prompt_logprobs and following:
-            targets = to_device(following, self.device).split(_SCORED_AT_ONCE)
+            targets = upload_integers(following, self.device).split(_SCORED_AT_ONCE)
             pieces = zip(hidden[: len(following)].split(_SCORED_AT_ONCE), targets, strict=True)
             scores = torch.cat([log_probabilities(self._head(x, [request.adapter] * len(x)), y) for x, y in pieces])
-        return Record(span, *map_tensors(_to_host, (hidden if request.options.hidden_states else None, scores)))
-
-
-def _to_host(x: Tensor) -> Tensor:
-    return x.to("cpu", non_blocking=x.is_cuda)
+        return Record(span, *map_tensors(download, (hidden if request.options.hidden_states else None, scores)))

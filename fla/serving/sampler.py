@@ -5,15 +5,11 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
+from fla.serving.device_io import upload
 from fla.serving.request import Span
 from fla.utils.precision import widen
 
 _COLDEST = 1e-30  # a lower temperature would round to 0
-
-
-def upload(x: Tensor, device: torch.device) -> Tensor:
-    """Does not wait for the device."""
-    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
 
 
 def uniform(seed: int | None, position: int) -> float:

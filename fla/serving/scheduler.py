@@ -1,7 +1,4 @@
-"""Decides what each step runs, first come first served. It holds no tensor and never needs a token's value.
-
-Decoding requests fill the first rows of the pool without a gap, so a step updates them in place.
-"""
+"""Decides what each step runs, first come first served. It holds no tensor and never needs a token's value."""
 
 from collections import OrderedDict
 from typing import NamedTuple
@@ -22,9 +19,8 @@ class QueueFull(RuntimeError):
 
 
 class Plan(NamedTuple):
-    """In the order in which it runs. Copies are (source row, target row)."""
+    """In the order in which it runs. Copies are (source slot, target slot)."""
 
-    moves: list[tuple[int, int]]
     decodes: list[Span]
     prefills: list[Span]
     snapshots: list[tuple[int, int]]
@@ -36,47 +32,50 @@ class Scheduler:
         self.pages = Pages(capacity.pages)
         self.prefixes = PrefixCache(capacity, self.pages)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
-        self.decoding: dict[int, Request] = {}  # by row
+        self.free_slots = list(reversed(range(capacity.running)))
+        self.decoding: dict[Request, None] = {}
         self.parked: Request | None = None  # its prompt is partly read
+        self.resume_slot = capacity.empty_slot  # where the state of `parked` lies: at first in a snapshot
         self.latest: Request | None = None  # the last one admitted
         self.branch = 0  # where its prompt leaves that of the one before
 
     @property
     def running(self) -> list[Request]:
-        return [*self.decoding.values(), *([self.parked] if self.parked else [])]
+        return [*self.decoding, *([self.parked] if self.parked else [])]
 
     def add(self, request: Request) -> None:
-        request.row, request.pages, request.computed = None, [], 0
+        request.slot, request.pages, request.computed = None, [], 0
         self.waiting[request] = None
 
     def release(self, request: Request) -> None:
         self.waiting.pop(request, None)
         self.pages.release(request.pages)
+        self.decoding.pop(request, None)
         if request is self.parked:
             self.parked = None
-        elif request.row is not None:
-            del self.decoding[request.row]
-        request.row, request.pages = None, []
+        if request.slot is not None:
+            self.free_slots.append(request.slot)
+        request.slot, request.pages = None, []
 
     def plan(self) -> Plan:
-        for request in [request for request in self.decoding.values() if request.computed == request.length]:
+        for request in [request for request in self.decoding if request.computed == request.length]:
             self.release(request)  # its last token is on its way to the host
         preemptions = self.stats.preemptions
         if self.capacity.page_bytes:
             self._extend_pages()
-        plan = Plan(self._close_gaps(), [], [], [])
-        for row in range(len(self.decoding)):
-            request = self.decoding[row]
+        plan = Plan([], [], [])
+        for request in self.decoding:
+            assert request.slot is not None
             request.computed += 1
-            plan.decodes.append(Span(request, request.computed - 1, request.computed, row, row))
+            plan.decodes.append(Span(request, request.computed - 1, request.computed, request.slot, request.slot))
         if preemptions == self.stats.preemptions:  # or else the first in the queue still lacks its newest token
             self._plan_prefills(plan)
         return plan
 
     def _extend_pages(self) -> None:
         """The oldest request always gets its page, so every request ends."""
-        for request in sorted(self.decoding.values(), key=lambda request: request.arrival):
-            while request.row is not None and not self._reserve(request, request.computed + 1):
+        for request in sorted(self.decoding, key=lambda request: request.arrival):
+            while request.slot is not None and not self._reserve(request, request.computed + 1):
                 youngest = max(self.running, key=lambda request: request.arrival)
                 self.release(youngest)
                 self.add(youngest)
@@ -92,15 +91,6 @@ class Scheduler:
         request.pages += self.pages.take(needed)
         return True
 
-    def _close_gaps(self) -> list[tuple[int, int]]:
-        count = len(self.decoding)
-        gaps = [row for row in range(count) if row not in self.decoding]
-        moves = list(zip([row for row in self.decoding if row >= count], gaps, strict=True))
-        for source, target in moves:
-            self.decoding[target] = self.decoding.pop(source)
-            self.decoding[target].row = target
-        return moves
-
     def _plan_prefills(self, plan: Plan) -> None:
         budget, longest, size = self.prefill_chunk, 0, self.capacity.page_size
         while budget and len(plan.prefills) < MOST_PROMPTS and len(self.decoding) < self.capacity.running:
@@ -112,22 +102,21 @@ class Scheduler:
                 return
             if request is not self.parked and not self._admit(request):
                 return
-            assert request.row is not None
+            assert request.slot is not None
             start, end = request.computed, min(request.computed + budget, len(request.tokens))
             if start < self.branch < end:
                 end = self.branch
             elif end < len(request.tokens) and end - end % size > start:
                 end -= end % size  # a snapshot shares whole pages
             done = end == len(request.tokens)
-            target = len(self.decoding) if done else self.capacity.parked_row
-            plan.prefills.append(Span(request, start, end, request.row, target, done))
-            request.computed, request.row, budget = end, target, budget - (end - start)
+            plan.prefills.append(Span(request, start, end, self.resume_slot, request.slot, done))
+            request.computed, self.resume_slot, budget = end, request.slot, budget - (end - start)
             self.stats.prefilled_tokens += end - start
             if not done:
-                if (row := self.prefixes.add(request)) is not None:
-                    plan.snapshots.append((target, row))
+                if (slot := self.prefixes.add(request)) is not None:
+                    plan.snapshots.append((request.slot, slot))
                 return
-            self.parked, self.decoding[target] = None, request
+            self.parked, self.decoding[request] = None, None
 
     def _admit(self, request: Request) -> bool:
         reusable = min(request.recorded, len(request.tokens) - 1) if request.records else len(request.tokens) - 1
@@ -138,7 +127,7 @@ class Scheduler:
             request.pages = []
             return False
         del self.waiting[request]
-        request.row, request.computed = found.row, found.length
+        request.slot, request.computed, self.resume_slot = self.free_slots.pop(), found.length, found.slot
         self.branch = self._shared_length(request, found.length, reusable) if self.capacity.snapshots else 0
         self.parked = self.latest = request
         if not request.result.token_ids:

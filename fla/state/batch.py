@@ -145,6 +145,22 @@ class Batch:
             x = x.new_zeros(self.rows * self.length, *x.shape[1:]).index_copy(0, self.index.to(x.device), x)
         return self._zero_pads(x.unflatten(0, (self.rows, self.length)))
 
+    def to_padded(self, x: Tensor) -> Tensor:
+        """From the layout that mixers work on to [sequences, `longest`, ...], padded with zeros on the left."""
+        if self.cu_seqlens is None:
+            return x
+        index = self.cu_seqlens[1:, None] + torch.arange(-self.longest, 0, device=x.device)
+        zero_then_x = F.pad(x[0], (0, 0) * (x.ndim - 2) + (1, 0))
+        return zero_then_x[torch.where(index >= self.cu_seqlens[:-1, None], index + 1, 0)]
+
+    def from_padded(self, padded: Tensor, tokens: int) -> Tensor:
+        """The inverse of `to_padded`, for [sequences, `longest`, heads, width] and a layout of `tokens` tokens."""
+        if self.cu_seqlens is None:
+            return padded
+        sequence, place = locate_tokens(self.cu_seqlens, tokens)
+        column = padded.shape[1] - self.cu_seqlens.diff()[sequence] + place  # past the end for unused tokens
+        return F.pad(padded, (0, 0, 0, 0, 0, 1))[sequence, column.clamp_max(padded.shape[1])][None]
+
     def _zero_pads(self, x: Tensor) -> Tensor:
         if self.mask is None or not self.keeps_pads:
             return x

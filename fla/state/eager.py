@@ -5,19 +5,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fla.ops.core.recurrence import Recurrence
-from fla.ops.softmax import attention
-from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences
-from fla.state.batch import Batch, locate_tokens, token_positions
+from fla.ops.softmax.attention import attention
+from fla.ops.softmax.kv import DenseKV, Mask, PackedKV
+from fla.ops.softmax.varlen import RowFunction, Tensors, each
+from fla.state.batch import Batch, token_positions
+from fla.state.forms import attend_to_history, run_recurrence
 from fla.state.layer_cache import FLALayer
 from fla.state.protocol import History
-from fla.utils.precision import widen
 from fla.utils.tree import map_tensors
-
-_STEPWISE_TOKENS = 16  # up to this many tokens a row, the token-by-token kernel beats the chunked one
 
 
 class Move(NamedTuple):
@@ -85,15 +83,8 @@ class EagerState:
         A parameter with that many axes must be bound into the recurrence's functions instead.
         """
         self._record(EagerState.recur, inputs, options, recurrence)
-        old, cu_seqlens = recurrence.read(self._old), self.batch.cu_seqlens
-        short = old is not None and not torch.is_grad_enabled() and self.batch.length <= _STEPWISE_TOKENS
-        if short and recurrence.step is not None:
-            old = map_tensors(lambda x: widen(x).contiguous() if x.is_floating_point() else x, old)
-            new = old if self.in_place else map_tensors(torch.empty_like, old)
-            o = recurrence.step(*inputs, state=old, output_state=new, cu_seqlens=cu_seqlens, **options)
-        else:
-            form = (short and recurrence.recurrent) or recurrence.chunk
-            o, new = form(*inputs, initial_state=old, output_final_state=self.keep, cu_seqlens=cu_seqlens, **options)
+        old = recurrence.read(self._old)
+        o, new = run_recurrence(recurrence, old, self.batch, inputs, options, self.keep, self.in_place)
         self.next.state.update(recurrence.entries(new))
         return o
 
@@ -108,19 +99,18 @@ class EagerState:
 
     def keys(self, k: Tensor, v: Tensor, window: int | None = None) -> Callable[[Tensor], Tensor]:
         """The first half of `attend`: stores k and v, and returns a function that any number of queries may call."""
-        batch, history = self.batch, self._history((k, v), window)
+        batch, history, mask = self.batch, self.history((k, v), window), Mask(window=window)
 
         def read(q: Tensor) -> Tensor:
             if q.shape[1] == 0:
                 return q.new_zeros(*q.shape[:3], v.shape[3])
-            if history is not None:
-                rows = attention.attend_history(self._to_rows(q), history[0], history[1], self.next.lengths, window)
-                return self._from_rows(rows, q)
-            if torch.compiler.is_compiling() and (batch.cu_seqlens is not None or window is not None):
-                return attention.attend_compiled(q, k, v, batch.cu_seqlens, window)
-            if batch.cu_seqlens is None:
-                return attention.attend_rows(q, k, v, window)
-            return attention.attend_packed(q, k, v, batch.host_bounds, window)
+            if history is None:
+                return attention(
+                    q, DenseKV(k, v) if batch.cu_seqlens is None else PackedKV(k, v, batch.cu_seqlens), mask
+                )
+            keys, values = history.tensors
+            padded = attention(batch.to_padded(q), DenseKV(keys, values, history.lengths), mask)
+            return batch.from_padded(padded, q.shape[1])
 
         return read
 
@@ -133,13 +123,8 @@ class EagerState:
         sequence: see `fla.ops.softmax.varlen`. It must look back no further than `window` steps, its own included.
         Without `append` the steps are shown but not stored, for a layer that computes its steps from the history.
         """
-        state = self if append else self._read_only()
-        history = state._history(steps, window)
-        if history is None or queries[0].shape[1] == 0:
-            bounds = None if self.batch.cu_seqlens is None else self.batch.host_bounds
-            return on_sequences(function, queries, steps, bounds)
-        first = None if state.next.lengths is None else (history[0].shape[1] - state.next.lengths).clamp_min(0)
-        return self._from_rows(function(*each(self._to_rows, queries), *history, first=first), queries[0])
+        state = self if append else EagerState(self.batch, self.layer)
+        return attend_to_history(function, queries, steps, state.history(steps, window), self.batch)
 
     def history(self, steps: Tensors, window: int | None = None) -> History | None:
         tensors = self._history(steps, window)
@@ -148,8 +133,8 @@ class EagerState:
     def keys_for_last_tokens(self, k: Tensor, v: Tensor) -> Callable[[Tensor], Tensor]:
         """After `positions` and any `keys(k, v)`: attends with one query [N, 1, heads, width] for each sequence."""
         stored = self.next.state["attn_state"]
-        k, v = [x.unflatten(2, k.shape[2:]) for x in stored] if stored else [self._to_rows(x) for x in (k, v)]
-        return lambda q: attention.attend_history(q, k, v, self.next.lengths, None)
+        k, v = [x.unflatten(2, k.shape[2:]) for x in stored] if stored else [self.batch.to_padded(x) for x in (k, v)]
+        return lambda q: attention(q, DenseKV(k, v, self.next.lengths), Mask())
 
     def overwrite(self, **states: Any) -> None:
         """Stores states that were computed elsewhere. Their inputs are unknown, so this call cannot be cropped."""
@@ -171,9 +156,6 @@ class EagerState:
             before.tape = ()
             self.next.tape += (Call(before, self.batch.mask, self.moves),)
         layer.restore(self.next)
-
-    def _read_only(self) -> "EagerState":
-        return EagerState(self.batch, self.layer)
 
     def _old(self, key: str) -> Any:
         old = self.past.state[key]
@@ -212,7 +194,7 @@ class EagerState:
         """Appends attention steps, and returns the old and the new ones, each sequence at the end of its row."""
         self._record(EagerState._extend, new, {"window": window})
         self._count_tokens()
-        new, cu_seqlens = tuple(self._to_rows(x) for x in new), self.batch.cu_seqlens
+        new, cu_seqlens = tuple(self.batch.to_padded(x) for x in new), self.batch.cu_seqlens
         if cu_seqlens is None or self.past.steps == 0:
             return self.next.append(new, window)
         # Sequences that got fewer tokens than the longest shift their history right, to close the gap.
@@ -224,23 +206,6 @@ class EagerState:
         joined = tuple(torch.cat(pair, 1).take_along_dim(source[:, :, None], 1) for pair in pairs)
         self.next.keep(joined, window)
         return joined
-
-    def _to_rows(self, x: Tensor) -> Tensor:
-        """One row for each sequence, padded with zeros on the left."""
-        cu_seqlens = self.batch.cu_seqlens
-        if cu_seqlens is None:
-            return x
-        index = cu_seqlens[1:, None] + torch.arange(-self.batch.longest, 0, device=x.device)
-        zero_then_x = F.pad(x[0], (0, 0) * (x.ndim - 2) + (1, 0))
-        return zero_then_x[torch.where(index >= cu_seqlens[:-1, None], index + 1, 0)]
-
-    def _from_rows(self, rows: Tensor, like: Tensor) -> Tensor:
-        cu_seqlens = self.batch.cu_seqlens
-        if cu_seqlens is None:
-            return rows
-        sequence, place = locate_tokens(cu_seqlens, like.shape[1])
-        column = rows.shape[1] - cu_seqlens.diff()[sequence] + place  # past the end for unused tokens
-        return F.pad(rows, (0, 0, 0, 0, 0, 1))[sequence, column.clamp_max(rows.shape[1])][None]
 
     def _record(self, method: Callable[..., Any], inputs: tuple[Tensor, ...], options: dict, *fixed: Any) -> None:
         if self.moves is not None:

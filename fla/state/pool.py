@@ -1,102 +1,101 @@
-"""The memory for all states, allocated once. Its layout and its empty values come from a run of the model."""
+"""States at fixed addresses, which a CUDA graph can update in place.
+
+A slot holds all fixed-size states of one sequence. A KV cache of bounded size is part of the slot, as a ring in which
+position p lies at p % size. An unbounded one lies in pages that the slots share.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fla.serving.pages import Capacity
 from fla.state.layer_cache import FLALayer
 from fla.utils.tree import map_tensors, tensors_in
 
-RINGS = "attn_state"
-_DEFAULT_SNAPSHOTS, _DEFAULT_TOKENS, _DEFAULT_HOST_BYTES = 256, 2**20, 2**32
+RINGS = "attn_state"  # the key of a slot's rings
+SPARE_PAGE = 0  # takes the writes of padding
+
+LayerTensors = dict[str, Any]  # one layer's states, under the cache's keys
 
 
-class Layout:
-    """From a cache whose first sequence is empty."""
+class StateLayout:
+    """The tensors that one sequence needs, read from a cache that a model has filled.
 
-    def __init__(self, layers: list[FLALayer]) -> None:
+    Args:
+        layers: The cache's layers. The states of their first sequence are the initial values of `slot`.
+        ring_size: The tokens in a layer's ring, or None to put its KV cache in pages. By default, its window.
+    """
+
+    def __init__(
+        self, layers: list[FLALayer], ring_size: Callable[[FLALayer], int | None] = lambda layer: layer.window
+    ) -> None:
         self.attends = any(layer.steps for layer in layers)
-        self.empty = [{**map_tensors(lambda x: x[0], layer.state), RINGS: None} for layer in layers]
-        self.paged: list[tuple[Tensor, ...]] = [()] * len(layers)  # one step of each unbounded history
-        for index, layer in enumerate(layers):
-            steps = tuple(x[0, 0] for x in layer.state["attn_state"] or ())
-            if layer.window is None:
-                self.paged[index] = steps
-            else:
-                self.empty[index][RINGS] = tuple(x.new_zeros(layer.window, *x.shape) for x in steps)
+        self.windows = [layer.window for layer in layers]
+        self.slot: list[LayerTensors] = []
+        self.paged_token: list[tuple[Tensor, ...]] = []  # for each layer, one token's entries in the pages
+        for layer in layers:
+            token, size = tuple(x[0, 0] for x in layer.state[RINGS] or ()), ring_size(layer)
+            rings = None if size is None else tuple(x.new_zeros(()).expand(size, *x.shape) for x in token)
+            self.slot.append({**map_tensors(lambda x: x[0], layer.state), RINGS: rings})
+            self.paged_token.append(token if size is None else ())
 
-    def capacity(
-        self, device: torch.device, running: int, page_size: int, memory: int | None, prefix: int | None
-    ) -> Capacity:
-        row = 8 + sum(x.nbytes for x in tensors_in(self.empty))
-        page = page_size * sum(x.nbytes for x in tensors_in(self.paged))
-        least, most_pages = Capacity(running, row, 0, 0, 1, page_size, page).bytes, memory
-        if memory is None:
-            most_pages = max(_DEFAULT_TOKENS // page_size, running)
-            memory = least + (prefix or 0)
-            on_gpu = device.type == "cuda"
-            memory += max(torch.cuda.mem_get_info(device)[0] - memory, 0) // 2 if on_gpu else _DEFAULT_HOST_BYTES
-        if memory < least + (prefix or 0):
-            raise ValueError(
-                f"`memory_bytes` is {memory}, but `max_running={running}` needs at least {least}, "
-                f"and `prefix_cache_bytes` another {prefix or 0}"
-            )
-        budget = (memory - least) // 4 if prefix is None else prefix
-        snapshots = budget // (row + page)
-        snapshots = min(snapshots, _DEFAULT_SNAPSHOTS) if prefix is None else snapshots
-        pages = min(1 + (memory - least - snapshots * row) // page, most_pages or 0) if page else 0
-        return Capacity(running, row, snapshots, budget, pages, page_size, page)
+    @property
+    def slot_bytes(self) -> int:
+        return sum(x.nbytes for x in tensors_in(self.slot))
+
+    @property
+    def paged_token_bytes(self) -> int:
+        return sum(x.nbytes for x in tensors_in(self.paged_token))
 
 
-class Pools:
-    """Like states of all layers share one stack [layers, rows, ...], so few kernels copy a whole sequence."""
+class StatePool:
+    """Memory for `slots` sequences and `pages` pages, allocated once and left uninitialised.
 
-    def __init__(self, layout: Layout, capacity: Capacity, device: torch.device) -> None:
-        self.layout, self.capacity, rows = layout, capacity, capacity.snapshot_rows.stop
-        empty, groups = tensors_in(layout.empty), defaultdict(list)
-        for index, x in enumerate(empty):
+    Attributes:
+        states: Each layer's states, every tensor [slots, ...].
+        pages: Each layer's paged tensors [pages + 2, page_size, width]. Pages 1 to `pages` are for sequences.
+        zero_cell: A token's place in the flattened pages that stays zero, and is read in place of absent tokens.
+    """
+
+    def __init__(self, layout: StateLayout, slots: int, pages: int = 0, page_size: int = 1) -> None:
+        self.windows, self.page_size = layout.windows, page_size
+        # Like tensors of all layers share one stack [layers, slots, ...], so that few kernels copy a whole slot.
+        tensors, groups = tensors_in(layout.slot), defaultdict(list)
+        for index, x in enumerate(tensors):
             groups[x.shape, x.dtype].append(index)
-        self.groups = list(groups.values())
-        self.stacks = [empty[group[0]].new_empty(len(group), rows, *empty[group[0]].shape) for group in self.groups]
-        for stack, group in zip(self.stacks, self.groups, strict=True):
-            stack[:, : capacity.snapshot_rows.start] = torch.stack([empty[index] for index in group])[:, None]
-        self.tokens = torch.zeros(rows, dtype=torch.long, device=device)  # each row's next input
-        # Step s of page p is cell p * page_size + s. The last cell stays zero, and is read in place of absent steps.
-        self.cells = (capacity.pages + 1) * capacity.page_size + 1
-        self.pages = map_tensors(lambda x: x.new_empty(self.cells, *x.shape), layout.paged)
-        for store in tensors_in(self.pages):
-            store[-1] = 0
+        self._groups = list(groups.values())
+        samples = [(len(group), tensors[group[0]]) for group in self._groups]
+        self.stacks = [x.new_empty(count, slots, *x.shape) for count, x in samples]
+        self.states = self._unstack(self.stacks, layout.slot)
+        self.pages = map_tensors(lambda x: x.new_empty(pages + 2, page_size, *x.shape), layout.paged_token)
+        self.zero_cell = (pages + 1) * page_size
+        for x in tensors_in(self.pages):
+            x[-1, 0] = 0
 
-    def first(self, rows: int) -> list[dict[str, Any]]:
-        """Each layer's states, as views."""
-        return self._by_layer(stack[:, :rows] for stack in self.stacks)
+    def fill(self, slot: int, states: list[LayerTensors]) -> None:
+        """Sets one slot to `states`, such as `StateLayout.slot`."""
+        for buffer, x in zip(tensors_in(self.states), tensors_in(states), strict=True):
+            buffer[slot] = x
 
-    def gather(self, rows: Tensor) -> list[dict[str, Any]]:
-        return self._by_layer(stack[:, rows].contiguous() for stack in self.stacks)
+    def gather(self, slots: Tensor) -> list[LayerTensors]:
+        """Copies of the states in `slots` [N]."""
+        return self._unstack((stack[:, slots].contiguous() for stack in self.stacks), self.states)
 
-    def scatter(self, rows: Tensor, states: list[dict[str, Any]]) -> None:
+    def scatter(self, slots: Tensor, states: list[LayerTensors]) -> None:
+        """The inverse of `gather`."""
         tensors = tensors_in(states)
-        for stack, group in zip(self.stacks, self.groups, strict=True):
-            stack[:, rows] = torch.stack([tensors[index] for index in group]).to(stack.dtype)
+        for stack, group in zip(self.stacks, self._groups, strict=True):
+            stack[:, slots] = torch.stack([tensors[index] for index in group]).to(stack.dtype)
 
-    def copy(self, pairs: list[tuple[int, int]]) -> None:
-        for source, target in pairs:
-            for stack in (*self.stacks, self.tokens[None]):
-                stack[:, target] = stack[:, source]
-
-    def rewind(self, start: int, end: int) -> None:
-        """Rows that only pad a batch are stepped too, so a count in their state would grow without bound."""
+    def copy_slot(self, source: int, target: int) -> None:
         for stack in self.stacks:
-            if start < end and not stack.is_floating_point():
-                stack[:, start:end] = stack[:, self.capacity.empty_row, None].clone()
+            stack[:, target] = stack[:, source]
 
-    def _by_layer(self, stacks: Iterable[Tensor]) -> list[dict[str, Any]]:
-        found = {
-            i: x for group, stack in zip(self.groups, stacks, strict=True) for i, x in zip(group, stack, strict=True)
-        }
+    def _unstack(self, stacks: Iterable[Tensor], like: list[LayerTensors]) -> list[LayerTensors]:
+        found: dict[int, Tensor] = {}
+        for group, stack in zip(self._groups, stacks, strict=True):
+            found.update(zip(group, stack, strict=True))
         ordered = (found[index] for index in range(len(found)))
-        return map_tensors(lambda _: next(ordered), self.layout.empty)
+        return map_tensors(lambda _: next(ordered), like)

@@ -1,129 +1,291 @@
-"""Stands in for the cache in the blocks, so that every layer works on the pools through `EagerState`."""
+"""The `MixerState` over a `StatePool`, for `generate`'s CUDA graph and for the engine. It never waits for the GPU.
 
-import copy
+A decode step, with one token for each sequence, updates the pool in place. A prefill, with packed tokens, works on
+copies of its slots and stores them at the end, so that it can start from another slot's state.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from fla.ops.core.library import on_kernels
 from fla.ops.core.recurrence import Recurrence
-from fla.ops.softmax.varlen import Tensors, each
-from fla.serving.pages import SPARE_PAGE
-from fla.state.pool import RINGS, Pools
-from fla.state.batch import Batch
-from fla.state.eager import EagerState
-from fla.state.layer_cache import FLALayer
-from fla.state.static import InPlaceState, lacks_kernel
+from fla.ops.softmax import triton_backend
+from fla.ops.softmax.attention import attention
+from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
+from fla.ops.softmax.varlen import RowFunction, Tensors, each
+from fla.state.batch import Batch, locate_tokens, token_positions
+from fla.state.forms import attend_to_history, run_recurrence
+from fla.state.pool import RINGS, SPARE_PAGE, StatePool
+from fla.state.protocol import History
+from fla.utils.tree import map_tensors, tensors_in
 
 
-class Cells(NamedTuple):
-    """Where the attention steps of one call lie, each sequence at the end of its row."""
+class SlotBatch(NamedTuple):
+    """Where the N sequences of one call lie in the pool. Tensors are on its device.
+
+    Attributes:
+        batch: [N, 1] tokens for a decode step, or packed ones for a prefill.
+        seen: int64 [N]. Each sequence's tokens before this call.
+        max_length: No sequence is longer after this call. It sizes any gathered history.
+        sources: int64 [N]. The slots to start from. None, in a decode step, means every slot in order.
+        targets: int64 [N]. The slots to write. A decode step needs them equal to `sources`, but for padding.
+        page_table: int32 [N, columns]. Each sequence's pages, if the pool has any.
+        is_fresh: Whether `seen` is all zeros, in a prefill.
+        advances_seen: Whether a decode step adds 1 to `seen`, if any layer has read it.
+    """
+
+    batch: Batch
+    seen: Tensor
+    max_length: int
+    sources: Tensor | None = None
+    targets: Tensor | None = None
+    page_table: Tensor | None = None
+    is_fresh: bool = False
+    advances_seen: bool = False
+
+
+class HistoryCells(NamedTuple):
+    """Indices into a flattened ring or page tensor, for a history whose sequences are right-aligned."""
 
     read: Tensor  # [N, S]
     write: Tensor  # [N, at most T], for the last columns
     is_new: Tensor  # [N, T, 1]
 
 
-class PooledStates:
-    """One call's states. `before` [N] counts each sequence's earlier tokens, and `table` [N, P] lists its pages.
+class SlotStates:
+    """The `StateProvider` for one call of a model. It works out once what all layers share. End with `finish`.
 
-    No sequence will be longer than `longest`. With `fresh`, none has earlier tokens.
+    Attributes:
+        host_reason: Why this call cannot be replayed, as far as registered ops hide it from the capture.
+        gathers_history: Whether the call's cost followed `max_length`, and not each sequence's own length.
     """
 
-    def __init__(
-        self,
-        pools: Pools,
-        states: list[dict[str, Any]],
-        batch: Batch,
-        before: Tensor,
-        table: Tensor,
-        longest: int,
-        fresh: bool = False,
-    ) -> None:
-        self.pools, self.batch, self.before, self.table, self.longest, self.fresh = (
-            pools,
-            batch,
-            before,
-            table,
-            longest,
-            fresh,
-        )
-        self.after = before + (batch.length if batch.cu_seqlens is None else batch.cu_seqlens.diff())
-        kind = DecodeState if batch.cu_seqlens is None else PrefillState
-        self.layers = [kind(self, *parts) for parts in zip(states, pools.pages, strict=True)]
-        self._cells: dict[int | None, Cells] = {}
+    def __init__(self, pool: StatePool, where: SlotBatch) -> None:
+        self.pool, self.where, self.batch = pool, where, where.batch
+        self.is_decode = where.batch.cu_seqlens is None
+        if self.is_decode:
+            self.states = pool.states
+        else:
+            assert where.sources is not None
+            self.states = pool.gather(where.sources)
+        self.new_states = [dict(state) for state in self.states]  # a prefill's results
+        self.host_reason: str | None = None
+        self.gathers_history = False
+        self._has_counted = False
+        self._token_cells: dict[int | None, Tensor] = {}
+        self._history_cells: dict[tuple[int | None, int | None], HistoryCells] = {}
 
-    def cells(self, window: int | None) -> Cells:
-        if window not in self._cells:
-            tokens, size = self.batch.longest, self.pools.capacity.page_size
-            steps = self.longest if window is None else min(self.longest, window - 1 + tokens)
-            positions = self.after[:, None] + torch.arange(-steps, 0, device=self.after.device)
-            is_new = positions >= self.before[:, None]
-            if window is None:
-                cells = self.table.gather(1, positions.clamp_min(0) // size) * size + positions % size
-                read = cells.masked_fill(is_new | (positions < 0), self.pools.cells - 1)
-                write = cells.masked_fill(~is_new, SPARE_PAGE * size)[:, -tokens:]
-            else:  # a step that has left the ring reads as a later one, but it has left the window too
-                read = torch.arange(len(positions), device=positions.device)[:, None] * window + positions % window
-                write = read[:, -min(tokens, window) :]
-            self._cells[window] = Cells(read, write.contiguous(), is_new[:, -tokens:, None])
-        return self._cells[window]
+    def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> "SlotState":
+        return SlotState(self, layer_idx)
 
-    def finish(self) -> bool:
-        """Whether a recurrence ran without its kernel. Lets go of the layers, which point back here."""
-        layers, self.layers = self.layers, []
-        return any(layer.falls_back for layer in layers)
+    def finish(self) -> None:
+        if not self.is_decode:
+            assert self.where.targets is not None
+            self.pool.scatter(self.where.targets, self.new_states)
+        elif self.where.advances_seen and self._has_counted:
+            self.where.seen.add_(1)
 
-    def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> EagerState:
-        return self.layers[layer_idx]
+    @property
+    def seen(self) -> Tensor:
+        self._has_counted = True
+        return self.where.seen
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """int32 [N]: each sequence's tokens after this call."""
+        cu_seqlens = self.batch.cu_seqlens
+        return (self.seen + (1 if cu_seqlens is None else cu_seqlens.diff())).int()
+
+    @cached_property
+    def ring_slots(self) -> Tensor:
+        """[N]: each sequence's index in the rings of `states`."""
+        if self.is_decode and self.where.targets is not None:
+            return self.where.targets
+        return torch.arange(len(self.seen), device=self.seen.device)
+
+    @cached_property
+    def ring_table(self) -> Tensor:
+        """The page table under which a ring is its sequence's only page."""
+        return self.ring_slots.int()[:, None]
+
+    @property
+    def page_table(self) -> Tensor:
+        assert self.where.page_table is not None
+        return self.where.page_table
+
+    def token_cells(self, ring_size: int | None) -> Tensor:
+        """Each new token's index in the flattened pages, or in a decode step in flattened rings of that size."""
+        if ring_size not in self._token_cells:
+            self._token_cells[ring_size] = self._locate_new_tokens(ring_size)
+        return self._token_cells[ring_size]
+
+    def _locate_new_tokens(self, ring_size: int | None) -> Tensor:
+        cu_seqlens, page_size = self.batch.cu_seqlens, self.pool.page_size
+        if ring_size is not None:
+            return torch.add(self.seen % ring_size, self.ring_slots, alpha=ring_size)
+        if cu_seqlens is None:
+            pages = self.page_table.gather(1, self.seen[:, None] // page_size)[:, 0]
+            return torch.add(self.seen % page_size, pages, alpha=page_size)
+        sequence, place = locate_tokens(cu_seqlens, self.batch.length)
+        positions = self.seen[sequence] + place
+        is_real = positions < self.lengths[sequence]
+        pages = self.page_table[sequence, positions.where(is_real, 0) // page_size].where(is_real, SPARE_PAGE)
+        return torch.add(positions % page_size, pages, alpha=page_size)
+
+    def history_cells(self, window: int | None, ring_size: int | None) -> HistoryCells:
+        if (window, ring_size) not in self._history_cells:
+            self._history_cells[window, ring_size] = self._locate_history(window, ring_size)
+        return self._history_cells[window, ring_size]
+
+    def _locate_history(self, window: int | None, ring_size: int | None) -> HistoryCells:
+        tokens, columns = self.batch.longest, self.where.max_length
+        if window is not None:
+            columns = min(columns, window - 1 + tokens)
+        self.gathers_history = True
+        positions = self.lengths[:, None].long() + torch.arange(-columns, 0, device=self.seen.device)
+        is_new = positions >= self.seen[:, None]
+        if ring_size is None:
+            page_size = self.pool.page_size
+            pages = self.page_table.gather(1, positions.clamp_min(0) // page_size)
+            cells = torch.add(positions % page_size, pages, alpha=page_size)
+            read = cells.masked_fill(is_new | (positions < 0), self.pool.zero_cell)
+            write = cells.masked_fill(~is_new, SPARE_PAGE * page_size)[:, -tokens:]
+        else:  # a token that has left the ring reads as a later one, but it has left the window too
+            read = self.ring_slots[:, None] * ring_size + positions % ring_size
+            write = read[:, -min(tokens, ring_size) :]
+        return HistoryCells(read, write.contiguous(), is_new[:, -tokens:, None])
 
 
-class PooledState(EagerState):
-    """Attention steps lie in pages, or in a ring if there is a window. A call sees them in order, as rows."""
+class SlotState:
+    """One layer's `MixerState` during a call of `SlotStates`."""
 
-    falls_back = False
+    is_blank = False
 
-    def __init__(self, call: PooledStates, state: dict[str, Any], pages: tuple[Tensor, ...]) -> None:
-        layer = FLALayer()
-        layer.state = self.state = state
-        super().__init__(call.batch, layer, keep=True, in_place=True)
-        self.call, self.next.lengths = call, call.after
-        self.stores = pages or tuple(ring.flatten(0, 1) for ring in state[RINGS] or ())
+    def __init__(self, call: SlotStates, layer_idx: int) -> None:
+        self.call, self.batch = call, call.batch
+        self.old, self.new = call.states[layer_idx], call.new_states[layer_idx]
+        self.window = call.pool.windows[layer_idx]
+        rings: tuple[Tensor, ...] = self.old[RINGS] or ()
+        self.ring_size = rings[0].shape[1] if rings else None
+        self.kv_cache = rings or call.pool.pages[layer_idx]  # each [slots or pages, tokens, width]
+        self.conv_states: list[Tensor] = []
 
     def commit(self) -> None:
-        """The runner stores the states of all layers at once."""
+        """`SlotStates.finish` stores all layers at once."""
 
-    def _count_tokens(self) -> Tensor:
-        return self.call.before
+    def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
+        old = self.old["conv_state"] if alone else self.old["conv_state"][len(self.conv_states)]
+        if self.call.is_decode:
+            self.conv_states.append(old)
+            return self._step_convolution(convolution, x, old)
+        y, new = convolution(x, cache=old, output_final_state=True, cu_seqlens=self.batch.cu_seqlens)
+        self.conv_states.append(new)
+        self.new["conv_state"] = new if alone else tuple(self.conv_states)
+        return y
 
-    def _read_only(self) -> EagerState:
-        other = copy.copy(self)
-        other.keep = False
-        return other
-
-    def _history(self, steps: Tensors, window: int | None) -> list[Any] | None:
-        (read, write, is_new), stores = self.call.cells(window), iter(self.stores)
-
-        def extend(x: Tensor) -> Tensor:
-            store, new = next(stores), self._to_rows(x.flatten(2))
-            rows = store.index_select(0, read.flatten()).unflatten(0, read.shape)
-            tail = rows[:, -new.shape[1] :]
-            tail.copy_(new if self.batch.cu_seqlens is None else torch.where(is_new, new, tail))
-            if self.keep:
-                store.index_copy_(0, write.flatten(), rows[:, -write.shape[1] :].flatten(0, 1))
-            return rows.unflatten(2, x.shape[2:])
-
-        history = each(extend, steps)
-        return None if self.call.fresh else history
-
-
-class DecodeState(PooledState, InPlaceState):
-    """On the pool's own rows."""
-
-
-class PrefillState(PooledState):
-    """On copies of the rows. The new states are in `next`."""
+    def _step_convolution(self, convolution: Any, x: Tensor, pooled: Tensor) -> Tensor:
+        slots = self.call.where.targets
+        if slots is not None and hasattr(convolution, "can_step_slots") and convolution.can_step_slots(x):
+            return convolution.step_slots(x, pooled, slots)
+        y, new = convolution(x, cache=self._read(pooled), output_final_state=True, cu_seqlens=None)
+        self._write(pooled, new)
+        return y
 
     def recur(self, recurrence: Recurrence, *inputs: Any, **options: Any) -> Any:
-        self.falls_back = self.falls_back or lacks_kernel(inputs[0])
-        return super().recur(recurrence, *inputs, **options)
+        if inputs[0].ndim == 4 and not on_kernels(inputs[0]):  # PyTorch's path sends its schedule from the host
+            self.call.host_reason = "a recurrence that has no kernel for these inputs"
+        old = recurrence.read(self.old.__getitem__)
+        if self.call.is_decode:
+            return self._step_recurrence(recurrence, old, inputs, options)
+        o, new = run_recurrence(recurrence, old, self.batch, inputs, options, keep=True, in_place=True)
+        self.new.update(recurrence.entries(new))
+        return o
+
+    def _step_recurrence(self, recurrence: Recurrence, pooled: Any, inputs: tuple, options: dict[str, Any]) -> Any:
+        slots = self.call.where.targets
+        if recurrence.step is not None and recurrence.takes_slots:
+            return recurrence.step(*inputs, state=pooled, slots=slots, **options)
+        o, new = run_recurrence(recurrence, self._read(pooled), self.batch, inputs, options, keep=True, in_place=True)
+        self._write(pooled, new)
+        return o
+
+    def _read(self, pooled: Any) -> Any:
+        """The batch's states, for a decode step that cannot address slots."""
+        sources = self.call.where.sources
+        return pooled if sources is None else map_tensors(lambda x: x.index_select(0, sources), pooled)
+
+    def _write(self, pooled: Any, new: Any) -> None:
+        targets = self.call.where.targets
+        for buffer, x in zip(tensors_in(pooled), tensors_in(new), strict=True):
+            if targets is not None:
+                buffer.index_copy_(0, targets, x.to(buffer.dtype))
+            elif x is not buffer:
+                buffer.copy_(x)
+
+    def positions(self, x: Tensor) -> Tensor:
+        if self.call.is_decode:
+            return self.call.seen[:, None]
+        return token_positions(x, self.call.seen, self.batch.cu_seqlens)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
+        return self.keys(k, v, window)(q)
+
+    def keys(self, k: Tensor, v: Tensor, window: int | None = None) -> Callable[[Tensor], Tensor]:
+        call, mask, cu_seqlens = self.call, Mask(window=window), self.batch.cu_seqlens
+        self._check_window(window)
+        gathered = None
+        if self.ring_size is not None and not call.is_decode:  # the ring cannot hold a window and a chunk at once
+            gathered = self._gather((k, v), window, append=True)
+        else:
+            for store, x in zip(self.kv_cache, (k, v), strict=True):
+                store.flatten(0, 1).index_copy_(0, call.token_cells(self.ring_size), x.flatten(2).flatten(0, 1))
+
+        def read(q: Tensor) -> Tensor:
+            if call.where.is_fresh and cu_seqlens is not None:
+                return attention(q, PackedKV(k, v, cu_seqlens), mask)
+            if gathered is None and q.dtype == k.dtype == v.dtype:  # or else autocast would convert every page
+                keys, values = (store.unflatten(2, x.shape[2:]) for store, x in zip(self.kv_cache, (k, v), strict=True))
+                table = call.page_table if self.ring_size is None else call.ring_table
+                paged = PagedKV(keys, values, table, call.lengths)
+                call.gathers_history |= self.ring_size is None and not triton_backend.supports(q, paged, None, None)
+                return attention(q, paged, mask, cu_seqlens=cu_seqlens)
+            keys, values = gathered or self._gather((k, v), window, append=False)
+            return attention(q, DenseKV(keys, values, call.lengths), mask, cu_seqlens=cu_seqlens)
+
+        return read
+
+    def attend_with(
+        self, function: RowFunction, queries: Tensors, steps: Tensors, window: int | None = None, append: bool = True
+    ) -> Tensor:
+        return attend_to_history(function, queries, steps, self._history(steps, window, append), self.batch)
+
+    def history(self, steps: Tensors, window: int | None = None) -> History | None:
+        return self._history(steps, window, append=True)
+
+    def _history(self, steps: Tensors, window: int | None, append: bool) -> History | None:
+        self._check_window(window)
+        tensors = self._gather(steps, window, append)
+        return None if self.call.where.is_fresh else History(tensors, self.call.lengths.long())
+
+    def _gather(self, steps: Tensors, window: int | None, append: bool) -> list[Any]:
+        """Copies out the tokens that this call can see, followed by `steps`, and right-aligned."""
+        cells, stores = self.call.history_cells(window, self.ring_size), iter(self.kv_cache)
+
+        def extend(x: Tensor) -> Tensor:
+            store, new = next(stores).flatten(0, 1), self.batch.to_padded(x.flatten(2))
+            history = store.index_select(0, cells.read.flatten()).unflatten(0, cells.read.shape)
+            tail = history[:, -new.shape[1] :]
+            tail.copy_(new if self.call.is_decode else torch.where(cells.is_new, new, tail))
+            if append:
+                store.index_copy_(0, cells.write.flatten(), history[:, -cells.write.shape[1] :].flatten(0, 1))
+            return history.unflatten(2, x.shape[2:])
+
+        return each(extend, steps)
+
+    def _check_window(self, window: int | None) -> None:
+        if window != self.window:
+            raise ValueError(f"the cache was filled with a window of {self.window}, but this layer's is {window}")

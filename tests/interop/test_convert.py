@@ -5,8 +5,8 @@ import torch
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import fla
-from fla.models.base import decode_graph
 from tests.support.compare import assert_near
+from tests.support.cuda_graphs import watch_graphs
 from tests.support.tiny_models import OLD_CACHE_KEYWORD, left_mask, tokens, uncached
 
 pytestmark = OLD_CACHE_KEYWORD
@@ -136,15 +136,14 @@ def test_changed_and_headless_models_are_refused():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["qwen3_next", "exaone_moe"])
 def test_decoding_through_a_cuda_graph(name, dtype, monkeypatch):
-    replays, capture = [], decode_graph.capture
-    monkeypatch.setattr(decode_graph, "capture", lambda *args: replays.append(capture(*args)) or replays[-1])
+    graphs = watch_graphs(monkeypatch, "cuda")
     model, ids = fla.from_transformers(original(name)).to("cuda", dtype), tokens(2, 20, "cuda")
     options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True, "do_sample": False}
     replayed, plain = (
         torch.stack(model.generate(ids, attention_mask=ids > 0, disable_compile=off, **options).logits)
         for off in (False, True)
     )
-    assert len(replays) == 1 and replays[0][1] is not None
+    assert (graphs.captures, graphs.refusals) == (1, 0)
     # In bfloat16 a near tie may send the two texts apart, so only the first steps are compared.
     steps, tolerance = (12, 1e-4) if dtype == torch.float32 else (3, 5e-2)
     assert_near(replayed[:steps], plain[:steps], tolerance)

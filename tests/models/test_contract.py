@@ -9,11 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fla._catalog import MODEL_TYPES
-from fla.models.base import decode_graph
 from fla.models.utils import Cache
 from tests.models.case import HYBRID, VOCABULARY
 from tests.models.table import CASES, PLAIN, WHOLE, each
 from tests.support.compare import assert_near
+from tests.support.cuda_graphs import rerun_python, watch_graphs
 from tests.support.tiny_models import OLD_CACHE_KEYWORD, gradients, in_pieces, uncached
 
 pytestmark = OLD_CACHE_KEYWORD
@@ -123,14 +123,12 @@ def test_hybrid_attention_and_attention_residuals_work_or_are_refused(case):
 @each(WHOLE, "cache", "graph")
 def test_the_static_step_equals_the_plain_one(case, monkeypatch):
     """The buffers and the step that a CUDA graph replays, without the graph."""
-    steps = []
-    monkeypatch.setattr(decode_graph, "GRAPH_DEVICES", {"cpu"})
-    monkeypatch.setattr(decode_graph, "capture", lambda step, *_: (step(), lambda: steps.append(1) or step()))
+    graphs = watch_graphs(monkeypatch, stand_in=rerun_python)
     model, ids = case.model(), case.tokens(2)
     output = model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, output_logits=True, return_dict_in_generate=True
     )
-    assert len(steps) == 2
+    assert graphs.replays == 2
     assert_near(torch.stack(output.logits, 1), uncached(model, output.sequences)[:, -5:-1], case.tolerance)
 
 
@@ -153,8 +151,7 @@ def test_one_compiled_graph_for_all_lengths(case):
 @pytest.mark.gpu
 @each(WHOLE)
 def test_bfloat16_on_the_gpu(case, monkeypatch):
-    replays, capture = [], decode_graph.capture
-    monkeypatch.setattr(decode_graph, "capture", lambda *args: replays.append(capture(*args)) or replays[-1])
+    graphs = watch_graphs(monkeypatch, "cuda")
     case = replace(case, length=max(case.length, 70))
     model, ids = case.model().bfloat16().cuda(), case.tokens(2, "cuda")
     wide = copy.deepcopy(model).cpu().float()
@@ -164,7 +161,7 @@ def test_bfloat16_on_the_gpu(case, monkeypatch):
     wanted = uncached(wide, output.sequences.cpu())
     assert_near(uncached(model, ids), wanted[:, : case.length], case.half_tolerance, "logits")
     assert_near(torch.stack(output.logits, 1), wanted[:, -7:-1], case.half_tolerance, "generated logits")
-    assert any(replay for _, replay in replays) == (not {"cache", "graph"} & set(case.lacks))
+    assert (graphs.captures > 0) == (not {"cache", "graph"} & set(case.lacks))
     found, wanted = (
         torch.cat([x.flatten() for x in gradients(*pair).values() if x is not None])
         for pair in ((model, ids), (wide, ids.cpu()))

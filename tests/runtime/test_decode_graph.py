@@ -1,19 +1,24 @@
-"""Graph decoding. On the CPU a stand-in for the capture runs the step again, so all the logic around it is tested."""
+"""Graph decoding. On the CPU a stand-in for the capture repeats the step's recorded operators."""
 
 import copy
 import gc
 import pickle
 import threading
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from fla.models.base import decode_graph
-from fla.runtime.cuda_graph import HostTraffic
 from fla.models.utils import Cache
+from fla.ops.core.recurrence import Recurrence
+from fla.runtime.cuda_graph import Capture, HostTraffic, StepResult, capture
+from fla.runtime.decode_runner import DecodeRunner, SlotCall
+from fla.state.batch import Batch
+from fla.state.layer_cache import FLALayer
+from fla.state.pool import StateLayout, StatePool
+from fla.state.slots import SlotBatch
 from tests.support.compare import assert_near
+from tests.support.cuda_graphs import watch_graphs
 from tests.support.tiny_models import OLD_CACHE_KEYWORD, SOFTMAX, left_mask, tiny_model, tokens
 from tests.support.tolerances import EXACT
 
@@ -21,36 +26,15 @@ pytestmark = OLD_CACHE_KEYWORD
 SCORED = {"return_dict_in_generate": True, "output_logits": True}
 
 
-def pretend_to_capture(step, device, falls_back):
-    with HostTraffic() as traffic:
-        first = step()
-    assert not traffic.found
-    return first, step
-
-
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def graphs(request, monkeypatch):
     """Counts captures and replays, and builds models on the device."""
-    counts = SimpleNamespace(captures=0, replays=0, device=request.param)
-    real = decode_graph.capture if request.param == "cuda" else pretend_to_capture
-
-    def capture(*arguments):
-        counts.captures += 1
-        first, replay = real(*arguments)
-        assert replay is not None, "the capture failed: see the warning"
-
-        def counted():
-            counts.replays += 1
-            return replay()
-
-        return first, counted
-
-    monkeypatch.setattr(decode_graph, "capture", capture)
-    monkeypatch.setattr(decode_graph, "GRAPH_DEVICES", {request.param})
+    counts = watch_graphs(monkeypatch, request.param)
     head_dim = 64 if request.param == "cuda" else 16
     counts.model = lambda *args, **kwargs: tiny_model(*args, head_dim=head_dim, **kwargs).to(request.param)
     counts.tokens = lambda rows, length: tokens(rows, length, request.param)
-    return counts
+    yield counts
+    assert not counts.refusals, "a capture failed: see the warning"
 
 
 def assert_as_eager(model, prompt, new=6, **options):
@@ -70,7 +54,8 @@ def test_one_capture_serves_later_calls(graphs, variant):
 
 
 def test_the_kernels_step_the_buffers_in_place(graphs, kernel_device):
-    assert_as_eager(graphs.model(num_hidden_layers=1), graphs.tokens(2, 3), 4)
+    model = graphs.model(attn={"layers": [1], **SOFTMAX, "window_size": 4})
+    assert_as_eager(model, graphs.tokens(2, 3), 4, attention_mask=left_mask([1, 3], 3, graphs.device))
     assert graphs.replays == 2
 
 
@@ -251,20 +236,62 @@ def test_another_thread_can_sample_during_a_capture():
         thread = threading.Thread(target=lambda: drawn.append(torch.rand_like(x)))
         thread.start()
         thread.join()
-        return 2 * x
+        return StepResult(2 * x)
 
-    _, replay = decode_graph.capture(step, x.device, lambda: False)
+    replay = capture(step, x.device).replay
     x.fill_(3)
     assert replay().tolist() == [6] * 4
     assert torch.equal(torch.stack(drawn), torch.stack(expected))
 
 
-@pytest.mark.gpu
-def test_a_dropped_model_frees_its_graphs():
-    model = tiny_model(head_dim=64).cuda()
-    model.generate(tokens(1, 4, "cuda"), max_new_tokens=4)
-    kept = model._decode_graphs.idle
-    graph = weakref.ref(*kept.values())
-    del model, kept
+def test_a_dropped_model_frees_its_graphs(graphs, monkeypatch):
+    pools, build = [], StatePool.__init__
+    monkeypatch.setattr(
+        StatePool, "__init__", lambda pool, *sizes: pools.append(weakref.ref(pool)) or build(pool, *sizes)
+    )
+    model = graphs.model()
+    model.generate(graphs.tokens(1, 4), max_new_tokens=4)
     gc.collect()
-    assert graph() is None
+    assert [pool() is not None for pool in pools] == [True]
+    del model
+    gc.collect()
+    assert pools[0]() is None
+
+
+def test_a_refused_capture_warns_once_and_the_steps_run_eagerly(monkeypatch):
+    counts = watch_graphs(monkeypatch, stand_in=lambda step, *_: Capture(step().output, None, "some operator"))
+    with pytest.warns(UserWarning, match="without a CUDA graph.*some operator") as caught:
+        assert_as_eager(tiny_model("hybrid"), tokens(2, 4))
+    assert (sum("CUDA graph" in str(warning.message) for warning in caught), counts.refusals) == (1, 1)
+
+
+def test_a_cache_that_starts_late_decodes_as_without_a_graph(graphs):
+    """Its positions count tokens whose keys it never got."""
+    model, prompt = graphs.model(attn={"layers": [1], **SOFTMAX}), graphs.tokens(1, 9)
+    replayed, eager = (
+        model.generate(prompt, past_key_values=Cache(5), max_new_tokens=4, disable_compile=off, **SCORED).logits
+        for off in (False, True)
+    )
+    assert_near(torch.stack(replayed), torch.stack(eager), EXACT)
+
+
+def test_the_runner_needs_only_a_step_function_and_a_pool(graphs):
+    """A running sum, without any of the library's models."""
+    total = Recurrence(lambda x, initial_state, **_: (initial_state[:, None] + x, initial_state + x[:, 0]))
+    layer = FLALayer()
+    layer.update(recurrent_state=torch.zeros(1, 1, device=graphs.device))
+    layout = StateLayout([layer])
+    pool, slots = StatePool(layout, 3), torch.tensor([2, 0], device=graphs.device)
+    for slot in range(3):
+        pool.fill(slot, layout.slot)
+    where = SlotBatch(Batch(2, 1), torch.zeros_like(slots), 0, slots, slots)
+    runner = DecodeRunner(pool, slots.device)
+
+    def forward(ids, batch, states):
+        return states.open_layer(0, batch, True).recur(total, ids[..., None].float())
+
+    with torch.no_grad():
+        for step in ([[1], [10]], [[2], [20]], [[3], [30]]):
+            output = runner.run("key", slots.new_tensor(step), lambda ids: SlotCall(forward, ids, where))
+    assert output.flatten().tolist() == [6, 60] and graphs.replays == 2
+    assert pool.states[0]["recurrent_state"].flatten().tolist() == [60, 0, 6]

@@ -2,7 +2,6 @@ import random
 
 import torch
 
-from fla.serving import graphs
 from tests.models.case import VOCABULARY, Case
 
 FULL = {"attn": {"layers": [1], "num_heads": 4, "num_kv_heads": 2}}
@@ -41,11 +40,3 @@ def drain(engine):
     while engine.busy:
         updates += engine.step()
     return updates
-
-
-def pretend_graphs(monkeypatch):
-    """The padding and the buffers of CUDA graphs. As in a graph, a replay runs the first call's function."""
-    replays = []
-    monkeypatch.setattr(graphs, "GRAPH_DEVICES", {"cpu"})
-    monkeypatch.setattr(graphs, "capture", lambda step, *_: (step(), lambda: replays.append(1) or step()))
-    return replays

@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from fla.serving import Engine
 from tests.models.case import Case, table
-from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, draw, greedy, pretend_graphs, tokens
+from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, draw, greedy, tokens
 from tests.serving.test_models import each
+from tests.support.cuda_graphs import watch_graphs
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -52,7 +53,7 @@ def check_mixed(model, folder, second):
 @pytest.mark.parametrize("case", [RECURRENT, MOE_HYBRID], ids=["recurrent", "hybrid"])
 def test_each_adapter_equals_peft(case, how, tmp_path, monkeypatch):
     if how == "padded":
-        pretend_graphs(monkeypatch)
+        watch_graphs(monkeypatch)
     model = case.model().to("cuda" if how == "cuda" else "cpu")
     check_mixed(model, tmp_path, {"targets": ["k_proj", "v_proj"], **PATTERNS})
 

@@ -13,9 +13,10 @@ from fla.serving import engine as engine_file
 from fla.serving.request import Request, Span
 from fla.serving.sampler import sample
 from tests.models.case import Case
-from tests.serving.support import HYBRID, RECURRENT, SMALL, drain, draw, greedy, pretend_graphs, tokens
+from tests.serving.support import HYBRID, RECURRENT, SMALL, drain, draw, greedy, tokens
 from tests.serving.test_stress import tiny_engine
 from tests.support.compare import assert_near
+from tests.support.cuda_graphs import rerun_python, watch_graphs
 from tests.support.manual import run_page
 
 DEVICES = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -134,14 +135,14 @@ def test_a_shared_beginning_shorter_than_a_chunk_is_cached(model):
 
 def test_the_least_recently_used_snapshot_goes_first():
     model, (a, b, c) = RECURRENT.model(), draw(17, 17, 17)
-    size = Engine(model, **SMALL)._runner.capacity.row_bytes
+    size = Engine(model, **SMALL)._runner.capacity.slot_bytes
     engine = Engine(model, prefix_cache_bytes=2 * size, **SMALL)
     hits = [engine.generate([prompt], max_new_tokens=1)[0].cached_tokens for prompt in (a, b, a, c, a, b)]
     assert hits == [0, 0, 16, 0, 16, 0] and engine.stats.prefix_cache_bytes == 2 * size
 
 
 def test_changed_weights_empty_the_prefix_cache(model, monkeypatch):
-    pretend_graphs(monkeypatch)
+    watch_graphs(monkeypatch)
     engine, prompts = Engine(model, **SMALL), draw(30)
     engine.generate(prompts, max_new_tokens=2)
     for replaces in (False, True):
@@ -244,7 +245,7 @@ def test_a_step_that_fails_midway_loses_no_request(model):
 
 
 def test_nan_in_one_request_reaches_no_other(model, monkeypatch):
-    pretend_graphs(monkeypatch)
+    watch_graphs(monkeypatch)
     model.model.embeddings.weight.data[2] = torch.nan
     model.lm_head.weight.data[2] = 0
     prompts = draw(3, 19, 6)
@@ -253,11 +254,12 @@ def test_nan_in_one_request_reaches_no_other(model, monkeypatch):
 
 
 def test_rows_that_pad_a_batch_never_reach_a_models_longest_sequence(monkeypatch):
-    pretend_graphs(monkeypatch)
+    watch_graphs(monkeypatch, stand_in=rerun_python)
     engine = Engine(Case("log_linear_mamba2", changes={"head_dim": 16, "state_size": 16}).model(), max_running=2)
     engine.generate([[5]], max_new_tokens=5)
-    (counts,) = (stack for stack in engine._runner.pools.stacks if not stack.is_floating_point())
-    assert counts[0, :2].tolist() == [5, 1]
+    (counts,) = (stack for stack in engine._runner.pool.stacks if not stack.is_floating_point())
+    capacity = engine._runner.capacity
+    assert counts[0, [0, capacity.empty_slot, capacity.spare_slot]].tolist() == [5, 0, 1]
 
 
 @DEVICES

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import fla
-from fla.serving import Engine
+from fla.serving import Engine, runner
+from fla.utils.hardware import uses_kernels
 from tests.models import case as zoo
-from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, draw, greedy, pretend_graphs, tokens
+from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, draw, greedy, tokens
 from tests.support.compare import assert_near
+from tests.support.cuda_graphs import record_operators, rerun_python, watch_graphs
 
 WINDOWED = replace(RECURRENT, variant="window", changes=zoo.HYBRID)
 CASES = [*zoo.table(), HYBRID, WINDOWED, MOE_HYBRID]
@@ -44,9 +46,10 @@ def test_greedy_tokens_equal_generates(case):
 
 @each([case for case in CASES if "graph" not in case.lacks], lambda case: case not in (RECURRENT, HYBRID, WINDOWED))
 def test_padding_to_a_graphs_shape_changes_nothing(case, monkeypatch):
-    replays = pretend_graphs(monkeypatch)
+    is_recordable = case in (RECURRENT, HYBRID, WINDOWED)  # other CPU paths read `cu_seqlens` on the host
+    graphs = watch_graphs(monkeypatch, stand_in=record_operators if is_recordable else rerun_python)
     engine = check_cold_and_warm(case.model())
-    assert len(replays) > 20 and engine.stats.graphs > 0
+    assert graphs.replays > 20 and engine.stats.graphs > 0
 
 
 @pytest.mark.gpu
@@ -57,7 +60,7 @@ def test_on_a_gpu(case):
 
 
 def test_a_history_that_outgrows_its_graph(monkeypatch):
-    pretend_graphs(monkeypatch)
+    watch_graphs(monkeypatch)
     model, prompts = HYBRID.model(), draw(252, 9)
     engine = Engine(model)
     ahead = engine.stats.graphs
@@ -65,8 +68,18 @@ def test_a_history_that_outgrows_its_graph(monkeypatch):
     assert (ahead, engine.stats.graphs) == (6, 7)
 
 
+def test_one_graph_serves_all_lengths_where_pages_are_read_in_place(device, monkeypatch):
+    model, prompts = zoo.Case("transformer", changes={"num_hidden_layers": 1}).model(), draw(7, 2)
+    wanted = greedy(model.to(device), prompts, 4)
+    watch_graphs(monkeypatch, device.type)
+    monkeypatch.setattr(runner, "_LEAST_HISTORY", 4)
+    engine = Engine(model, max_running=3, prefill_chunk=6, page_size=4, memory_bytes=2**16)
+    assert tokens(engine.generate(prompts, max_new_tokens=4)) == wanted
+    assert engine.stats.graphs == (1 if uses_kernels(model.lm_head.weight) else 3)
+
+
 def test_a_recurrent_models_graphs_are_ready_at_the_start(monkeypatch):
-    pretend_graphs(monkeypatch)
+    watch_graphs(monkeypatch)
     model, prompts = RECURRENT.model(), draw(*range(90, 310, 20))
     engine = Engine(model, max_running=10, prefill_chunk=300)
     assert engine.stats.graphs == 5
@@ -97,5 +110,5 @@ def test_padded_steps_on_the_kernels(kernel_device, monkeypatch):
     model, prompts = RECURRENT.model(), draw(40, 3)
     wanted = greedy(model.to(kernel_device), prompts, 3)
     if kernel_device.type == "cpu":
-        pretend_graphs(monkeypatch)
+        watch_graphs(monkeypatch)
     assert tokens(Engine(model, max_running=3, prefill_chunk=32).generate(prompts, max_new_tokens=3)) == wanted

@@ -7,7 +7,8 @@ import pytest
 
 from fla.serving import Engine, QueueFull
 from tests.models.case import Case
-from tests.serving.support import draw, greedy, pretend_graphs
+from tests.serving.support import draw, greedy
+from tests.support.cuda_graphs import watch_graphs
 
 LAYERS = [{"layers": [1], "num_heads": 4, "num_kv_heads": 2}, {"layers": [2], "num_heads": 4, "window_size": 6}]
 ALL_POOLS = Case("gated_deltanet", changes={"num_hidden_layers": 3, "attn": LAYERS})
@@ -16,8 +17,8 @@ MOST_NEW = 12
 
 def tiny_engine(model, pages, snapshots, **sizes):
     roomy = Engine(model, prefix_cache_bytes=0, **sizes)._runner.capacity
-    prefix = snapshots * (roomy.row_bytes + roomy.page_bytes)
-    memory = roomy.bytes + (pages - roomy.pages) * roomy.page_bytes + snapshots * roomy.row_bytes
+    prefix = snapshots * (roomy.slot_bytes + roomy.page_bytes)
+    memory = roomy.bytes + (pages - roomy.pages) * roomy.page_bytes + snapshots * roomy.slot_bytes
     engine = Engine(model, memory_bytes=memory, prefix_cache_bytes=prefix, **sizes)
     assert engine.stats.total_pages == pages and engine.stats.pool_bytes == memory
     return engine
@@ -29,15 +30,15 @@ def check_accounts(engine):
     users = Counter(page for owner in (*scheduler.running, *snapshots) for page in owner.pages)
     assert users == scheduler.pages.users
     assert sorted([*users, *scheduler.pages.free]) == list(range(1, capacity.pages + 1))
-    assert sorted([*(s.row for s in snapshots), *scheduler.prefixes.free_rows]) == list(capacity.snapshot_rows)
-    assert len({request.row for request in scheduler.running}) == len(scheduler.running) <= capacity.running
+    assert sorted([*(s.slot for s in snapshots), *scheduler.prefixes.free_slots]) == list(capacity.snapshot_slots)
+    assert len({request.slot for request in scheduler.running}) == len(scheduler.running) <= capacity.running
     assert scheduler.prefixes.bytes <= capacity.prefix_bytes
 
 
 @pytest.mark.parametrize(("count", "graphs"), [(2000, False), pytest.param(2000, True, marks=pytest.mark.slow)])
 def test_every_request_ends_once_with_the_right_tokens(count, graphs, monkeypatch):
     if graphs:
-        pretend_graphs(monkeypatch)
+        watch_graphs(monkeypatch)
     rng, model, beginnings = random.Random(0), ALL_POOLS.model(), draw(0, 8, 13)
     prompts = [rng.choice(beginnings) + end for end in draw(*[rng.randint(1, 9) for _ in range(100)], seed=1)]
     answers = greedy(model, prompts, MOST_NEW)

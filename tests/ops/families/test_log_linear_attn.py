@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from fla import ops
-from fla.runtime.cuda_graph import HostTraffic
 from fla.ops.log_linear_attn import LOG_LINEAR_ATTN
+from fla.runtime.cuda_graph import HostTraffic
 from tests.ops.families import cases_composed, loops
 from tests.ops.families.case import Sample
 from tests.ops.families.support import assert_matches_float64, exact, sample_on

@@ -1,0 +1,131 @@
+"""Replays one-token steps on a cache as a CUDA graph, so that the host's work per token does not grow with depth.
+
+A graph reads and writes fixed addresses. So it owns a pool, borrows a cache's states for one decoding loop, and is
+kept for the next loop unless the model has changed.
+"""
+
+import threading
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fla.runtime.cuda_graph import has_graphs
+from fla.runtime.decode_runner import DecodeRunner, Forward, SlotCall
+from fla.runtime.model_guard import Fingerprint, ModelClasses, count_hooks, fingerprint
+from fla.state.batch import check_mask
+from fla.state.loan import LoanedStates, pool_key
+from fla.state.store import StateStore
+from fla.utils.lru import LRUCache
+
+_KEPT_GRAPHS = 3  # each holds a full set of states
+
+
+class PooledGraph(NamedTuple):
+    """A pool for caches of one `pool_key`, and the graph that steps it."""
+
+    key: Hashable
+    states: LoanedStates
+    runner: DecodeRunner
+
+
+class IdleGraphs:
+    """The graphs of one model that no loop is using. They hold no reference to it, and a copy of them is empty."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._model: Fingerprint | None = None
+        self._graphs: LRUCache[PooledGraph] = LRUCache(_KEPT_GRAPHS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def clear(self) -> None:
+        self._graphs = LRUCache(_KEPT_GRAPHS)
+
+    def take(self, model: Fingerprint, key: Hashable) -> PooledGraph | None:
+        with self._lock:
+            return self._valid_for(model).pop(key)
+
+    def put(self, model: Fingerprint, graph: PooledGraph) -> None:
+        with self._lock:
+            self._valid_for(model).put(graph.key, graph)
+
+    def _valid_for(self, model: Fingerprint) -> LRUCache[PooledGraph]:
+        if model != self._model:
+            self._model = model
+            self.clear()
+        return self._graphs
+
+
+class CachedDecoding:
+    """The one-token steps of one decoding loop on `cache`. While it uses a graph, no other thread can.
+
+    Args:
+        model: Watched for changes that a graph would miss.
+        classes: Tells the watcher which of the model's classes are known.
+        forward: The step to capture.
+        cache: Lends its states until it is read, or until `close`.
+        idle: Where graphs are taken from and returned to.
+    """
+
+    def __init__(
+        self, model: nn.Module, classes: ModelClasses, forward: Forward, cache: StateStore, idle: IdleGraphs
+    ) -> None:
+        self._model, self._classes, self._forward, self._cache, self._idle = model, classes, forward, cache, idle
+        self._graph: PooledGraph | None = None
+        self._fingerprint = Fingerprint([], replayable=False)
+        self._hooks = -1
+
+    def step(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor | None:
+        """Returns the output for `input_ids` [B, 1], or None if the ordinary forward pass has to run."""
+        cache = self._cache
+        if input_ids.shape[1:] != (1,) or not has_graphs(input_ids.device):
+            return None
+        if cache.offloading or cache.is_recording or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return None
+        if self._hooks != count_hooks():  # the first step, or a hook has been added somewhere since
+            self.close()
+            self._hooks, self._fingerprint = count_hooks(), fingerprint(self._model, input_ids.device, self._classes)
+        if not self._fingerprint.replayable:
+            return None
+        if attention_mask is not None:
+            check_mask(attention_mask, len(input_ids), cache.get_seq_length(), 1)
+            if not attention_mask[:, -1].all():
+                return None
+        graph = self._graph
+        if graph is None or not self._continues(graph.states, input_ids):
+            graph = self._borrow(input_ids)
+        if graph is None:
+            return None
+        where = graph.states.where
+        output = graph.runner.run(None, input_ids, lambda tokens: SlotCall(self._forward, tokens, where))
+        graph.states.steps += 1
+        return output
+
+    def close(self) -> None:
+        """Gives the cache its states back, and the graph to the next loop."""
+        if self._graph is not None:
+            self._cache.reclaim()
+            self._idle.put(self._fingerprint, self._graph)
+            self._graph = None
+
+    def _continues(self, states: LoanedStates, input_ids: Tensor) -> bool:
+        return self._cache.is_lent_to(states) and not states.is_full and len(input_ids) == states.where.batch.rows
+
+    def _borrow(self, input_ids: Tensor) -> PooledGraph | None:
+        self.close()
+        self._cache.prefetch()
+        layers, sequences, device = self._cache.layers, len(input_ids), input_ids.device
+        key = pool_key(layers, sequences, device)
+        if key is None:
+            return None
+        graph = self._idle.take(self._fingerprint, key)
+        if graph is None:
+            states = LoanedStates(layers, sequences, device)
+            graph = PooledGraph(key, states, DecodeRunner(states.pool, device))
+        self._graph = graph
+        graph.states.take(layers)
+        self._cache.lend(graph.states)
+        return graph

@@ -1,0 +1,40 @@
+"""The choice of a kernel for a recurrence or an attention, which the eager and the pooled state share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences
+from fla.state.batch import Batch
+from fla.state.protocol import History
+from fla.utils.precision import widen
+from fla.utils.tree import map_tensors
+
+_STEPWISE_TOKENS = 16  # up to this many tokens a sequence, the token-by-token kernel beats the chunked one
+
+
+def run_recurrence(
+    recurrence: Recurrence, old: Any, batch: Batch, inputs: tuple, options: dict[str, Any], keep: bool, in_place: bool
+) -> tuple[Any, Any]:
+    """Continues from the state `old`, which may be overwritten if `in_place`. Returns the output and the new state."""
+    cu_seqlens = batch.cu_seqlens
+    short = old is not None and not torch.is_grad_enabled() and batch.length <= _STEPWISE_TOKENS
+    if short and recurrence.step is not None:
+        old = map_tensors(lambda x: widen(x).contiguous() if x.is_floating_point() else x, old)
+        new = old if in_place else map_tensors(torch.empty_like, old)
+        return recurrence.step(*inputs, state=old, output_state=new, cu_seqlens=cu_seqlens, **options), new
+    form = (short and recurrence.recurrent) or recurrence.chunk
+    return form(*inputs, initial_state=old, output_final_state=keep, cu_seqlens=cu_seqlens, **options)
+
+
+def attend_to_history(
+    function: RowFunction, queries: Tensors, steps: Tensors, history: History | None, batch: Batch
+) -> Tensor:
+    """`MixerState.attend_with`, given the history that ends in `steps`, or None if there are only `steps`."""
+    if history is None or queries[0].shape[1] == 0:
+        return on_sequences(function, queries, steps, None if batch.cu_seqlens is None else batch.host_bounds)
+    first = None if history.lengths is None else (history.tensors[0].shape[1] - history.lengths).clamp_min(0)
+    padded = function(*each(batch.to_padded, queries), *history.tensors, first=first)
+    return batch.from_padded(padded, queries[0].shape[1])
