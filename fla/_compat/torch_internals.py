@@ -91,6 +91,7 @@ def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 # Tensors and devices
 
 _assert_async = _find(torch, "_assert_async")
+_is_functional_tensor = _find(torch, "_is_functional_tensor")
 _tree_map_only = _find(torch, "utils._pytree.tree_map_only")
 _HAS_VERSION = _has(Tensor, "_version")
 
@@ -100,15 +101,21 @@ current_cuda_device: Callable[[], int] = _find(torch, "_C._cuda_getDevice") or t
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails unless the scalar `condition` holds, without making the host wait for a GPU."""
-    if _assert_async is not None:
+    is_transformed = _transforms_active is not None and _transforms_active()  # `vmap` takes only the last route
+    if _assert_async is not None and not is_transformed:
         _assert_async(condition, message)
     elif torch.compiler.is_compiling():
         assert condition, "an input is out of range"  # the compiler moves this into the graph
-    elif condition.is_cpu and type(condition) is Tensor:
+    elif condition.is_cpu and type(condition) is Tensor and not is_transformed:
         if not condition:
             raise RuntimeError(message)
     else:
         condition.view(1).gather(0, (~condition).long().view(1))  # index 1 is out of bounds
+
+
+def is_functionalized(x: Tensor) -> bool:
+    """Whether `x` is a tensor of `torch.func.functionalize`, which raises if it meets an autograd function."""
+    return _is_functional_tensor is not None and _is_functional_tensor(x)
 
 
 def tensor_version(x: Tensor) -> int | None:

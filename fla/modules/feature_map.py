@@ -47,11 +47,13 @@ class HadamardFeatureMap(nn.Module):
 
 
 class HedgehogFeatureMap(nn.Module):
-    """The softmax of [2u, -2u] for a learned u: twice as wide (Zhang et al., 2024)."""
+    """The softmax of [2u, -2u] for a learned map u, at first the identity: twice as wide (Zhang et al., 2024)."""
 
     def __init__(self, head_dim: int) -> None:
         super().__init__()
         self.layer = nn.Linear(head_dim, head_dim)
+        nn.init.eye_(self.layer.weight)
+        nn.init.zeros_(self.layer.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         u = 2 * self.layer(x)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla._compat.torch_internals import in_func_transform
 from fla.modules import convolution
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.ops.core.custom_op import KernelOp, Op
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 def _weights(x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
     """In the dtype of the matmuls, or None if the layers have to be called."""
-    if not (torch.is_grad_enabled() and type(x) is Tensor and uses_kernels(x)):
+    if not (torch.is_grad_enabled() and type(x) is Tensor and uses_kernels(x)) or in_func_transform():
         return None
     if not all(is_plain(layer) and layer.bias is None for layer in layers):
         return None

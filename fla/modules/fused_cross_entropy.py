@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fla._compat.torch_internals import in_func_transform
 from fla.ops.core.custom_op import Op
 from fla.ops.nn.cross_entropy import SETTINGS_SCHEMA, Objective, Settings, checked_settings, reduce_rows, weigh_targets
 from fla.utils.allocation import allocate_like
@@ -49,7 +50,7 @@ def cross_entropy(
     # A compiled graph is handed a tensor of zeros as the gradient of returned logits. Saving their gradient in their
     # place makes room for it. float16 would lose small ones before the loss's scale arrives.
     early = returned and compiling and logits.requires_grad and logits.dtype != torch.float16
-    options = (inplace and not compiling, early, *settings)
+    options = (inplace and not compiling and not in_func_transform(), early, *settings)
     losses, z_losses, *_ = _FORWARD(logits.reshape(-1, logits.shape[-1]), flat, class_weight, *options)
     loss, z_loss = (reduce_rows(rows, reduction, divisor, target.shape) for rows in (losses, z_losses.detach()))
     return loss, z_loss

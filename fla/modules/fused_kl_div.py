@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.ops.core.custom_op import Op
+from fla.ops.core.custom_op import Op, needs_gradient
 from fla.ops.nn.chunked_head import allocate_gradients, check_head, scale_gradients, through_head, wanted_gradients
 
 __all__ = ["FusedKLDivLoss", "fused_kl_div_loss"]
@@ -26,7 +26,7 @@ def fused_kl_div_loss(
     dtype, teacher_dtype = check_head(x, weight, None), check_head(target_x, target_weight, None, "target_")
     if (target_x.shape[:-1], target_weight.shape[0], target_x.device) != (x.shape[:-1], weight.shape[0], x.device):
         raise ValueError("`target_x` and `target_weight` must give logits of the student's shape, on its device")
-    if any(wanted_gradients(target_x, target_weight)):
+    if needs_gradient(target_x, target_weight):
         raise RuntimeError("`target_x` and `target_weight` get no gradient: detach them")
     x, target_x = x.reshape(-1, x.shape[-1]), target_x.reshape(-1, target_x.shape[-1])
     teacher = (target_x.to(teacher_dtype), target_weight.to(teacher_dtype))

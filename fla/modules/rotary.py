@@ -1,10 +1,12 @@
 """Rotary position embeddings. Angles are computed at each call, so there is no table to size, load or outgrow."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fla._compat.torch_internals import in_func_transform
 from fla.ops.core.custom_op import KernelOp
 from fla.state.batch import token_positions
 from fla.utils.allocation import allocate_like
@@ -29,7 +31,7 @@ def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tens
         raise ValueError(f"cannot rotate {width} channels of heads that have {x.shape[-1]}")
     if cos.ndim == 3:
         cos, sin = cos[:, :, None], sin[:, :, None]
-    if uses_kernels(x) and width and not (cos.requires_grad or sin.requires_grad):
+    if uses_kernels(x) and width and not (cos.requires_grad or sin.requires_grad or in_func_transform()):
         return _ROTATE(x, cos, sin, interleaved, False)
     precise = torch.promote_types(x.dtype, torch.float32)
     cos, sin, part = cos.to(precise), sin.to(precise), x[..., :width]
@@ -88,6 +90,15 @@ def rotate_complex(x: Tensor, freqs_cis: Tensor) -> Tensor:
     return rotate_pairs(x, freqs_cis.real, freqs_cis.imag, True)
 
 
+@dataclass
+class _Extent:
+    """The positions that a `RotaryEmbedding` has been called with. No result depends on it."""
+
+    length: int = 0
+    dtype: torch.dtype = torch.float32
+    device: torch.device | None = None
+
+
 class RotaryEmbedding(nn.Module):
     """Rotates the first `dim` channels of q and k. `scale_base` adds xPos scaling. Angles are always float32."""
 
@@ -106,6 +117,10 @@ class RotaryEmbedding(nn.Module):
         self.dim, self.base, self.scale_base, self.interleaved = dim, float(base), scale_base, interleaved
         self.pos_idx_in_fp32 = pos_idx_in_fp32
         self.centre: int | None = None  # of the xPos scale; set once, or cached keys would stop matching
+        self._extent = _Extent()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_extent": _Extent(), **state})  # older pickles lack it
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, base={self.base}, scale_base={self.scale_base}, interleaved={self.interleaved}"
@@ -122,8 +137,31 @@ class RotaryEmbedding(nn.Module):
         positions = _positions(q, seqlen_offset, cu_seqlens)
         if self.scale_base is not None and self.centre is None:
             self.centre = (max_seqlen or q.shape[1] + (seqlen_offset if isinstance(seqlen_offset, int) else 0)) // 2
+        if not torch.compiler.is_compiling():
+            self._note_extent(q, seqlen_offset, max_seqlen)
         q, k = self.rotate(q, k, positions)
         return _zero_before_start(q, positions), _zero_before_start(k, positions)
+
+    def _note_extent(self, q: Tensor, seqlen_offset: int | Tensor, max_seqlen: int | None) -> None:
+        length = max(max_seqlen or 0, q.shape[1] + (seqlen_offset if isinstance(seqlen_offset, int) else 0))
+        self._extent.length = max(self._extent.length, length)
+        self._extent.dtype, self._extent.device = q.dtype, q.device
+
+    def _query_table(self, index: int) -> Tensor | None:
+        if self._extent.device is None:
+            return None
+        for_q, _ = self._scaled_tables(torch.arange(self._extent.length, device=self._extent.device)[None])
+        return for_q[index, 0].to(self._extent.dtype)
+
+    @property
+    def _cos_cached(self) -> Tensor | None:
+        """Upstream FLA's table [positions, dim / 2] for the positions called so far, made when it is read."""
+        return self._query_table(0)
+
+    @property
+    def _sin_cached(self) -> Tensor | None:
+        """The sines that go with `_cos_cached`."""
+        return self._query_table(1)
 
     def frequencies(self, device: torch.device) -> tuple[Tensor, float]:
         """The angle per position of each pair of channels, and a factor for the result."""
@@ -136,14 +174,19 @@ class RotaryEmbedding(nn.Module):
         tables = torch.stack([angle.cos(), angle.sin()])
         return tables if factor == 1 else tables * factor
 
+    def _scaled_tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The tables for q and for k, which differ under xPos."""
+        tables = self.tables(positions)
+        if self.scale_base is None:
+            return tables, tables
+        channel = torch.arange(0, self.dim, 2, device=positions.device, dtype=torch.float32)
+        power = (positions[:, :, None] - (self.centre or 0)) / self.scale_base
+        scale = ((channel + 0.4 * self.dim) / (1.4 * self.dim)) ** power
+        return tables * scale, tables / scale
+
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The same for given positions, [B or 1, T]."""
+        """Rotates q and k [B, T, heads, D] to the given `positions` [B or 1, T]."""
         check_tensor("k", k, [*q.shape[:2], "H", "D"], q.device)
-        for_q = for_k = self.tables(positions)
-        if self.scale_base is not None:
-            channel = torch.arange(0, self.dim, 2, device=q.device, dtype=torch.float32)
-            power = (positions[:, :, None] - (self.centre or 0)) / self.scale_base
-            scale = ((channel + 0.4 * self.dim) / (1.4 * self.dim)) ** power
-            for_q, for_k = for_q * scale, for_k / scale
+        for_q, for_k = self._scaled_tables(positions)
         (q_cos, q_sin), (k_cos, k_sin) = for_q.to(q.dtype).unbind(), for_k.to(q.dtype).unbind()
         return rotate_pairs(q, q_cos, q_sin, self.interleaved), rotate_pairs(k, k_cos, k_sin, self.interleaved)

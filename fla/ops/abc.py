@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.gsa import State, chunk_gsa, fused_recurrent_gsa
 
@@ -19,8 +20,10 @@ def chunk_abc(
     output_final_state: bool = False,
     *,
     cu_seqlens: Tensor | None = None,
+    head_first: bool = False,
 ) -> tuple[Tensor, State | None]:
     """Returns o and, if asked, the state (X, Y, z). An initial state of two parts starts the softmax afresh."""
+    check_head_first(head_first)
     o, state = chunk_gsa(q, k, v, s, None, None, initial_state, output_final_state, cu_seqlens=cu_seqlens)
     return o, tuple(state) if output_final_state else None
 

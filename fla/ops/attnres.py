@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fla._compat.torch_internals import in_func_transform
 from fla.utils.checks import check_tensor
 from fla.utils.precision import widen
 
@@ -54,7 +55,7 @@ def fused_attnres(
         if x is not None or name != "output_rms_weight":
             check_tensor(name, x, first.shape[-1:], first.device)
     run: Any = _attend
-    if checkpoint_level and torch.is_grad_enabled():
+    if checkpoint_level and torch.is_grad_enabled() and not in_func_transform():  # which refuses checkpoints
         run = partial(checkpoint, _attend, use_reentrant=False, preserve_rng_state=False)
     o, weights = run(scale * widen(query) * rms_weight, output_rms_weight, rms_eps, *residuals)
     return (o, weights.detach()) if return_weights else o

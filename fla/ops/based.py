@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fla.kernels.args import Inputs
 from fla.kernels.families.support import has_own_kernels
-from fla.ops.core.arguments import RecurrenceVariant, parse_qkv
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv
 from fla.ops.core.custom_op import KernelOp, or_zeros
 from fla.ops.core.dispatch import run
 from fla.utils.allocation import allocate_tokens
@@ -33,8 +33,10 @@ def fused_chunk_based(
     use_norm: bool = True,
     *,
     cu_seqlens: Tensor | None = None,
+    head_first: bool = False,
 ) -> Tensor:
     """Returns o alone. `use_norm` divides it by the sum of the weights."""
+    check_head_first(head_first)
     x, scale = parse_qkv(_VARIANT.name, q, k, v, cu_seqlens, scale=scale)
     if uses_quadratic_kernel(x):
         return quadratic_attention(x, [1.0, scale, scale * scale / 2], _EPS if use_norm else None)[0]

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import RecurrenceVariant, autocast
+from fla.ops.core.arguments import RecurrenceVariant, autocast, check_head_first
 from fla.ops.core.dispatch import run, run_in_pytorch, step
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.nn.l2norm import l2_normalize
@@ -69,8 +69,11 @@ def fused_recurrent_comba(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The form for a few tokens. Here p comes before v, and beta may be shaped like v."""
+    check_head_first(head_first)
     return _attend(
         run,
         _RECURRENT,
@@ -99,8 +102,11 @@ def naive_chunk_comba(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Plain PyTorch on any device."""
+    check_head_first(head_first)
     return _attend(
         run_in_pytorch,
         _CHUNK,
@@ -127,8 +133,11 @@ def naive_recurrent_comba(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Plain PyTorch, token by token. Here beta comes before g."""
+    check_head_first(head_first)
     return naive_chunk_comba(q, k, v, p, g, beta, 1, scale, initial_state, output_final_state)
 
 

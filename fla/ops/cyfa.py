@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fla._compat.torch_internals import constant_when_compiled
-from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, state_parts
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv, state_parts
 from fla.ops.core.custom_op import KernelOp, save_inputs
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
@@ -53,8 +53,11 @@ def chunk_cyfa(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     checkpoint_level: int = 0,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, State | None]:
     """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    check_head_first(head_first)
     q, k = _normalize("q", q, q_norm_weight, q_norm_eps), _normalize("k", k, k_norm_weight, k_norm_eps)
     return _attend(
         _CHUNK,
@@ -89,8 +92,11 @@ def fused_recurrent_cyfa(
     initial_state: State | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, State | None]:
     """The form for a few tokens."""
+    check_head_first(head_first)
     q, k = _normalize("q", q, q_norm_weight, q_norm_eps), _normalize("k", k, k_norm_weight, k_norm_eps)
     return _attend(
         _RECURRENT, q, k, v, g, delta, beta, readout, initial_state, output_final_state, cu_seqlens, scale=scale

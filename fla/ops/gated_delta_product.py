@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.core.arguments import RecurrenceVariant
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.context import local_cu_seqlens
@@ -36,8 +36,11 @@ def chunk_gated_delta_product(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     cp_context: Any = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Any]:
     """Returns `(o, final_state)`, the second None unless asked for."""
+    check_head_first(head_first)
     return _attend(
         _CHUNK,
         q,

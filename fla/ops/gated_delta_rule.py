@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.core import torch_backend
-from fla.ops.core.arguments import RecurrenceVariant
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, flatten_heads
 from fla.ops.core.dispatch import recurrence, run, run_in_pytorch
 from fla.utils.checks import check_tensor
 
@@ -146,6 +146,7 @@ def fused_gdn_gate(
 ) -> Tensor:
     """The log decay that `use_gate_in_kernel` computes: -exp(A_log) softplus(g + dt_bias), for g [..., HV]."""
     check_tensor("g", g)
+    A_log = flatten_heads(A_log)
     check_tensor("A_log", A_log, g.shape[-1:], g.device)
     if dt_bias is not None:
         check_tensor("dt_bias", dt_bias, g.shape[-1:], g.device)
@@ -163,8 +164,11 @@ def naive_chunk_gated_delta_rule(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The chunked algorithm in plain PyTorch, on any device."""
+    check_head_first(head_first)
     return run_in_pytorch(
         _CHUNK,
         q,
@@ -188,8 +192,11 @@ def naive_recurrent_gated_delta_rule(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """One token at a time in plain PyTorch. Note that beta comes before g."""
+    check_head_first(head_first)
     return naive_chunk_gated_delta_rule(q, k, v, g, beta, 1, scale, initial_state, output_final_state)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import RecurrenceVariant, parse_qkv
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv
 from fla.ops.core.dispatch import run, run_in_pytorch, step
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.nn.l2norm import l2_normalize
@@ -124,8 +124,11 @@ def naive_chunk_gdn2(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     chunk_size: int = 64,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Plain PyTorch on any device."""
+    check_head_first(head_first)
     return _attend(
         run_in_pytorch,
         _CHUNK,
@@ -152,8 +155,11 @@ def naive_recurrent_gdn2(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Plain PyTorch, token by token."""
+    check_head_first(head_first)
     return naive_chunk_gdn2(q, k, v, g, b, w, scale, initial_state, output_final_state, 1)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import RecurrenceVariant, autocast
+from fla.ops.core.arguments import RecurrenceVariant, autocast, check_head_first
 from fla.ops.core.dispatch import run
 from fla.utils.checks import check_tensor
 
@@ -89,8 +89,11 @@ def fused_recurrent_dplr_delta_rule(
     output_final_state: bool = False,
     reverse: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Any, ...]:
     """The form for a few tokens."""
+    check_head_first(head_first)
     return run_low_rank(
         "fused_recurrent_dplr_delta_rule",
         dict(q=q, k=k, v=v, a=a, b=b, gk=gk),
@@ -138,8 +141,11 @@ def fused_recurrent_iplr_delta_rule(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Any, ...]:
     """The form for a few tokens."""
+    check_head_first(head_first)
     return run_low_rank(
         "fused_recurrent_iplr_delta_rule",
         dict(q=q, k=k, v=v, a=a, b=b),

@@ -13,7 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core.arguments import RecurrenceVariant, autocast, parse_qkv, state_parts, time_reversal, warn_others
+from fla.ops.core.arguments import (
+    RecurrenceVariant,
+    autocast,
+    check_head_first,
+    parse_qkv,
+    state_parts,
+    time_reversal,
+    warn_others,
+)
 from fla.ops.core.dispatch import run
 from fla.ops.core.library import on_kernels
 from fla.ops.core.linear_scan import running_softmax
@@ -57,8 +65,11 @@ def fused_recurrent_gsa(
     output_final_state: bool = False,
     reverse: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, State]:
     """The form for a few tokens."""
+    check_head_first(head_first)
     return _attend(_RECURRENT, q, k, v, s, g, scale, initial_state, output_final_state, reverse, cu_seqlens, None)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, state_parts
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv, state_parts
 from fla.ops.core.dispatch import run
 from fla.ops.core.linear_scan import running_softmax
 from fla.ops.core.recurrence import Recurrence
@@ -29,8 +29,11 @@ def chunk_lightnet(
     output_final_state: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, State]:
     """The form for training and prompts. Returns `(o, (S, z))`."""
+    check_head_first(head_first)
     keywords = {"scale": scale, "output_final_state": output_final_state, "state_v_first": state_v_first}
     return _attend(_CHUNK, q, k, v, initial_state, cu_seqlens, keywords)
 
@@ -44,8 +47,11 @@ def fused_recurrent_lightnet(
     output_final_state: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, State]:
     """The form for a few tokens."""
+    check_head_first(head_first)
     keywords = {"scale": scale, "output_final_state": output_final_state, "state_v_first": state_v_first}
     return _attend(_RECURRENT, q, k, v, initial_state, cu_seqlens, keywords)
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, state_parts
+from fla._compat.torch_internals import in_func_transform
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv, state_parts
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
 from fla.utils.checks import check_optional
@@ -34,8 +35,11 @@ def chunk_linear_attn(
     output_final_state: bool = False,
     normalize: bool = True,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Any]:
     """The form for training and prompts. Returns `(o, final_state)`."""
+    check_head_first(head_first)
     return _attend(_CHUNK, q, k, v, initial_state, output_final_state, normalize, cu_seqlens, scale=scale)
 
 
@@ -49,8 +53,11 @@ def fused_recurrent_linear_attn(
     reverse: bool = False,
     normalize: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Any]:
     """The form for a few tokens. Note that here `normalize` is off by default."""
+    check_head_first(head_first)
     return _attend(
         _RECURRENT, q, k, v, initial_state, output_final_state, normalize, cu_seqlens, scale=scale, reverse=reverse
     )
@@ -78,7 +85,8 @@ def _attend(
     z = None if z is None else z[:, 0, ..., None].expand(-1, -1, -1, _COLUMNS)
     weights, z = sum_up(v.new_ones(*v.shape[:3], _COLUMNS), initial_state=z, output_final_state=True)
     sums, memory = sum_up(v, initial_state=memory, output_final_state=keep)
-    return _Divide.apply(sums, weights).to(x.v.dtype), (memory, z[:, None, ..., 0].contiguous())
+    o = sums / (weights[..., :1] + _EPS) if in_func_transform() else _Divide.apply(sums, weights)
+    return o.to(x.v.dtype), (memory, z[:, None, ..., 0].contiguous())
 
 
 class _Divide(torch.autograd.Function):

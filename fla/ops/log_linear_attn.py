@@ -15,7 +15,7 @@ from torch import Tensor
 from fla._compat.torch_internals import assert_on_device, is_traced
 from fla.kernels.args import DECAY_FLOOR, Inputs
 from fla.kernels.families.support import has_own_kernels
-from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, state_parts
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv, state_parts
 from fla.ops.core.custom_op import Op, gradients_inside_op
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
@@ -57,8 +57,11 @@ def chunk_log_linear_attn(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
     scale: float | None = 1.0,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, LogLinearAttentionState | None]:
     """Returns `(o, final_state)`. Sequences of up to 2^(levels - 1) tokens fit, cached ones included."""
+    check_head_first(head_first)
     x, inputs, scale = _checked(q, k, v, g, level_scales, cu_seqlens, scale)
     if initial_state is None and q.numel() > 0:
         return _FORWARD(*inputs, cu_seqlens, scale), _state_after(x, inputs) if output_final_state else None

@@ -13,14 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla._compat.torch_internals import in_forward_ad, in_func_transform
 from fla.kernels.args import Inputs
 from fla.kernels.families.support import MAX_SIZE, has_own_kernels
-from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, state_parts
-from fla.ops.core.custom_op import KernelOp, Op, needs_gradient
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv, state_parts
+from fla.ops.core.custom_op import KernelOp, Op, may_be_differentiated
 from fla.ops.core.dispatch import run
 from fla.ops.core.linear_scan import allocate_state
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
+from fla.ops.core.transforms import transformable_function
 from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_counts, check_optional, check_tensor
@@ -54,8 +56,11 @@ def chunk_mesa_net(
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> Result:
     """The form for training and prompts. Returns `(o, C, S)`, the states None unless asked for."""
+    check_head_first(head_first)
     x, _ = parse_qkv(_CHUNK.name, q, k, v, cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)
     _check(x, g, beta, lamb, h_kk_init=h_kk_init, h_kv_init=h_kv_init)
     check_counts(0, max_CG_iteration=max_CG_iteration)
@@ -70,10 +75,11 @@ def chunk_mesa_net(
     system = [None if t is None else t.detach() for t in (k, g, beta, lamb, h_kk_init, cu_seqlens)]
     solution, h_kk = _SOLVE(q.detach(), *system, max_CG_iteration, False)
     written = (beta[..., None] * k).to(k.dtype)
-    if needs_gradient(q, k, g, beta, lamb, h_kk_init):
-        image, rough = _read(solution, written, k, g, h_kk_init, cu_seqlens, output_final_state, -1.0)
-        solution = _Implicit.apply(q, image, lamb, solution, max_CG_iteration, *system)
-        h_kk = h_kk + (rough - rough.detach()) if output_final_state else None
+    if may_be_differentiated(q, k, g, beta, lamb, h_kk_init):
+        transposed = None if h_kk_init is None else h_kk_init.mT  # a state is read as C^T x, and the system is C x
+        image, rough = _read(solution, written, k, g, transposed, cu_seqlens, output_final_state, -1.0)
+        solution = _attach_gradient(q, image, lamb, solution, max_CG_iteration, *system)
+        h_kk = h_kk + (rough - rough.detach()).mT if output_final_state else None
     o, h_kv = _read(solution, written, v, g, h_kv_init, cu_seqlens, output_final_state)
     return o.to(x.v.dtype), h_kk if output_final_state else None, h_kv
 
@@ -117,8 +123,11 @@ def naive_mesa_net_exact(
     beta: Tensor,
     h_kk_init: Tensor | None = None,
     h_kv_init: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> Result:
     """One token at a time in plain PyTorch, with an exact solve. Returns `(o, C, S)`."""
+    check_head_first(head_first)
     x, _ = parse_qkv("naive_mesa_net_exact", q, k, v)
     _check(x, g, beta, lamb, h_kk_init=h_kk_init, h_kv_init=h_kv_init)
     zeros = widen(x.v.new_zeros(x.state_shape(v_first=False)))
@@ -230,15 +239,32 @@ class _Implicit(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, image: Tensor, lamb: Tensor, x: Tensor, steps: int, *system: Any) -> Tensor:
-        ctx.save_for_backward(x, *system)
-        ctx.steps = steps
+        _save_system(ctx, (q, image, lamb, x, steps, *system), None)
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, dx: Tensor) -> tuple[Tensor | None, ...]:
         x, *system = ctx.saved_tensors
-        y = _SOLVE(dx, *system, ctx.steps, True)[0]
-        return y, y, -(y * x).sum((0, 1), dtype=torch.promote_types(y.dtype, torch.float32)), *[None] * 8
+        y, _ = _SOLVE(dx, *system, ctx.steps, True)
+        d_lamb = -(y * x).sum((0, 1), dtype=torch.promote_types(y.dtype, torch.float32))
+        return y, y, d_lamb, None, None, *(None for _ in system)
+
+
+def _solution(q: Tensor, image: Tensor, lamb: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return x.clone()
+
+
+def _save_system(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None) -> None:
+    _, _, _, x, ctx.steps, *system = inputs
+    ctx.save_for_backward(x, *system)
+
+
+def _attach_gradient(*inputs: Any) -> Tensor:
+    is_transformed = not torch.compiler.is_compiling() and (in_func_transform() or in_forward_ad())
+    return (_TransformableImplicit if is_transformed else _Implicit).apply(*inputs)
+
+
+_TransformableImplicit = transformable_function("chunk_mesa_net", _solution, _save_system, _Implicit.backward)
 
 
 def _check(x: Inputs, g: Tensor, beta: Tensor, lamb: Tensor, **states: Tensor | None) -> None:

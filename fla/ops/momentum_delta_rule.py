@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import NORM_EPS
-from fla.ops.core.arguments import autocast
+from fla.ops.core.arguments import autocast, check_head_first
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.test_time_training import Momentum, check_qkv, scan, state_or_zeros
 from fla.utils.checks import check_offsets, check_tensor
@@ -42,8 +42,11 @@ def chunk_momentum_delta_rule(
     use_qk_l2norm_in_kernel: bool = True,
     use_p_times_alpha: bool = True,
     chunk_size: int = 64,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`p` defaults to k, and `beta` and `eta` to 1. q, k and p are normalised, and then p is multiplied by alpha."""
+    check_head_first(head_first)
     q, k, v = autocast(q, k, v)
     check_qkv(q, k, v, square=False)
     p = k if p is None else p
@@ -76,8 +79,11 @@ def chunk_momentum_delta_rule_ref(
     initial_M: Tensor | None = None,
     output_final_state: bool = False,
     chunk_size: int = 64,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes q, k and p as they are, and S and U (`initial_M`) apart. Note that p comes before the decays."""
+    check_head_first(head_first)
     check_qkv(q, k, v, square=False)
     shape = (q.shape[0], *q.shape[2:], v.shape[3])
     S, U = state_or_zeros("initial_S", initial_S, shape, q), state_or_zeros("initial_M", initial_M, shape, q)
@@ -112,8 +118,11 @@ def recurrent_momentum_delta_rule_ref(
     initial_S: Tensor | None = None,
     initial_M: Tensor | None = None,
     output_final_state: bool = False,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_momentum_delta_rule_ref`, one token at a time."""
+    check_head_first(head_first)
     return chunk_momentum_delta_rule_ref(
         q, k, v, p, log_alpha, log_mu, beta, eta, scale, initial_S, initial_M, output_final_state, chunk_size=1
     )

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.atk import preconditioned_recurrence, run_preconditioned
-from fla.ops.core.arguments import RecurrenceVariant, parse_qkv
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv
 from fla.utils.precision import widen
 
 __all__ = [
@@ -137,8 +137,11 @@ def naive_recurrent_precond_gated_delta_rule(
     eps: float = 1e-6,
     log_atk_scale: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Any, ...]:
     """The recurrent form, with q and k always normalised, as x / max(|x|, 1e-12)."""
+    check_head_first(head_first)
     parsed, _ = parse_qkv("naive_recurrent_precond_gated_delta_rule", q, k, v)
     q, k, v = parsed.q, parsed.k, parsed.v
     q, k = (F.normalize(widen(t), dim=-1).to(t.dtype) for t in (q, k))

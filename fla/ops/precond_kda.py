@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops.atk import preconditioned_recurrence, run_preconditioned
-from fla.ops.core.arguments import RecurrenceVariant
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first
 
 __all__ = ["PRECOND_KDA", "chunk_precond_kda", "fused_recurrent_precond_kda", "naive_recurrent_precond_kda"]
 _CHUNK = RecurrenceVariant("chunk_precond_kda", erase=True, by_channel=True)
@@ -145,8 +145,11 @@ def naive_recurrent_precond_kda(
     x: float = 1.5,
     eps: float = 1e-6,
     log_atk_scale: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Any, ...]:
     """The recurrent form, with q and k as they are given."""
+    check_head_first(head_first)
     return run_preconditioned(
         _RECURRENT,
         q,

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fla.ops.based import quadratic_attention, squares, sum_by_features, uses_quadratic_kernel
-from fla.ops.core.arguments import parse_qkv
+from fla.ops.core.arguments import check_head_first, parse_qkv
 from fla.ops.core.segments import Sequences
 from fla.utils.precision import widen
 
@@ -20,8 +20,10 @@ def parallel_rebased(
     return_both: bool = False,
     *,
     cu_seqlens: Tensor | None = None,
+    head_first: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Returns o, or with `return_both` its numerator [B, HV, T, V] and its denominator [B, HV, T]."""
+    check_head_first(head_first)
     x, scale = parse_qkv("parallel_rebased", q, k, v, cu_seqlens, scale=None if use_scale else 1.0)
     if uses_quadratic_kernel(x):
         o, totals = quadratic_attention(

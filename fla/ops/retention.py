@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import head_numbers
+from fla.ops.core.arguments import check_head_first, head_numbers
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.simple_gla import SIMPLE_GLA, chunk_simple_gla, fused_recurrent_simple_gla, parallel_simple_gla
 
@@ -52,8 +52,11 @@ def parallel_retention(
     scale: float | None = None,
     output_attentions: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Has no state. Returns o and, if asked, the weights [B, HV, T, T] that it gives to the values."""
+    check_head_first(head_first)
     return parallel_simple_gla(q, k, v, _decay(v).expand(v.shape[:3]), scale, output_attentions, cu_seqlens)
 
 

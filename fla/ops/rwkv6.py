@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core.arguments import RecurrenceVariant, parse_qkv, time_reversal, warn_others
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv, time_reversal, warn_others
 from fla.ops.core.custom_op import KernelOp, save_inputs
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
@@ -54,8 +54,11 @@ def fused_recurrent_rwkv6(
     output_final_state: bool = False,
     reverse: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Any]:
     """The form for a few tokens."""
+    check_head_first(head_first)
     return _attend(_RECURRENT, r, k, v, w, u, scale, initial_state, output_final_state, reverse, cu_seqlens, None)
 
 

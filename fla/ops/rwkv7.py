@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
 from fla.ops.core.dispatch import step
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.generalized_delta_rule import low_rank, run_low_rank
@@ -34,8 +35,11 @@ def chunk_rwkv7(
     disable_recompute: bool = False,
     cp_context: Any = None,
     lower_bound: float | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Any, ...]:
     """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    check_head_first(head_first)
     return run_low_rank(
         "chunk_rwkv7",
         dict(r=r, k=k, v=v, a=a, b=b, w=w),
@@ -60,8 +64,11 @@ def fused_recurrent_rwkv7(
     initial_state: Tensor | None = None,
     output_final_state: bool = True,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Any, ...]:
     """The form for a few tokens. Its default scale is K^-1/2, not 1."""
+    check_head_first(head_first)
     return run_low_rank(
         "fused_recurrent_rwkv7",
         dict(r=r, k=k, v=v, a=a, b=b, w=w),
@@ -84,8 +91,11 @@ def fused_mul_recurrent_rwkv7(
     output_final_state: bool = False,
     reverse: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Any, ...]:
     """The form for a few tokens, with -kk as the probe and kk a as the direction."""
+    check_head_first(head_first)
     check_tensor("kk", kk, ("B", "T", "H", "K"))
     check_tensor("a", a, kk.shape, kk.device)
     return run_low_rank(

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fla.ops.core.arguments import RecurrenceVariant, parse_qkv
+from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv
 from fla.ops.core.dispatch import run, step
 from fla.ops.core.recurrence import Recurrence
 from fla.utils.checks import check_tensor
@@ -116,8 +116,11 @@ def parallel_simple_gla(
     output_attentions: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Has no state. Returns o and, if asked, the weights [B, HV, T, T] that it gives to the values."""
+    check_head_first(head_first)
     if output_attentions and cu_seqlens is not None:
         raise ValueError("`output_attentions` cannot be combined with `cu_seqlens`")
     o, _ = chunk_simple_gla(q, k, v, g, scale=scale, cu_seqlens=cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)

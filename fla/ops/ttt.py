@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.core.arguments import autocast
+from fla.ops.core.arguments import autocast, check_head_first
 from fla.ops.core.test_time_training import InnerNorm, check_qkv, scan, state_or_zeros
 from fla.utils.checks import check_offsets, check_tensor
 
@@ -35,11 +35,14 @@ def chunk_ttt_linear(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """q, k and v are [B, T, H, K], the norm's `w` and `b` [H, K], and `eta` [B, T, H, 1] or a number.
 
     Returns o, then W [N, H, K, K] and c [N, H, 1, K], which are None unless asked for.
     """
+    check_head_first(head_first)
     q, k, v = autocast(q, k, v)
     dtype = check_qkv(q, k, v)
     sequences, (heads, size) = check_offsets(cu_seqlens, q, cu_seqlens_cpu), q.shape[2:]

@@ -81,6 +81,8 @@ def parse(
         raise ValueError("`use_gate_in_kernel` needs `A_log` or `lower_bound`")
     else:
         gate = "softplus" if lower_bound is None else "bounded"
+        if isinstance(x.A_log, Tensor) and x.A_log.dim() == 4:
+            x = x._replace(A_log=flatten_heads(x.A_log))
     _check_tensors(variant, x, state_v_first, cu_seqlens_cpu)
     if isinstance(scale, bool) or not isinstance(scale, int | float | None):
         raise TypeError(f"`scale` must be a number or None, got {type(scale).__name__}")
@@ -116,10 +118,21 @@ def head_numbers(v: Tensor) -> Tensor:
     return torch.arange(v.shape[2], dtype=torch.promote_types(v.dtype, torch.float32), device=v.device)
 
 
+def check_head_first(head_first: bool) -> None:
+    """Published models still pass `head_first=False`."""
+    if head_first:
+        raise DeprecationWarning("`head_first=True` was removed: pass tensors as [batch, time, heads, channels]")
+
+
 def warn_others(callee: str, others: dict[str, Any]) -> None:
-    if "head_first" in others:
-        raise DeprecationWarning("`head_first` was removed: pass tensors as [batch, time, heads, channels]")
-    warn_unknown(callee, [name for name in others if name not in TUNING_KEYWORDS])
+    check_head_first(others.get("head_first", False))
+    warn_unknown(callee, [name for name in others if name != "head_first" and name not in TUNING_KEYWORDS])
+
+
+def flatten_heads(A_log: Any) -> Any:
+    """Older checkpoints hold `A_log` as [1, 1, HV, 1]."""
+    is_padded = isinstance(A_log, Tensor) and A_log.dim() == 4 and A_log.numel() == A_log.shape[2]
+    return A_log.flatten() if is_padded else A_log
 
 
 def _check_tensors(variant: RecurrenceVariant, x: Inputs, v_first: bool, cu_seqlens_cpu: Tensor | None) -> None:
@@ -152,13 +165,30 @@ def _check_tensors(variant: RecurrenceVariant, x: Inputs, v_first: bool, cu_seql
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """Under autocast, q, k and v may arrive in different types: they take the autocast type, as attention's do."""
+    dtype = getattr(tensors[0], "dtype", None)
+    for tensor in tensors:
+        if tensor is not None and getattr(tensor, "dtype", None) != dtype:
+            break
+    else:
+        return tensors
     given = [t for t in tensors if t is not None]
-    if not given or not all(isinstance(t, Tensor) and t.is_floating_point() for t in given):
+    if not all(isinstance(t, Tensor) and t.is_floating_point() for t in given):
         return tensors
     device_type = given[0].device.type
-    if any(t.dtype != given[0].dtype for t in given) and torch.is_autocast_enabled(device_type):
+    if torch.is_autocast_enabled(device_type):
         return tuple(None if t is None else t.to(torch.get_autocast_dtype(device_type)) for t in tensors)
     return tensors
+
+
+def promote_values(q: Any, k: Any, v: Any, probe: Any, direction: Any) -> tuple[Any, ...]:
+    """For a `v` whose dtype differs from that of the others: all of them in a dtype that holds both."""
+    check_tensor("q", q)
+    check_tensor("v", v)
+    for name, tensor in (("k", k), ("probe", probe), ("direction", direction)):
+        if tensor is not None:
+            check_tensor(name, tensor, dtypes=(q.dtype,))
+    dtype = torch.promote_types(q.dtype, v.dtype)
+    return tuple(None if t is None else t.to(dtype) for t in (q, k, v, probe, direction))
 
 
 def time_reversal(x: Inputs) -> Callable[[Any], Any]:

@@ -2,15 +2,23 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
-from typing import Any, NoReturn, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
-from fla._compat.torch_internals import backend_only_test, hide_from_dynamo, in_forward_ad, is_traced
+from fla._compat.torch_internals import (
+    backend_only_test,
+    hide_from_dynamo,
+    in_forward_ad,
+    in_func_transform,
+    is_functionalized,
+    is_traced,
+)
+from fla.ops.core.transforms import loop_over_batch, refuse_forward_mode, transformable_function
 from fla.utils.hardware import uses_kernels
 from fla.utils.tree import tensors_in
 
@@ -23,6 +31,13 @@ def nonempty_on_kernels(x: Tensor) -> bool:
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def may_be_differentiated(*tensors: Tensor | None) -> bool:
+    """`needs_gradient`, or a case that it cannot see: `vmap` hides `requires_grad`, and tangents do not set it."""
+    if needs_gradient(*tensors) or in_func_transform():
+        return True
+    return not torch.compiler.is_compiling() and in_forward_ad()
 
 
 def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
@@ -50,12 +65,6 @@ def gradients_inside_op(
             return [x.new_zeros(x.shape) for x in inputs]
         gradients = torch.autograd.grad([y for y, _ in roots], leaves, [dy for _, dy in roots], materialize_grads=True)
     return [dx.detach().clone(memory_format=torch.contiguous_format) for dx in gradients]
-
-
-def refuse_forward_mode(name: str) -> NoReturn:
-    raise NotImplementedError(
-        f"{name} has no forward-mode derivative (jvp, jacfwd, dual tensors): use reverse mode, such as torch.func.vjp"
-    )
 
 
 def _wrap_autograd_kernel(op: Any, compute: Callable[..., Any], backend: str) -> None:
@@ -89,7 +98,8 @@ class Op:
         self, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], mutates: tuple[str, ...] = ()
     ) -> None:
         self.name, self.run = name, run
-        self.function: type[torch.autograd.Function] | None = None
+        self.function: type[torch.autograd.Function] | None = None  # for eager calls with gradients
+        self.transformable: type[torch.autograd.Function] | None = None  # the same under `torch.func`
 
         def dispatched(compute: Callable[..., Any]) -> Callable[..., Any]:
             def call(*inputs: Any) -> Any:
@@ -109,6 +119,8 @@ class Op:
         self.tensors = [index for index, kind in enumerate(kinds) if kind.startswith("Tensor") and "[]" not in kind]
         self.mutated = [index for index, kind in enumerate(kinds) if "!" in kind]
         self.required = next(index for index in self.tensors if "?" not in kinds[index])
+        if not (self.mutated or self.lists):
+            self.op.register_vmap(partial(loop_over_batch, self.op))
 
     def register_autograd(self, backward: Callable[..., Any], save: Callable[..., None]) -> None:
         """As `torch.library.register_autograd`, except that the gradient of an unused output is None."""
@@ -130,10 +142,19 @@ class Op:
         self.op.register_autograd(needed_gradients, setup_context=setup_context)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(needed_gradients)}
         self.function = type(self.name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        self.transformable = transformable_function(f"fla::{self.name}", self.op, setup_context, needed_gradients)
+
+    def _call_traced(self, *inputs: Any) -> Any:
+        is_transformed = self.transformable is not None and (in_func_transform() or in_forward_ad())
+        if is_transformed and not is_functionalized(inputs[self.required]):
+            return self.transformable.apply(*inputs)  # type: ignore[union-attr]
+        return self.op(*inputs)
 
     def __call__(self, *inputs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_traced():
+        if torch.compiler.is_compiling():
             return self.op(*inputs)
+        if is_traced():
+            return self._call_traced(*inputs)
         tracked = False
         values = [inputs[index] for index in self.tensors]
         for index in self.lists:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fla.kernels.args import Inputs, Options
 from fla.ops.core import library, torch_backend
-from fla.ops.core.arguments import RecurrenceVariant, autocast, parse, time_reversal
+from fla.ops.core.arguments import RecurrenceVariant, autocast, parse, promote_values, time_reversal
 from fla.ops.core.custom_op import needs_gradient
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.comm import entering_states
@@ -43,6 +43,9 @@ def run(
 ) -> tuple[Any, ...]:
     """Returns `(o, final_state)`, and the intermediate states if asked. `parse` lists the other keywords."""
     q, k, v, probe, direction = autocast(q, k, v, probe, direction)
+    output_dtype = getattr(v, "dtype", None)
+    if is_mixed := output_dtype != getattr(q, "dtype", None):
+        q, k, v, probe, direction = promote_values(q, k, v, probe, direction)
     if cp_context is not None:
         keywords["cu_seqlens_cpu"] = None
         cu_seqlens = local_cu_seqlens(
@@ -68,6 +71,7 @@ def run(
         x, gk, gv = x.map_tokens(flip), flip(gk), flip(gv)
     reported = (_entering_states(x, options, chunk_size, gk, gv),) if return_intermediate_states else ()
     o, state = _advance(variant, x, options, gk, gv)
+    o = o.to(output_dtype) if is_mixed else o
     return flip(o) if reverse else o, state if options.keep_state else None, *reported
 
 
@@ -149,6 +153,9 @@ def step(
 ) -> Tensor:
     """The `step` of a `Recurrence` that `takes_slots`."""
     q, k, v, probe, direction = autocast(q, k, v, probe, direction)
+    output_dtype = getattr(v, "dtype", None)
+    if is_mixed := output_dtype != getattr(q, "dtype", None):
+        q, k, v, probe, direction = promote_values(q, k, v, probe, direction)
     x = Inputs(q, k, v, g, beta, A_log, dt_bias, state if slots is None else None, cu_seqlens, probe, direction)
     x, options = parse(variant, x, output_final_state=True, **keywords)
     output_state = state if output_state is None else output_state
@@ -165,7 +172,8 @@ def step(
     _refuse_gradients("the in-place step", *x)
     if x.state is output_state:  # an op must not take the tensor that it writes a second time
         x = x._replace(state=None)
-    return library.step(output_state, slots, *x, *options)
+    o = library.step(output_state, slots, *x, *options)
+    return o.to(output_dtype) if is_mixed else o
 
 
 def _refuse_gradients(what: str, *tensors: Tensor | None) -> None:

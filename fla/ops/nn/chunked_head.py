@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla._compat.torch_internals import in_func_transform
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
 from fla.utils.precision import product_dtype
@@ -29,7 +30,8 @@ def check_head(x: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "")
 
 
 def wanted_gradients(*inputs: Tensor | None) -> list[bool]:
-    return [torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs]
+    """`vmap` hides `requires_grad`, so under a transform every gradient is made."""
+    return [torch.is_grad_enabled() and x is not None and (x.requires_grad or in_func_transform()) for x in inputs]
 
 
 def allocate_gradients(x: Tensor, weight: Tensor, dtype: torch.dtype, wide: bool, wanted: Sequence[bool]) -> Any:
@@ -87,6 +89,12 @@ def scale_gradients(ctx: Any, gradients: Sequence[Tensor], factor: Tensor) -> li
         raise RuntimeError("the fused losses have no second derivative, so `create_graph` must be False")
     # With an axis, the factor takes part in type promotion, and is not rounded to 16 bits first.
     return [
-        torch.mul(gradient, factor.view(1), out=allocate_like(gradient, dtype)) if needed else None
+        _scale(gradient, factor.view(1), dtype) if needed else None
         for gradient, dtype, needed in zip(gradients, ctx.dtypes, ctx.needs_input_grad, strict=False)
     ]
+
+
+def _scale(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    if in_func_transform():  # `vmap` takes no `out`
+        return (gradient * factor).to(dtype)
+    return torch.mul(gradient, factor, out=allocate_like(gradient, dtype))

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fla._compat.torch_internals import assert_on_device, name_process_group, process_group_named
+from fla._compat.torch_internals import assert_on_device, in_func_transform, name_process_group, process_group_named
 from fla.utils.checks import INTEGERS, check_tensor
 from fla.utils.hardware import uses_kernels
 from fla.utils.precision import widen
@@ -39,7 +39,7 @@ def checked_settings(
 def check_labels(name: str, labels: Tensor, classes: int, ignore_index: int) -> None:
     """The host does not wait for a GPU, so there a bad label is a device-side assertion, as in PyTorch's own loss."""
     bad = (labels != ignore_index) & ((labels < 0) | (labels >= classes))
-    if torch.compiler.is_compiling() or not labels.is_cpu or type(labels) is not Tensor:
+    if torch.compiler.is_compiling() or not labels.is_cpu or type(labels) is not Tensor or in_func_transform():
         assert_on_device(~bad.any(), f"`{name}` holds a label outside the vocabulary")
     elif bad.any():
         raise ValueError(f"`{name}` holds {labels[bad][0]}: neither {ignore_index} nor one of the {classes} classes")

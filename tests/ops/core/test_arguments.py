@@ -49,7 +49,7 @@ BAD = [
     ({"use_gate_in_kernel": True, "lower_bound": -1, "dt_bias": torch.zeros(1)}, ValueError, "`dt_bias` must have"),
     ({"use_gate_in_kernel": True, "safe_gate": True, "lower_bound": -6}, ValueError, "-5 <= `lower_bound`"),
     ({"state_v_first": True, "transpose_state_layout": True}, ValueError, "`transpose_state_layout`"),
-    ({"head_first": False}, DeprecationWarning, "`head_first`"),
+    ({"head_first": True}, DeprecationWarning, "`head_first=True`"),
     ({"cp_context": object()}, TypeError, "`cp_context`"),
     ({"return_intermediate_states": True, "chunk_size": 0}, ValueError, "`chunk_size`"),
     ({"return_intermediate_states": True, "g": torch.zeros(1, 6, 2).requires_grad_()}, ValueError, "no gradient"),

@@ -105,7 +105,7 @@ def descend_implicitly(system, q, iterations):
         return reach * descend(system.detach(), gradient / reach, 0 * gradient, iterations, 1e-10)
 
     x = descend(system, q, 0 * q, iterations).detach()
-    residual = q - read(system, x)
+    residual = q - read(system.mT, x)
     if residual.requires_grad:
         residual.register_hook(solve_again)
     return x + (residual - residual.detach())

@@ -83,9 +83,7 @@ def test_mesa_net_decodes_on_its_kernel(kernel_device, size):
 
 def test_mesa_net_has_the_gradient_of_an_exact_solve():
     def by_solving(sample):
-        return cases_composed.mesa_net(
-            sample.state, **sample.arguments(), solve=lambda L, q: torch.linalg.solve(L.mT, q)
-        )
+        return cases_composed.mesa_net(sample.state, **sample.arguments(), solve=lambda L, q: torch.linalg.solve(L, q))
 
     sample = exact(BY_NAME["mesa_net"], length=20)
     sample.tokens["q"] *= 1e4  # which makes the damping negligible
