@@ -3,7 +3,7 @@
     pip install --no-deps --target /some/folder fla-core==0.6.0 flash-linear-attention==0.6.0
     python -m benchmarks speed accuracy --peer /some/folder --warm 300
 
-On Hopper with Triton 3.6, the peer's backward pass also needs `tilelang` to be importable.
+On Hopper with Triton 3.6, upstream FLA's backward pass also needs `tilelang` to be importable.
 """
 
 import argparse
@@ -15,8 +15,8 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from benchmarks.pool import ROOT, Job, Library, Worker, warm
-from benchmarks.tables import LARGE, Figures
+from benchmarks.pool import LARGE, ROOT, Job, Library, Worker, warm
+from benchmarks.tables import Figures
 
 SUITES = (
     "speed",
@@ -82,8 +82,8 @@ def run(libraries: list[Library], suites: list[str], only: str, seconds: float, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="+", choices=SUITES)
-    parser.add_argument("--peer", type=Path, help="the folder that holds the peer's `fla`; without it, ours runs alone")
-    parser.add_argument("--flash-qla", action="store_true", help="in `speed`, time the peer with FlashQLA as well")
+    parser.add_argument("--peer", type=Path, help="the folder that holds upstream's `fla`; without it, ours runs alone")
+    parser.add_argument("--flash-qla", action="store_true", help="in `speed`, time upstream FLA with FlashQLA as well")
     parser.add_argument("--only", default="", help="a regular expression that picks cases")
     parser.add_argument("--json", type=Path, help="also write the figures here, after each row")
     parser.add_argument(

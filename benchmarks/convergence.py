@@ -70,8 +70,7 @@ def main() -> None:
     text = torch.frombuffer(bytearray(source), dtype=torch.uint8).to("cuda" if torch.cuda.is_available() else "cpu")
     for seed in (0, 1):
         runs.append(run(seed, text, **sizes))
-        output.with_suffix(".draft").write_text(json.dumps({"library": fla.__file__, **sizes, "runs": runs}))
-        output.with_suffix(".draft").replace(output)
+        output.write_text(json.dumps({"library": fla.__file__, **sizes, "runs": runs}))
         print(f"seed {seed}: the last loss is {runs[-1]['loss'][-1]:.4f}")
 
 

@@ -165,6 +165,6 @@ def measure(build: Callable[[], Passes]) -> dict[str, Any]:
         row["forward peak MiB"] = peak_mib(forward)
         row["both ms"], row["both on the card"] = wall_and_card_ms(both)
         row["peak MiB"], row["back end"] = peak_mib(both), back_end(both)
-    except Exception as error:  # the peer lacks some backward passes, and refuses others on some Triton releases
+    except Exception as error:  # upstream FLA lacks some backward passes, or refuses them on some Triton releases
         row["error"] = summarise(error)
     return row

@@ -17,7 +17,7 @@ BACK_ENDS: dict[str, Any] = {  # by the start of a module's name; our repeated l
     "TileLang": "tilelang",
     "FlashQLA": "flash_qla",
 }
-CYCLES_A_MS = 2_000_000  # no card's clock is much faster
+CYCLES_A_MS = 2_000_000  # no GPU's clock is much faster
 WARMING = False  # in a process that only fills the caches: each call is made once, and the figures mean nothing
 
 
@@ -34,7 +34,7 @@ def describe(device: str) -> str:
 
 
 def wall_ms(work: Work, calls: int = 20, repeats: int = 7, device: str = "cuda") -> float:
-    """The median time of calls made back to back, so the slower of host and card decides."""
+    """The median time of calls made back to back, so the slower of host and GPU decides."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     work()
     if WARMING:
@@ -51,7 +51,7 @@ def wall_ms(work: Work, calls: int = 20, repeats: int = 7, device: str = "cuda")
 
 
 def card_ms(work: Work, calls: int = 5, wall: float = 10) -> float:
-    """The card's share: the calls queue up behind a spinning kernel, which hides a host that needs `wall` ms a call."""
+    """The GPU's share: the calls queue up behind a spinning kernel, which hides a host that needs `wall` ms a call."""
     times, spin = [], min(2 * calls * wall + 2, 100)
     for _ in range(3):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -75,7 +75,7 @@ def wall_and_card_ms(work: Work) -> tuple[float, float]:
 
 
 def floor_ms(moved: int) -> float:
-    """The time to read or write so many bytes at the card's copy bandwidth."""
+    """The time to read or write so many bytes at the GPU's copy bandwidth."""
     return 1.0 if WARMING else moved / _bytes_a_ms()
 
 
@@ -99,7 +99,7 @@ def peak_mib(work: Work, device: str = "cuda") -> float:
 
 
 def back_end(work: Work) -> str:
-    """Watches whose Python code runs, since the peer hands some calls to other libraries."""
+    """Watches whose Python code runs, since upstream FLA hands some calls to other libraries."""
     modules: set[str] = set()
     with torch.autograd.set_multithreading_enabled(False):
         sys.setprofile(lambda frame, event, arg: modules.add(frame.f_globals.get("__name__", "")))

@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+LARGE = ("train", "long", "grouped", "packed")  # the cases of `speed` that get a geometric mean
 ROOT = Path(__file__).parents[1]
 Row = dict[str, Any]
 
@@ -27,7 +28,7 @@ class Job(NamedTuple):
     library: Library
     suite: str
     case: str
-    gib: float = 5  # of the card's memory
+    gib: float = 5  # of the GPU's memory
 
 
 class Worker:
@@ -101,7 +102,7 @@ def warm(jobs: Iterable[Job], seconds: float, cores: int, gib: float) -> set[Job
             for worker in free:
                 (job, began), error = running.pop(worker), worker.receive().get("error", "")
                 _say(job, f"warmed from {began:.0f} to {time.monotonic() - start:.0f} s. {error}")
-        for worker in running:  # all at once, as each is slow to let go of the card
+        for worker in running:  # all at once, as each is slow to let go of the GPU
             worker.kill()
     late = [job for job, _ in running.values()] + waiting
     for job in late:

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 import fla
 from benchmarks.families import cases, measure
 from benchmarks.meters import Work, describe, floor_ms, peak_mib, wall_ms
+from benchmarks.pool import LARGE
 from benchmarks.softmax import softmax
-from benchmarks.tables import LARGE
 from benchmarks.training import loss, patched, step
 from fla import ops
 

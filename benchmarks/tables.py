@@ -6,12 +6,14 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.pool import Job, Row
+from tabulate import tabulate  # type: ignore[import-untyped]
 
-LARGE = ("train", "long", "grouped", "packed")
+from benchmarks.pool import LARGE, Job, Row
+from fla.utils.files import atomic_write
+
 MEANS = {"gated delta rule": LARGE, "KDA": tuple(f"kda: {shape}" for shape in LARGE)}
 TIMES = ("forward ms", "on the card", "both ms", "both on the card")
-THEIRS = {"peer": "the peer's", "FlashQLA": "the peer's with FlashQLA"}
+THEIRS = {"peer": "upstream FLA", "FlashQLA": "upstream FLA with FlashQLA"}
 Rows = dict[str, Row]
 
 
@@ -24,9 +26,8 @@ class Figures:
         brief = "; ".join(f"{column} {cell(value)}" for column, value in row.items() if column != "device")
         print(f"{job.library.name}, {job.suite}, {job.case}: {brief}", file=sys.stderr, flush=True)
         if self.file:
-            draft = self.file.with_name(f"{self.file.name}.draft")
-            draft.write_text(json.dumps(self.rows, indent=1))
-            draft.replace(self.file)
+            with atomic_write(self.file) as draft:
+                draft.write_text(json.dumps(self.rows, indent=1))
 
     def complete(self, library: str) -> bool:
         rows = [row for suite in self.rows.values() for row in suite.get(library, {}).values()]
@@ -55,17 +56,17 @@ def table(suite: str, ours: Rows, peer: Rows, who: str) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row if column not in ("device", "error")))
     legend = f"; ours / {THEIRS[who]} ({'ours over theirs' if errors else 'theirs over ours'})" if peer else ""
     lines = ["", f"{suite} on {', '.join(dict.fromkeys(row['device'] for row in rows if 'device' in row))}{legend}", ""]
-    lines += ["| " + " | ".join(["case", *columns]) + " |", "|---" * (len(columns) + 1) + "|"]
+    body = []
     for case in ours | peer:
         mine, theirs = ours.get(case, {}), peer.get(case, {})
         cells = (cell(mine.get(c), None if "floor" in c else theirs.get(c), errors) for c in columns)
-        lines.append("| " + " | ".join([case, *cells]) + " |")
+        body.append([case, *cells])
     for name, cases in MEANS.items() if suite == "speed" else ():
         known = [c for c in TIMES if all(c in side.get(case, {}) for case in cases for side in (ours, peer))]
         means = {c: f"{geometric_mean(peer[case][c] / ours[case][c] for case in cases):.2f}×" for c in known}
         if means:
-            lines.append("| " + " | ".join([f"{name}: geometric mean", *(means.get(c, "") for c in columns)]) + " |")
-    lines.append("")
+            body.append([f"{name}: geometric mean", *(means.get(c, "") for c in columns)])
+    lines += [tabulate(body, ["case", *columns], "github", disable_numparse=True), ""]
     for name, side in (("ours", ours), (who, peer)):
         lines += [f"- {name}, {case}: {row['error']}" for case, row in side.items() if "error" in row]
     return "\n".join(lines) + "\n"

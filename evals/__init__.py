@@ -1,1 +1,1 @@
-"""Commands that score checkpoints and compare architectures: `python -m evals.<name> --help`."""
+"""Entry points that run `fla.evals` from a checkout: `python -m evals.<name>`."""

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
-from user_input import positive, read_text, split_text
 
 import fla
+from fla.evals.user_input import positive, read_text, split_text
 
 
 def parse_arguments() -> argparse.Namespace:

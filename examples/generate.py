@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 from transformers import TextStreamer, set_seed
-from user_input import load_checkpoint, positive, read_text
+
+from fla.evals.user_input import load_checkpoint, positive, read_text
 
 
 def parse_arguments() -> argparse.Namespace:

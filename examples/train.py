@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments, set_seed
-from user_input import byte_tokenizer, load_checkpoint, positive, read_config, read_text, split_text
+
+from fla.evals.user_input import byte_tokenizer, load_checkpoint, positive, read_config, read_text, split_text
 
 SMALL_MODEL = {
     "hidden_size": 128,

@@ -14,9 +14,9 @@ from pydoc_data.topics import topics
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
-from user_input import positive, read_config, read_text
 
 from fla.distributed import parallelize
+from fla.evals.user_input import positive, read_config, read_text
 
 SMALL_MODEL = {"hidden_size": 128, "num_hidden_layers": 2, "num_heads": 2, "head_dim": 64, "intermediate_size": 384}
 SPLITS = {"pp": "pipeline stages", "cp": "parts of the context", "ep": "groups of experts", "tp": "groups of heads"}

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import time
 from contextlib import closing
 
@@ -43,6 +44,6 @@ def test_rows_are_kept_as_they_come_and_a_mean_needs_all_its_rows(tmp_path):
         assert case in json.loads(figures.file.read_text())["speed"]["ours"]
         figures.add(Job(PEER, "speed", case), {"forward ms": 16 if case == "long" else 1, "both ms": 6})
     figures.add(Job(PEER, "speed", "kda: long"), {"forward ms": 1, "error": "refused"})
-    text = figures.tables("speed")
+    text = re.sub(" +", " ", figures.tables("speed"))
     assert "| gated delta rule: geometric mean | 2.00× | 3.00× |" in text
-    assert "| KDA: geometric mean | 1.00× |  |" in text and "- peer, kda: long: refused" in text
+    assert "| KDA: geometric mean | 1.00× | |" in text and "- peer, kda: long: refused" in text

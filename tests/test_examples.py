@@ -1,11 +1,12 @@
 import codecs
 import json
 import re
-import runpy
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+
+from fla.evals.user_input import read_text, split_text
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TINY = {"model_type": "gated_deltanet", "hidden_size": 64, "num_hidden_layers": 1, "num_heads": 1, "head_dim": 64}
@@ -37,8 +38,7 @@ def test_train_continue_and_generate(script):
         script("generate.py second")
 
 
-def test_held_out_help_topics_are_not_in_the_training_text(script):
-    split_text = runpy.run_path(str(EXAMPLES / "train.py"))["split_text"]
+def test_held_out_help_topics_are_not_in_the_training_text():
     training, held_out = split_text("\n".join(topics.values()))
     seen = " ".join(training.split())
     lines = [" ".join(line.split()) for line in held_out.splitlines() if len(line.strip()) >= 40]
@@ -50,15 +50,14 @@ def test_held_out_help_topics_are_not_in_the_training_text(script):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_text_as_people_save_it(script, encoding, newline):
     Path("text").write_bytes(f"\ufeffnaïve{newline}λ{newline}".encode(encoding))
-    assert runpy.run_path(str(EXAMPLES / "user_input.py"))["read_text"](Path("text")) == "naïve\nλ\n"
+    assert read_text(Path("text")) == "naïve\nλ\n"
 
 
 @pytest.mark.parametrize(
     ("arguments", "content", "message"),
     [
         ("--text absent", b"", "Cannot read absent: No such file"),
-        ("--text file", "one\nnaïve text".encode("cp1252"), "file, line 2: the text is not UTF-8"),
-        ("--text file", "text".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("--text file", "one\nnaïve text".encode("cp1252"), "file: the text is not UTF-8 at byte 6"),
         ("--text file", codecs.BOM_UTF8, "has 0 tokens"),
         ("--text file", b"The same again.\n\n" * 500, "held-out .* has 0 tokens"),
         ("--config file", b'{"model_type": "gated_deltanet",\n}', "not valid JSON.*line"),

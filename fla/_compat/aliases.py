@@ -8,18 +8,21 @@ from types import ModuleType
 from typing import Any
 
 from fla._catalog import ALIASES, AUTOGRAD_CLASSES
-from fla._compat.hf_auto import offer_models
+from fla._compat.hf_auto import SHARED_CONFIG_MODULES, claim_shared_type, offer_models
 from fla._compat.lazy import Package
 
 AUTO_CONFIG = "transformers.models.auto.configuration_auto"
 ALIAS_PARENTS = {alias.rpartition(".")[0] for alias in ALIASES}
+# Modules of transformers, and what runs once each has been imported.
+IMPORT_HOOKS = {**dict.fromkeys(SHARED_CONFIG_MODULES, claim_shared_type), AUTO_CONFIG: offer_models}
 
 
 def install() -> None:
     if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, Finder())
-    if AUTO_CONFIG in sys.modules:
-        offer_models(sys.modules[AUTO_CONFIG])
+    for name, hook in IMPORT_HOOKS.items():
+        if name in sys.modules:
+            hook(sys.modules[name])
 
 
 class Alias(Package):
@@ -37,18 +40,18 @@ class Alias(Package):
 
 
 class Finder:
-    """Serves the aliases, and sees transformers' Auto classes arrive."""
+    """Serves the aliases, and runs `IMPORT_HOOKS`."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name in ALIASES:
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-        if name != AUTO_CONFIG and name not in ALIAS_PARENTS:
+        if name not in IMPORT_HOOKS and name not in ALIAS_PARENTS:
             return None
         # The finders behind this one may be hooks of other libraries that wait for the same module.
         behind = sys.meta_path[sys.meta_path.index(self) + 1 :] if self in sys.meta_path else [PathFinder]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in behind)), None)
-        if spec is not None and (name == AUTO_CONFIG or spec.submodule_search_locations is None):
-            spec.loader = ThenLoader(spec.loader, offer_models if name == AUTO_CONFIG else adopt_aliases)  # type: ignore[assignment]
+        if spec is not None and (name in IMPORT_HOOKS or spec.submodule_search_locations is None):
+            spec.loader = ThenLoader(spec.loader, IMPORT_HOOKS.get(name, adopt_aliases))  # type: ignore[assignment]
         return spec
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:

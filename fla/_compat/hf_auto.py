@@ -11,6 +11,9 @@ from typing import Any
 
 from fla._catalog import MODEL_TYPES
 
+# Where transformers defines a config of one of our types, if it has one.
+SHARED_CONFIG_MODULES = {f"transformers.models.{name}.configuration_{name}": name for name in MODEL_TYPES}
+
 
 def offer_models(configuration_auto: ModuleType) -> None:
     """Lists our model types with `AutoConfig`, except those that are taken.
@@ -18,7 +21,6 @@ def offer_models(configuration_auto: ModuleType) -> None:
     No model is imported here, as transformers itself imports `fla` midway through loading some of its own.
     """
     base = sys.modules["transformers.configuration_utils"].PretrainedConfig
-    claim_shared_types(base)
     accept_byte_order_marks(base)
     mapping = configuration_auto.CONFIG_MAPPING
     files = {key: f"fla.models.{file}" for key, (file, _) in MODEL_TYPES.items() if key not in mapping}
@@ -32,24 +34,34 @@ def offer_models(configuration_auto: ModuleType) -> None:
             warnings.warn(f"Import `{file}` to use it through transformers' Auto classes ({error})", stacklevel=2)
 
 
-def claim_shared_types(base: Any) -> None:
-    """Where transformers has a type of the same name, `AutoConfig` reads a file with a `fuse_*` field as ours."""
-    plain = base.from_dict.__func__
+def claim_shared_type(configuration: ModuleType) -> None:
+    """Has `AutoConfig` read a file with a `fuse_*` field as ours, though transformers has a type of the same name.
+
+    Only that config class of transformers, which the module `configuration` defines, is changed.
+    """
+    model_type = SHARED_CONFIG_MODULES[configuration.__name__]
+    for theirs in list(vars(configuration).values()):
+        if isinstance(theirs, type) and vars(theirs).get("model_type") == model_type:
+            theirs.from_dict = _redirected(theirs, *MODEL_TYPES[model_type])  # type: ignore[attr-defined]
+
+
+def _redirected(theirs: Any, file: str, stem: str) -> Any:
+    plain = theirs.from_dict.__func__
 
     @wraps(plain)
     def from_dict(cls: Any, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        shared = cls.__module__.startswith("transformers.") and cls.model_type in MODEL_TYPES
         # Only `AutoConfig` passes `name_or_path`. A caller who names transformers' class gets that class.
-        if shared and "name_or_path" in kwargs and any(key.startswith("fuse_") for key in config_dict):
-            file, stem = MODEL_TYPES[cls.model_type]
+        if cls is theirs and "name_or_path" in kwargs and any(key.startswith("fuse_") for key in config_dict):
             return getattr(import_module(f"fla.models.{file}"), f"{stem}Config").from_dict(config_dict, **kwargs)
         return plain(cls, config_dict, **kwargs)
 
-    base.from_dict = classmethod(from_dict)
+    return classmethod(from_dict)
 
 
 def accept_byte_order_marks(reader: Any) -> None:
     """For configs of our types. transformers reads the file before it knows the type, so no subclass can do this."""
+    if not hasattr(reader, "_dict_from_json_file"):  # a private name; without it such a file gets transformers' error
+        return
     plain = reader._dict_from_json_file.__func__
 
     def read(cls: Any, json_file: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fla.state.layer_cache import KEYS, FLALayer
+from fla.utils.files import atomic_write
 
 FORMAT, VERSION = "fla-cache", "1"
 
@@ -23,14 +23,8 @@ def write(path: str | os.PathLike, layers: list[FLALayer], start: int, origin: s
     path = Path(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save the cache: there is no folder {path.parent}")
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
+    with atomic_write(path) as draft:
         save_file(tensors, draft, {"format": FORMAT, "version": VERSION, "content": json.dumps(content)})
-        with open(draft, "rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def read(path: str | os.PathLike, device: torch.device | str) -> tuple[list[FLALayer], int, str | None]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from examples.user_input import byte_tokenizer
+from fla.evals.user_input import byte_tokenizer
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 257, "initializer_range": 0.2}
 TOKENS = {"bos_token_id": None, "eos_token_id": 256, "pad_token_id": 256}
@@ -37,7 +37,7 @@ def command(monkeypatch, tmp_path, checkpoints):
 
     def run(line):
         name, *arguments = line.split()
-        import_module(f"evals.{name}").main(["--device", "cpu", *arguments])
+        import_module(f"fla.evals.{name}").main(["--device", "cpu", *arguments])
         return json.loads(Path(f"runs/{name}.json").read_text("utf-8"))
 
     return run

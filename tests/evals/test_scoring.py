@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from evals import inputs, needle, perplexity, results
-from examples.user_input import byte_tokenizer, load_checkpoint
+from fla.evals import inputs, needle, perplexity, results
+from fla.evals.user_input import byte_tokenizer, load_checkpoint
 from fla.models import MambaConfig, MambaForCausalLM
 from fla.utils.tree import tensors_in
 
@@ -94,7 +94,7 @@ def test_a_data_set_and_a_hub_name(command, monkeypatch, without_plots):
         ("", b'{"body": "a"}', r"line 1: .*--field.*\['body'\]"),
         ("", b'{"text": null}', "is a string, got {'text': None}"),
         ("", b'{"text": "\\ud83d"}', "line 1: .*surrogate"),
-        ("", '{"text": "naïve"}'.encode("cp1252"), "line 1: the text is not UTF-8"),
+        ("", '{"text": "naïve"}'.encode("cp1252"), "a.jsonl: the text is not UTF-8 at byte 12"),
         ("", b"\n", "no document of two tokens"),
         ("--text a.json", b"", "in a .jsonl file"),
         ("--output a.jsonl", b"", "ends in .json"),

@@ -5,9 +5,9 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from evals import synthetic, training
-from evals.additive import Additive
 from fla._catalog import MODEL_TYPES
+from fla.evals import synthetic, training
+from fla.evals.additive import Additive
 from fla.layers import DeltaNet
 
 TINY = "--hidden-size 32 --layers 1 --heads 1"

@@ -14,9 +14,9 @@ TREES = {
     for file in sorted((ROOT / "fla").rglob("*.py"))
 }
 NAME_FILES = ["fla", "fla._catalog"]
-FOLDERS = "_compat utils kernels ops state modules layers runtime models interop serving distributed"
+FOLDERS = "_compat utils kernels ops state modules layers runtime models interop serving distributed evals"
 ORDER = [*NAME_FILES, *(f"fla.{folder}" for folder in FOLDERS.split())]
-HOMES = {"triton": {"fla.kernels"}, "transformers": {"fla.models", "fla.interop"}}
+HOMES = {"triton": {"fla.kernels"}, "transformers": {"fla.models", "fla.interop", "fla.evals"}}
 
 
 def folder_of(module):

@@ -11,8 +11,8 @@ import torch
 from huggingface_hub import snapshot_download
 
 import fla
-from evals.command import add
-from examples.user_input import load_checkpoint, read_text
+from fla.evals.command import add
+from fla.evals.user_input import load_checkpoint, read_text
 from fla.models.base.causal_lm import CausalLM
 
 
@@ -28,7 +28,7 @@ def on_disk(name: str, patterns: tuple[str, ...] = ("*.safetensors", "*.txt", "*
         return Path(name)
     try:
         return Path(snapshot_download(name, allow_patterns=["*.json", *patterns]))
-    except Exception as error:  # network faults have no common class
+    except Exception as error:  # network errors have no common class
         sys.exit(f"{name} is not a folder, and cannot be fetched from the hub: {error}")
 
 
@@ -76,7 +76,7 @@ def _dataset(name: str, split: str) -> Iterator[tuple[str, Any]]:
     try:
         rows = load_dataset(*name.split(":", 1), split=split, streaming=True)
         yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows))
-    except Exception as error:  # nor have those of `datasets`
+    except Exception as error:  # the errors of `datasets` have no common class
         sys.exit(f"Cannot read the data set {name}: {type(error).__name__}: {error}")
 
 
@@ -88,7 +88,7 @@ def documents(arguments: argparse.Namespace) -> Iterator[str]:
     elif path.suffix.lower() in (".json", ".gz", ".zst", ".parquet", ".csv"):
         sys.exit(f"{path}: give plain text, or JSON Lines in a .jsonl file. For other formats use --dataset FOLDER.")
     elif path.suffix.lower() in (".jsonl", ".ndjson"):
-        records = iter(list(_json_lines(path)))  # a fault in the last line shows before the work starts
+        records = iter(list(_json_lines(path)))  # an error in the last line shows before the work starts
     else:
         records = iter([(str(path), {field: read_text(path)})])
     for place, record in records:

@@ -1,4 +1,4 @@
-"""What the commands' arguments share."""
+"""The command-line options that the evals share."""
 
 import argparse
 import importlib
@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from examples.user_input import positive
+from fla.evals.user_input import positive
 
 
 def new_parser(doc: str | None, name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        f"python -m evals.{name}", description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
+        f"python -m fla.evals.{name}", description=doc, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add(parser, "--output", Path(f"runs/{name}.json"), "the JSON file; a plot goes beside it", type=Path)
     add(parser, "--device", "cuda" if torch.cuda.is_available() else "cpu", "where to run", type=str)
@@ -36,7 +36,7 @@ def rate(text: str) -> float:
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
-    """Also finds, before the work starts, the faults that would lose its result."""
+    """Parses the command line, and checks the output path and the device before any work starts."""
     arguments = parser.parse_args(argv)
     output = arguments.output
     if output.suffix != ".json" or output.is_dir():

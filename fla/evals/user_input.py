@@ -1,7 +1,7 @@
-"""Reads what a user hands to the examples and the evals. Each fault ends the script, with a message on its cause."""
+"""Reads texts, configs and checkpoints for a command. Bad input ends it, with a message on the cause."""
 
 import argparse
-import codecs
+import io
 import json
 import math
 import re
@@ -12,15 +12,6 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-import fla  # noqa: F401  # makes its models known to the Auto classes
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
-
 
 def positive(text: str) -> int:
     if int(text) < 1:
@@ -29,20 +20,14 @@ def positive(text: str) -> int:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or what a byte-order mark says, with any kind of line end. No other encoding is guessed."""
+    """Reads a file of Unicode text, with any kind of line end."""
     try:
         data = path.read_bytes()
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         sys.exit(f"Cannot read {path}: {error.strerror}")
-    encoding = next((name for name, marks in BYTE_ORDER_MARKS.items() if data.startswith(marks)), "utf-8")
-    try:
-        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        sys.exit(f"{path}, line {line}: the text is not {error.encoding.upper()}. Save the file as UTF-8.")
-    if "\0" in text:
-        sys.exit(f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        sys.exit(f"{path}: the text is not {error.encoding.upper()} at byte {error.start}. Save the file as UTF-8.")
 
 
 def split_text(text: str) -> tuple[str, str]:

@@ -15,10 +15,10 @@ from tqdm.auto import trange
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 import fla
-from evals.command import add, rate
-from evals.inputs import on_disk
-from examples.user_input import read_config
 from fla._catalog import MODEL_TYPES
+from fla.evals.command import add, rate
+from fla.evals.inputs import on_disk
+from fla.evals.user_input import read_config
 from fla.models.base.config import DecoderConfig
 
 Batch = tuple[Tensor, Tensor]  # tokens, and each position's target or IGNORED
@@ -91,7 +91,7 @@ def new_model(description: str, arguments: argparse.Namespace, vocab_size: int, 
 
 
 def check_models(arguments: argparse.Namespace, vocab_size: int) -> None:
-    """So that a fault in the last description does not show only after the others have trained."""
+    """Builds each model once, so that an error in the last description shows before the others have trained."""
     if arguments.cuda_graph and torch.device(arguments.device).type != "cuda":
         sys.exit(f"--cuda-graph needs a GPU, but --device is {arguments.device}")
     for description in arguments.models:

@@ -2,26 +2,21 @@
 
 import json
 import math
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fla.utils.files import atomic_write
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path` in one step."""
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    """`atomic_write`, with a message in place of a traceback."""
     try:
-        try:
+        with atomic_write(path) as draft:
             yield draft
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         sys.exit(f"Cannot write {path}: {error.strerror}")
 

@@ -1,0 +1,82 @@
+"""Needle in a haystack: hides a number in a long text and asks for it, by length and depth, on the serving engine.
+
+python -m fla.evals.needle HuggingFaceTB/SmolLM2-135M-Instruct --lengths 512 2048 8192
+"""
+
+import random
+import re
+import sys
+from itertools import cycle, islice, product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fla.evals.command import add, new_parser, parse
+from fla.evals.inputs import add_model_options, encode, first_tokens, load_model
+from fla.evals.results import plot, write_json
+from fla.evals.user_input import read_text
+from fla.serving import Engine
+
+FILLER = " The river runs past the mill. The road climbs the hill. Clouds drift by, and the day goes on."
+NAMES = ("amber", "birch", "comet", "delta", "ember", "fjord", "grove", "heron")
+NEEDLE = " The secret number of {name} is {number}."
+QUESTION = "\nWhat is the secret number of {name}? The secret number of {name} is"
+ANSWER_TOKENS = 12  # a space and seven digits, even as bytes
+
+
+def hide(tokenizer: Any, haystack: list[int], length: int, depth: float, name: str, number: int) -> list[int]:
+    """A prompt of exactly `length` tokens, with `depth` percent of the haystack before the needle."""
+    needle, question = (encode(tokenizer, text.format(name=name, number=number)) for text in (NEEDLE, QUESTION))
+    start = first_tokens(tokenizer)
+    fixed = len(start + needle + question)
+    if length < fixed:
+        raise ValueError(f"the needle and the question alone take {fixed} tokens, but --lengths has {length}")
+    hay, cut = list(islice(cycle(haystack), length - fixed)), round((length - fixed) * depth / 100)
+    return start + hay[:cut] + needle + hay[cut:] + question
+
+
+def is_found(number: int, answer: str) -> bool:
+    return re.findall(r"\d+", answer.replace(",", ""))[:1] == [str(number)]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = new_parser(__doc__, "needle")
+    add_model_options(parser, unconverted=False)
+    add(parser, "--lengths", [512, 1024, 2048, 4096, 8192], "of the prompt, in tokens")
+    add(parser, "--depths", [0, 25, 50, 75, 100], "percent of the haystack before the needle", type=float)
+    add(parser, "--trials", 8, "needles in each cell")
+    add(parser, "--batch-size", 16, "requests that run together")
+    add(parser, "--seed", 0, "of the needles", type=int)
+    parser.add_argument("--text", type=Path, help="the haystack, repeated as needed (default: three dull sentences)")
+    arguments = parse(parser, argv)
+    lengths, depths = arguments.lengths, arguments.depths
+    if not all(0 <= depth <= 100 for depth in depths):
+        sys.exit(f"--depths must be between 0 and 100, got {depths}")
+    if not (text := read_text(arguments.text) if arguments.text else FILLER).strip():
+        sys.exit(f"{arguments.text} holds no text.")
+    model, tokenizer = load_model(arguments)
+    haystack, draw = encode(tokenizer, text), random.Random(arguments.seed)
+    trials: list[dict[str, Any]] = [
+        {"length": length, "depth": depth, "name": draw.choice(NAMES), "number": draw.randrange(10**6, 10**7)}
+        for length, depth, _ in product(lengths, depths, range(arguments.trials))
+    ]
+    try:
+        engine = Engine(model, tokenizer, max_running=arguments.batch_size)
+        prompts = (hide(tokenizer, haystack, **trial) for trial in trials)
+        answers = engine.generate(prompts, max_new_tokens=ANSWER_TOKENS)
+    except ValueError as error:
+        sys.exit(f"Cannot test {arguments.model}: {error}")
+    for trial, answer in zip(trials, answers, strict=True):
+        trial.update(answer=answer.text, found=is_found(trial["number"], answer.text or ""))
+    found = torch.tensor([trial["found"] for trial in trials]).double().view(len(lengths), len(depths), -1).mean(-1)
+    write_json(arguments.output, {"settings": vars(arguments), "accuracy": found, "trials": trials})
+    print("Found:", ", ".join(f"{row.mean():.0%} at {length}" for length, row in zip(lengths, found, strict=True)))
+    with plot(arguments.output) as (axes,):
+        axes.figure.colorbar(axes.imshow(found.T.tolist(), vmin=0, vmax=1, aspect="auto"), label="share found")
+        axes.set(title=arguments.model, xlabel="tokens", xticks=range(len(lengths)), xticklabels=lengths)
+        axes.set(ylabel="depth", yticks=range(len(depths)), yticklabels=[f"{depth:g}%" for depth in depths])
+
+
+if __name__ == "__main__":
+    main()
