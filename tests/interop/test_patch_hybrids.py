@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import fla
+from fla.interop.patch import experts
 from fla.interop.patch.decoder import is_mixer
 from fla.interop.patch.mixers import mixer_forward
 from fla.interop.patch.recipe import builder_of
@@ -69,15 +70,17 @@ def cache_name(names):
 @torch.no_grad()
 def test_a_cache_continues_and_is_transformers_own(kind):
     (plain, patched), ids = (model.eval() for model in pair(kind)), tokens(2, 14)
-    first = greedy(patched, ids[:, :2], return_dict_in_generate=True)  # some models make no cache themselves
-    name, start = cache_name(inspect.signature(plain.forward).parameters), first.sequences.shape[1] - 1
-    ids = torch.cat([first.sequences[:, :start], ids[:, start:]], 1)
-    expected, cache = plain(ids, use_cache=False).logits, first[cache_name(first)]
+    name, caches = cache_name(inspect.signature(plain.forward).parameters), []
+    patched.register_forward_hook(lambda _, inputs, output: caches.append(output[cache_name(output)]))
+    first = greedy(patched, ids[:, :2], disable_compile=True)  # in some releases only `generate` makes a cache
+    start = first.shape[1] - 1
+    ids = torch.cat([first[:, :start], ids[:, start:]], 1)
+    expected, cache = plain(ids, use_cache=False).logits, caches[-1]
     theirs = patched if kind == "falcon_h1" and RELEASE < (5, 27) else plain  # its own step is wrong there
     for model, end in ((patched, 8), (theirs, 9), (patched, 13), (patched, 14)):
         places = torch.arange(start, end)
         where = {"cache_position": places} if RELEASE < (5, 4) else {}
-        where |= {} if kind == "mamba2" else {"position_ids": places[None]}
+        where |= {} if kind == "mamba2" else {"position_ids": places.expand(2, -1)}
         logits = model(ids[:, start:end], use_cache=True, **{name: cache}, **where).logits
         assert_near(logits, expected[:, start:end], TOLERANCE, f"tokens {start} to {end}")
         start = end
@@ -97,6 +100,17 @@ def test_other_ways_to_generate(options):
     except (ValueError, RuntimeError) as error:
         pytest.skip(f"this release of transformers cannot: {error}")
     assert torch.equal(greedy(patched, ids, attention_mask=mask, **options), expected)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "kimi_linear", "bailing_hybrid", "nemotron_h", "lfm2_moe"])
+def test_the_experts_run_on_our_matmuls(kind, monkeypatch):
+    (plain, patched), calls, matmul = pair(kind), [], experts.grouped_linear
+    stacked = [module for module in plain.modules() if hasattr(module, "has_gate")]
+    if not stacked:
+        pytest.skip("this release of transformers has a module for each expert")
+    monkeypatch.setattr(experts, "grouped_linear", lambda *args: calls.append(args) or matmul(*args))
+    patched(tokens(1, 5))
+    assert len(calls) == 2 * len(stacked)
 
 
 def test_images():

@@ -21,7 +21,7 @@ from tests.support.patched_hybrids import (
 TOLERANCE = 1e-4
 LENGTHS = (7, 1, 2, 11)
 # In the tested releases before these, the boundaries do not reach the mixer.
-KEYWORDS_SINCE = dict.fromkeys(["mamba2", "lfm2", "lfm2_moe"], (5, 27))
+KEYWORDS_SINCE = {"mamba2": (5, 27), "falcon_h1": (5, 17), "zamba2": (5, 17)}
 
 
 def documents():
@@ -127,6 +127,7 @@ def test_no_mask_of_all_pairs_is_built():
     "kind, changes, named",
     [
         ("qwen4_text", {}, "Qwen4TextAttention cannot keep them apart"),
+        ("glm5_next", {}, "Glm5NextTextAttention cannot keep them apart"),
         ("mamba", {}, "Mamba(Mixer|Model,.*) cannot keep them apart"),
         ("qwen3_5_text", {"attention_dropout": 0.1}, "`attention_dropout`"),
     ],

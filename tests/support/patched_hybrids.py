@@ -77,6 +77,9 @@ HYBRIDS = {
     "kimi_linear": KDA,
     "bailing_hybrid": {k: v for k, v in KDA.items() if not k.startswith("linear_")}
     | {"head_dim": 12, "num_mtp_layers": 0},
+    "glm5_next": {name: value for name, value in KDA.items() if name != "num_local_experts"}
+    | {"qk_rope_head_dim": 0, "q_lora_rank": 10, "n_routed_experts": 6, "hc_mult": 2, "swiglu_limit": 0.5}
+    | {"index_topk": 8, "index_kpool": 2, "index_head_dim": 8, "index_n_heads": 2},
     "mamba2": {"num_heads": 8, "head_dim": 8, "state_size": 12, "n_groups": 2, "chunk_size": 16},
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "granitemoehybrid": MAMBA
@@ -110,14 +113,14 @@ HYBRIDS = {
         "layers_block_type": ["mamba", "hybrid"],
         "num_key_value_heads": 4,
         "mamba_d_state": 12,
-        "chunk_size": 16,
+        "chunk_size": 32,  # transformers 4 is wrong from the second chunk on
     },
     "lfm2": CONVOLUTION,
     "lfm2_moe": CONVOLUTION
     | {"num_dense_layers": 1, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "lfm3": CONVOLUTION | {"head_dim": 24, "layer_types": ["conv", "sliding_attention"], "sliding_window": 5},
 }
-WITH_INDEXER = ["qwen4_text", "qwen4_moe_text", "qwen4_exp_text"]
+WITH_INDEXER = ["qwen4_text", "qwen4_moe_text", "qwen4_exp_text", "glm5_next"]
 VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -143,6 +146,9 @@ def build(kind, **changes):
             video_token_id=91,
             vision_start_token_id=VISION_START,
         )
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    elif kind == "glm5_next":  # it has no class for text alone
+        config = transformers.AutoConfig.for_model(kind, text_config=TEXT | HYBRIDS[kind], vision_config=VISION)
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
         config = transformers.AutoConfig.for_model(kind, **TEXT | HYBRIDS.get(kind, {}) | changes)

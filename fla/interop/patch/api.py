@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from fla.interop.patch.attention import find_attention, needs_mask
 from fla.interop.patch.decoder import decoder_forward, find_block, find_decoder, is_mixer, outer_forward
+from fla.interop.patch.experts import find_experts
 from fla.interop.patch.layers import find_mlp, find_norm
 from fla.interop.patch.loss import find_head, fused_forward
 from fla.interop.patch.mixers import find_mixer
@@ -37,7 +38,7 @@ def patch(
         model: A model of transformers, which may be inside PEFT's wrapper.
         loss: Fuse the head with the loss, so that training stores no logits.
         norms: RMS norms, also zero-centred and gated ones.
-        mlps: The activations of gated MLPs.
+        mlps: The activations of gated MLPs, and experts.
         rotary: The rotary embedding.
         mixers: A hybrid's gated delta, KDA, Mamba-2 and convolution layers. Packed documents then stay apart.
 
@@ -56,7 +57,8 @@ def patch(
     if loss and not _can_change(inner):
         raise ValueError(f"the `forward` of {name} has been replaced: call `patch` before a trainer prepares it")
     unpatch(model)
-    finders = [find for find, wanted in ((find_norm, norms), (find_mlp, mlps), (find_rotary, rotary)) if wanted]
+    switches = {find_norm: norms, find_mlp: mlps, find_experts: mlps, find_rotary: rotary}
+    finders = [find for find, wanted in switches.items() if wanted]
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.autocast("cpu", enabled=False):
         recipes = {module: next(filter(None, (find(module) for find in finders)), None) for module in inner.modules()}
         hybrid = _hybrid_recipes(inner, rotary) if mixers else {}
@@ -65,9 +67,8 @@ def patch(
         recipes[inner] = (outer_forward, head)
     elif loss:
         recipes[inner] = (fused_forward, head)
-    classes = {
-        module: _subclass(type(module), *recipe) for module, recipe in recipes.items() if recipe and _can_change(module)
-    }
+    bases: dict[nn.Module, Any] = {module: type(module) for module in recipes if _can_change(module)}
+    classes = {module: _subclass(base, *recipe) for module, base in bases.items() if (recipe := recipes[module])}
     if not classes:
         raise ValueError(f"{name} has no part that can be patched")
     for module, cls in classes.items():
@@ -91,7 +92,7 @@ def _hybrid_recipes(model: PreTrainedModel, rotary: bool) -> dict[nn.Module, Rec
     obstacles = unknown + [type(module).__name__ for module in modules if needs_mask(module)]
     recipes: dict[nn.Module, Recipe] = {decoder: (decoder_forward, bool(known), obstacles[0] if obstacles else None)}
     for module in modules if known else ():
-        recipe = known.get(module) or find_attention(module, rotary) or (None if unknown else find_block(module))
+        recipe = known.get(module) or find_attention(module, rotary) or find_block(module, known)
         if recipe:
             recipes[module] = recipe
     return recipes

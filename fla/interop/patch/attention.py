@@ -4,13 +4,18 @@ import copy
 import inspect
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
 from fla.interop.patch.layout import LAYOUT, Layout
 from fla.interop.patch.recipe import Forward, Recipe
 from fla.interop.patch.rotary import find_rotary, rotary_forward
-from fla.ops.softmax.attention import attend_packed
+from fla.ops.cp.comm import preceding
+from fla.ops.cp.context import FLACPContext
+from fla.ops.softmax.attention import attention
+from fla.ops.softmax.kv import Mask, PackedKV
 
 IMPLEMENTATION = "fla_packed"
 
@@ -48,11 +53,21 @@ def _attend(
         refused.append("output_attentions")
     if refused:
         raise ValueError(f"packed documents cannot be combined with `{refused[0]}` in {type(module).__name__}")
-    batch = module.config.layout.batch_for(module.config.layer, query.device)
+    layout = module.config.layout
+    batch = layout.batch_for(module.config.layer, query.device)
     q, k, v = (batch.pack(x.transpose(1, 2)) for x in (query, key, value))
-    if scaling is not None and scaling != q.shape[3] ** -0.5:
-        q = q * (scaling * q.shape[3] ** 0.5)
-    return batch.unpack(attend_packed(q, k, v, batch.host_bounds, sliding_window)), None
+    kv = PackedKV(k, v, batch.cu_seqlens)
+    if layout.cp_context is not None:
+        kv = _with_earlier_ranks(kv, layout.cp_context, sliding_window)
+    o = attention(q, kv, Mask(window=sliding_window), scale=scaling, cu_seqlens=batch.cu_seqlens)
+    return batch.unpack(o), None
+
+
+def _with_earlier_ranks(kv: PackedKV, context: FLACPContext, window: int | None) -> PackedKV:
+    """Prepends the keys and values that this rank's first document has on earlier ranks."""
+    limit = None if window is None else window - 1
+    keys, values = (torch.cat([preceding(x, context, limit), x], 1) for x in (kv.keys, kv.values))
+    return PackedKV(keys, values, F.pad(kv.cu_seqlens[1:] + (keys.shape[1] - context.length), (1, 0)))
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -1,5 +1,8 @@
 """A hybrid's decoder and blocks, which bring each call's layout to the mixers and the softmax layers."""
 
+import copy
+from collections.abc import Container
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +19,7 @@ from fla.interop.patch.layout import (
     document_starts,
     find_cache,
     is_padding_mask,
-    read_batch,
+    read_layout,
 )
 from fla.interop.patch.loss import fused_forward
 from fla.interop.patch.mixers import mixer_forward
@@ -66,8 +69,12 @@ def outer_forward(original: Forward, head: str | None) -> Forward:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = by_name(names, args, kwargs)
         x, layout = _tokens(given), given.get(LAYOUT)
-        if layout is None and x is not None and any(given.get(name) is not None for name in BOUNDARIES):
-            layout = Layout(read_batch(x, given))
+        if (
+            layout is None
+            and x is not None
+            and any(given.get(name) is not None for name in (*BOUNDARIES, "cp_context"))
+        ):
+            layout = read_layout(x, given)
         if layout is None or not layout.batch.documents:
             return inner(self, **given)
         labels = given.get("labels")
@@ -92,7 +99,7 @@ def decoder_forward(original: Forward, has_our_mixers: bool, obstacle: str | Non
         x = _tokens(given)
         if x is None:
             return original(self, **given)  # which says what is missing
-        layout = given.pop(LAYOUT, None) or Layout(read_batch(x, given))
+        layout = given.pop(LAYOUT, None) or read_layout(x, given)
         if not layout.batch.documents:
             return original(self, **given, **({LAYOUT: layout} if passes_layout else {}))
         layout.batch_for(self, x.device)
@@ -126,16 +133,34 @@ def _cannot_pack(part: str) -> ValueError:
     )
 
 
-def find_block(module: Any) -> Recipe:
-    children = {name for name, _ in module.named_children()}
-    if not is_from_transformers(module) or type(module).__name__ not in _PRE_NORM_BLOCKS:
-        return None
-    mixer = children - {"input_layernorm", "post_attention_layernorm", "mlp"}
-    return (_block_forward, *mixer) if len(children) == 4 and mixer in ({"linear_attn"}, {"self_attn"}) else None
+def find_block(module: Any, mixers: Container[nn.Module]) -> Recipe:
+    """`mixers` are the ones that will be patched."""
+    children = dict(module.named_children())
+    ours = [name for name, child in children.items() if child in mixers]
+    if is_from_transformers(module) and type(module).__name__ in _PRE_NORM_BLOCKS:
+        rest = set(children) - {"input_layernorm", "post_attention_layernorm", "mlp"}
+        if len(children) == 4 and (rest == {"self_attn"} or rest == set(ours) == {"linear_attn"}):
+            return _pre_norm_forward, *rest
+    return (_relay_forward, *ours) if len(ours) == 1 else None
 
 
-def _block_forward(original: Forward, mixer: str) -> Forward:
-    """Qwen's block with the first residual sum inside the second norm. Every release's mixer gets the layout."""
+def _relay_forward(original: Forward, mixer: str) -> Forward:
+    """Any block, which in older releases does not hand its keywords on: a shallow copy's mixer has the layout bound."""
+    takes_all = takes_keywords(original)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        layout = kwargs.get(LAYOUT) if takes_all else kwargs.pop(LAYOUT, None)
+        if layout is None or layout.batch.cu_seqlens is None or torch.compiler.is_compiling():
+            return original(self, *args, **kwargs)
+        block = copy.copy(self)
+        vars(block)[mixer] = partial(getattr(self, mixer), **{LAYOUT: layout})
+        return original(block, *args, **kwargs)
+
+    return forward
+
+
+def _pre_norm_forward(original: Forward, mixer: str) -> Forward:
+    """Qwen's block with the first residual sum inside the second norm."""
     names = positional_names(original)
     block_cache = next(name for name in names if name in CACHE_NAMES)
     mixer_cache = "cache" if block_cache == "cache" else "cache_params"

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.ops.cp.context import FLACPContext
-from fla.state.batch import Batch
+from fla.ops.cp.context import FLACPContext, local_cu_seqlens
+from fla.state.batch import Batch, token_positions
 
 LAYOUT = "fla_layout"  # the keyword; a checkpointed block keeps its keywords for the backward pass
 BOUNDARIES = ("position_ids", "cu_seq_lens_q", "seq_idx")
@@ -83,6 +83,22 @@ def _read_documents(x: Tensor, padding: Tensor | None, seen: int, boundaries: di
             "pass no cache, or no boundaries in `position_ids`, `cu_seq_lens_q` and `seq_idx`"
         )
     return batch
+
+
+def read_layout(x: Tensor, arguments: dict[str, Any]) -> Layout:
+    """Finds the layout of a model's call on `x` [B, T, ...]. Under context parallelism it edits `arguments`."""
+    context = arguments.pop("cp_context", None)
+    if context is None:
+        return Layout(read_batch(x, arguments))
+    excluded = {name: arguments.get(name) for name in ("attention_mask", "cu_seq_lens_q", "seq_idx", *CACHE_NAMES)}
+    cu_seqlens = local_cu_seqlens(context, x if x.ndim == 3 else x.float(), **excluded)  # it expects no token ids
+    if arguments.get("labels") is not None and arguments.get("shift_labels") is None:
+        raise ValueError("`cp_context` needs `shift_labels`: the target of this rank's last token is on the next rank")
+    arguments.pop("cu_seqlens", None)  # the context has them
+    if arguments.get("position_ids") is None:
+        arguments["position_ids"] = positions = token_positions(x, 0, cu_seqlens)
+        positions[:, : context.own_bounds[1]] += context.pre_num_conv_tokens
+    return Layout(Batch(1, context.length, cu_seqlens, documents=True), cp_context=context)
 
 
 def document_starts(batch: Batch) -> Tensor:

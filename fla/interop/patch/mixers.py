@@ -133,8 +133,9 @@ def _state_space(mixer: Any, state: PatchedState, projected: Tensor) -> tuple[Te
         [mixer.head_dim, mixer.ssm_state_size, mixer.ssm_state_size],
     )
     step = F.softplus(widen(step) + mixer.dt_bias)
-    if tuple(mixer.time_step_limit) != (0, math.inf):
-        step = step.clamp(*mixer.time_step_limit)
+    low, high = mixer.time_step_limit or (mixer.time_step_min, math.inf)  # older releases of Zamba2 have no limit
+    if (low, high) != (0, math.inf):
+        step = step.clamp(low, high)
     v, decay = (step[..., None] * u).to(u.dtype), -step * widen(mixer.A_log).exp()
     y = state.recur(_SIMPLE_GLA, q, k, v, g=decay, scale=1.0, state_v_first=True)
     return y.addcmul(mixer.D[:, None].to(u.dtype), u).flatten(2), gate
