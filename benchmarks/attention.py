@@ -70,8 +70,8 @@ def training_calls(layout: str, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Ca
     mask, scale = Mask(window=WINDOW if layout == "window" else None), q.shape[3] ** -0.5
     joined, keys, values = (x.flatten(0, 1)[None] for x in (q, k, v))
     packed = PackedKV(keys, values, cu_seqlens)
-    ours = (joined, packed) if layout == "packed" else (q, DenseKV(k, v))
-    calls = {"Triton": lambda: triton_backend.attend(*ours, mask, scale, None, None, None)}
+    queries, kv = (joined, packed) if layout == "packed" else (q, DenseKV(k, v))
+    calls = {"Triton": lambda: triton_backend.attend(queries, kv, mask, scale, None, None, None)}
     if torch_varlen.supports(joined, packed):
         calls["varlen"] = lambda: torch_varlen.attend(joined, packed, mask.window, scale)
     if layout == "dense":

@@ -183,7 +183,7 @@ def backward(
 
     tile = tiles.query_gradients_tile(x)
     heads = x.heads_in_tile(tile.rows)
-    slots = count_slots(*q.shape[:2], cu_queries, tile.rows // heads)
+    slots = count_slots(len(q), q.shape[1], cu_queries, tile.rows // heads)
     launch(
         attention_query_gradients, slots * k.shape[2] * ceil_div(x.group, heads),
         *inputs, o, log_sums, do, dq, deltas, d_totals, *x.strides, *x.sizes(slots),
@@ -191,7 +191,7 @@ def backward(
     )  # fmt: skip
 
     tile = tiles.key_gradients_tile(x)
-    slots = count_slots(*k.shape[:2], cu_keys, tile.keys)
+    slots = count_slots(len(k), k.shape[1], cu_keys, tile.keys)
     # Too few programs would leave SMs idle. Each query head then gets its own, and their results are summed.
     heads = x.group if totals is None and slots * k.shape[2] >= 3 * x.gpu.processors else 1
     dk_parts, dv_parts = dk, dv

@@ -258,7 +258,7 @@ def forward(
     tile = tiles.forward_tile(x)
     heads = x.heads_in_tile(tile.rows)
     tokens, head_blocks = tile.rows // heads, k.shape[2] * ceil_div(x.group, heads)
-    slots = count_slots(*q.shape[:2], cu_queries, tokens)
+    slots = count_slots(len(q), q.shape[1], cu_queries, tokens)
     budget = tiles.split_budget(x, tile, slots, head_blocks)
     partials = statistics = directory = None
     if budget:
@@ -267,7 +267,7 @@ def forward(
         directory = (q.new_empty if cu_queries is None else q.new_zeros)((x.all_queries, 2), dtype=torch.int32)
     paging, small_page = (0, 0, 0, 0), 0
     if x.page_table is not None:
-        paging = (x.page_table.stride(0), *k.shape[:2], x.page_table.shape[1])
+        paging = (x.page_table.stride(0), len(k), k.shape[1], x.page_table.shape[1])
         small_page = k.shape[1] if k.shape[1] % tile.keys else 0
     sink = None if sink is None else sink.contiguous()
     key_tile, key_rest = tiles.key_parts(x.key_width)
