@@ -36,18 +36,22 @@ __all__ = [
 
 
 def sigmoid(x: Tensor) -> Tensor:
+    """1 / (1 + exp(-x))."""
     return torch.sigmoid(x)
 
 
 def swish(x: Tensor) -> Tensor:
+    """x sigmoid(x), also called SiLU."""
     return F.silu(x)
 
 
 def logsigmoid(x: Tensor, temperature: float = 1.0) -> Tensor:
+    """ln sigmoid(x) / temperature, computed in float32."""
     return (F.logsigmoid(widen(x)) / temperature).to(x.dtype)
 
 
 def sqrelu(x: Tensor) -> Tensor:
+    """max(x, 0)^2."""
     return F.relu(x).square()
 
 
@@ -62,6 +66,7 @@ def fast_gelu_impl(x: Tensor) -> Tensor:
 
 
 def bias_gelu_impl(x: Tensor, bias: Tensor) -> Tensor:
+    """The tanh approximation of GELU, of x + bias."""
     return fast_gelu_impl(widen(x) + bias).to(x.dtype)
 
 
@@ -92,14 +97,34 @@ def _reaches_kernel(x: Tensor, y: Tensor, activation: str) -> bool:
 
 
 def glu(x: Tensor, y: Tensor, activation: str) -> Tensor:
-    """activation(x) * y, in the dtype of `x`. The activations are those of `GATES`."""
+    """Computes activation(x) * y.
+
+    Args:
+        x: The gate, of any shape.
+        y: Shaped like `x`.
+        activation: "silu", "sigmoid", "gelu" or "gelu_tanh".
+
+    Returns:
+        A tensor of the shape and dtype of `x`.
+    """
     if _reaches_kernel(x, y, activation):
         return _GLU(x, y, activation)
     return (GATES[activation](widen(x)) * y).to(x.dtype)
 
 
 def glu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    """A linear map of `glu`. The product is not stored: the backward pass forms it again."""
+    """Computes a linear map of `glu`. Its input is not stored: the backward pass computes it again.
+
+    Args:
+        x: The gate [..., D].
+        y: [..., D].
+        weight: [outputs, D].
+        bias: [outputs], or None.
+        activation: As in `glu`.
+
+    Returns:
+        [..., outputs].
+    """
     if not _reaches_kernel(x, y, activation):
         return _recomputed(lambda x, y, weight, bias: F.linear(glu(x, y, activation), weight, bias), x, y, weight, bias)
     dtype = product_dtype(weight)
@@ -116,22 +141,27 @@ def _recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
 
 
 def swiglu(x: Tensor, y: Tensor) -> Tensor:
+    """silu(x) * y, for x and y of one shape."""
     return glu(x, y, "silu")
 
 
 def sigmoidglu(x: Tensor, y: Tensor) -> Tensor:
+    """sigmoid(x) * y, for x and y of one shape."""
     return glu(x, y, "sigmoid")
 
 
 def swiglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`glu_linear` with silu."""
     return glu_linear(x, y, weight, bias, "silu")
 
 
 def sigmoidglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`glu_linear` with sigmoid."""
     return glu_linear(x, y, weight, bias, "sigmoid")
 
 
 def powglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None, power: float = 3.0) -> Tensor:
+    """A linear map of `powglu`, whose result is not stored for the backward pass."""
     return _recomputed(lambda x, y, weight, bias: F.linear(powglu(x, y, power), weight, bias), x, y, weight, bias)
 
 

@@ -36,10 +36,24 @@ def causal_conv1d(
     cp_context: FLACPContext | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """y_t = activation(bias + sum_j weight[:, j] * x_{t-W+1+j}) + residual_t, for `x` [B, T, C] and `weight` [C, W].
+    """Computes y_t = activation(bias + sum_j weight[:, j] * x_{t-W+1+j}) + residual_t.
 
-    Returns y and, with `output_final_state`, a new state. Rows past `cu_seqlens[-1]` are zero.
     `backend` and `chunk_indices` are hints for other implementations, and no result depends on them.
+
+    Args:
+        x: [B, T, C].
+        weight: [C, W].
+        bias: [C], or None.
+        residual: [B, T, C], or None.
+        initial_state: The W inputs before each sequence, [N, C, W], never modified. None means zero.
+        output_final_state: Whether to return the last W inputs.
+        activation: "silu", its synonym "swish", or None.
+        cu_seqlens: [N + 1] boundaries of packed sequences, for B = 1. Outputs past the last are zero.
+        cu_seqlens_cpu: A copy on the host, whose values are checked.
+        cp_context: Splits the tokens across ranks.
+
+    Returns:
+        `(y, final_state)`: y is [B, T, C], and the state [N, C, W], or None unless `output_final_state`.
     """
     warn_unknown("causal_conv1d", kwargs)
     check_tensor("x", x, ["B", "T", "C"])
@@ -62,7 +76,19 @@ def causal_conv1d_update(
     bias: Tensor | None = None,
     activation: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """One token of each sequence, as [N, C], [N, 1, C] or [1, N, C]. Shifts `cache` in place and returns (y, cache)."""
+    """Computes `causal_conv1d` for one token of each sequence, and shifts `cache` in place.
+
+    Args:
+        x: [N, C], [N, 1, C] or [1, N, C].
+        cache: The last W inputs [N, C, W].
+        residual: Shaped like `x`, or None.
+        weight: [C, W]. Required.
+        bias: [C], or None.
+        activation: "silu", its synonym "swish", or None.
+
+    Returns:
+        `(y, cache)`, with y shaped like `x`.
+    """
     check_tensor("x", x)
     if x.ndim != 2 and (x.ndim != 3 or (x.shape[0] != 1 and x.shape[1] != 1)):
         raise ValueError(f"`x` must have shape [N, C], [N, 1, C] or [1, N, C], got {list(x.shape)}")
@@ -221,7 +247,15 @@ FORWARD.register_autograd(_differentiate, _save)
 
 
 class ShortConvolution(nn.Conv1d):
-    """`causal_conv1d` with a learned weight [C, 1, W]."""
+    """`causal_conv1d` with a learned weight [C, 1, W].
+
+    Args:
+        hidden_size: The channels C.
+        kernel_size: The width W.
+        bias: Whether there is a bias [C].
+        activation: "silu", its synonym "swish", or None.
+        backend: A hint for other implementations.
+    """
 
     def __init__(
         self,
@@ -260,7 +294,19 @@ class ShortConvolution(nn.Conv1d):
         chunk_indices: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        """Starts from `cache`. With gradients off and as many tokens as sequences, this is `step`: in place."""
+        """Convolves `x`. With gradients off and as many tokens as sequences, this is `step`: `cache` is overwritten.
+
+        Args:
+            x: [B, T, C].
+            residual: [B, T, C], added to the result, or None.
+            mask: [B, T], which multiplies `x`, or None. Excludes `cu_seqlens`.
+            cache: The W inputs before each sequence [N, C, W], or None.
+            output_final_state: Whether to return the last W inputs.
+            cu_seqlens: [N + 1] boundaries of packed sequences, for B = 1.
+
+        Returns:
+            `(y, final_state)`, as `causal_conv1d` does.
+        """
         kwargs.pop("use_precomputed", None)  # transformers' OLMo hybrid passes it; `cache` already says so
         check_tensor("x", x, ("B", "T", self.hidden_size))
         if mask is not None:

@@ -25,7 +25,22 @@ def cross_entropy_loss(
     inplace_backward: bool = False,
     process_group: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """The loss of each row of `logits` [..., V], and the z-loss within it."""
+    """Computes the cross-entropy at each position, in float32.
+
+    Args:
+        logits: [..., V].
+        target: Classes [...], not shifted here.
+        ignore_index: The target of positions that do not count.
+        label_smoothing: The share of the target that is spread over all classes.
+        logit_scale: Multiplies the logits.
+        logit_softcapping: Then replaces each logit z by cap * tanh(z / cap), unless it is None.
+        lse_square_scale: The weight of the z-loss, the square of the log-sum-exp.
+        inplace_backward: Whether the backward pass may overwrite `logits` with their gradient.
+        process_group: Splits the classes: rank r holds those from r * V.
+
+    Returns:
+        `(loss, z_loss)`, both [...]. The loss includes the z-loss.
+    """
     scaling = (label_smoothing, logit_scale, logit_softcapping, lse_square_scale)
     settings = checked_settings(ignore_index, *scaling, process_group, "none")
     return cross_entropy(logits, target, settings, "none", inplace_backward, process_group)
@@ -123,7 +138,13 @@ _FORWARD.register_autograd(_differentiate, _save)
 
 
 class FusedCrossEntropyLoss(nn.Module):
-    """Takes logits [..., V] and unshifted targets [...]. With `process_group`, rank r holds the classes from r * V."""
+    """`cross_entropy_loss` of logits [..., V] and targets [...], with its options kept and a reduction.
+
+    Args:
+        reduction: "mean", "sum" or "none".
+        return_z_loss: Whether the call returns `(loss, z_loss)`.
+        class_weight: The weight [V] of each class, or None.
+    """
 
     class_weight: Tensor | None
 

@@ -21,7 +21,19 @@ def fused_kl_div_loss(
     reduction: str = "batchmean",
     accumulate_grad_in_fp32: bool = True,
 ) -> Tensor:
-    """The mean over rows of KL(softmax(target_x target_weight^T) || softmax(x weight^T))."""
+    """Computes the mean KL(teacher || student) of two linear heads, without ever holding all the logits.
+
+    Args:
+        x: The student's hidden states [..., D].
+        target_x: The teacher's [..., E]. They must not need a gradient.
+        weight: The student's head [V, D].
+        target_weight: The teacher's [V, E]. It must not need a gradient.
+        reduction: Only "batchmean".
+        accumulate_grad_in_fp32: Whether the weight's gradient is summed in float32.
+
+    Returns:
+        One number.
+    """
     _check_reduction(reduction)
     dtype, teacher_dtype = check_head(x, weight, None), check_head(target_x, target_weight, None, "target_")
     if (target_x.shape[:-1], target_weight.shape[0], target_x.device) != (x.shape[:-1], weight.shape[0], x.device):

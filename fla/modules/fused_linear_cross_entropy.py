@@ -38,10 +38,30 @@ def fused_linear_cross_entropy_loss(
     return_z_loss: bool = False,
     return_token_accuracy: bool = False,
 ) -> Any:
-    """The cross-entropy of `x` [..., D] times `weight` [V, D] against unshifted targets [...].
+    """Computes the cross-entropy of a linear head, without ever holding all the logits.
 
-    Returns the loss, followed by the z-loss and the token accuracy if they are asked for.
-    With `process_group`, rank r holds the classes from r * V, and every rank has the same `x` and `target`.
+    Args:
+        x: Hidden states [..., D].
+        target: Classes [...], not shifted here.
+        weight: The head's weight [V, D].
+        bias: Its bias [V], or None.
+        ignore_index: The target of positions that do not count.
+        label_smoothing: The share of the target that is spread over all classes.
+        logit_scale: Multiplies the logits.
+        logit_softcapping: Then replaces each logit z by cap * tanh(z / cap), unless it is None.
+        lse_square_scale: The weight of the z-loss, the square of the log-sum-exp.
+        num_chunks: Blocks into which the tokens are cut. More need less memory.
+        reduction: "mean", "sum" or "none".
+        use_l2warp: Whether to add the gradient of `l2_warp`.
+        l2_penalty_factor: The factor of that penalty.
+        accumulate_grad_in_fp32: Whether the weight's gradient is summed over the blocks in float32.
+        process_group: Splits the classes: rank r holds those from r * V. Every rank has the same `x` and `target`.
+        class_weight: The weight [V] of each class, or None.
+        return_z_loss: Whether to return the z-loss too.
+        return_token_accuracy: Whether to return the share of targets that have the largest logit too.
+
+    Returns:
+        The loss, or a tuple of it and then the z-loss and the accuracy, if either is asked for.
     """
     scaling = (label_smoothing, logit_scale, logit_softcapping, lse_square_scale)
     settings = checked_settings(ignore_index, *scaling, process_group, reduction)

@@ -11,7 +11,16 @@ __all__ = ["L2Norm", "l2_norm", "l2norm"]
 
 
 def l2norm(x: Tensor, eps: float = NORM_EPS, output_dtype: torch.dtype | None = None) -> Tensor:
-    """x / sqrt(sum x^2 + eps) over the last axis, by default in the dtype of `x`."""
+    """Computes x / sqrt(sum x^2 + eps) over the last axis.
+
+    Args:
+        x: [..., D].
+        eps: Added under the root.
+        output_dtype: The dtype of the result. None means that of `x`.
+
+    Returns:
+        [..., D].
+    """
     check_tensor("x", x)
     return l2_normalize(x, eps, output_dtype)
 

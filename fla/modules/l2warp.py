@@ -11,7 +11,16 @@ L2_PENALTY_FACTOR = 1e-4
 
 
 def l2_warp(loss: Tensor, logits: Tensor, l2_penalty_factor: float | Tensor = L2_PENALTY_FACTOR) -> Tensor:
-    """`loss`, with the added gradient of factor / 2 times the mean square of each position's largest logit."""
+    """Adds to `loss` the gradient, but not the value, of factor / 2 times the mean square of the largest logits.
+
+    Args:
+        loss: One number.
+        logits: [..., V].
+        l2_penalty_factor: The factor.
+
+    Returns:
+        A tensor equal to `loss`.
+    """
     check_tensor("loss", loss)
     check_tensor("logits", logits, device=loss.device)
     if loss.numel() != 1:

@@ -23,7 +23,21 @@ def layernorm_fn(
     norm_before_gate: bool = True,
     is_rms_norm: bool = False,
 ) -> Tensor:
-    """norm(x) * silu(z), or norm(x * silu(z)) without `norm_before_gate`."""
+    """Computes norm(x) * silu(z), or without `norm_before_gate` norm(x * silu(z)).
+
+    Args:
+        x: [..., D].
+        weight: [D], or None.
+        bias: [D], or None.
+        z: The gate [..., D], or None.
+        eps: Added to the variance.
+        group_size: Channels that are normalised together. None means D.
+        norm_before_gate: Whether the gate follows the norm.
+        is_rms_norm: Whether the mean stays.
+
+    Returns:
+        [..., D], in the dtype of `x`.
+    """
     check_tensor("x", x)
     if z is not None:
         check_tensor("z", z, x.shape, x.device)

@@ -33,7 +33,17 @@ class SwiGLULinear(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    """down_proj(silu(gate_proj(x)) * up_proj(x)). With `fuse_swiglu` the product is not stored."""
+    """Maps x [..., D] to down_proj(silu(gate_proj(x)) * up_proj(x)) [..., D].
+
+    Args:
+        hidden_size: D.
+        hidden_ratio: Without `intermediate_size`, the inner width is 2/3 of this times D, rounded up to a multiple of
+            256. None means 4.
+        intermediate_size: The inner width.
+        hidden_act: "swish", or "powlu" for `powglu`.
+        fuse_swiglu: Whether the backward pass computes the input of `down_proj` again, to save memory.
+        powglu_power: The `power` of `powglu`.
+    """
 
     def __init__(
         self,

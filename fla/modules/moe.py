@@ -81,7 +81,15 @@ class Router(nn.Module):
 
 
 def sort_by_expert(choices: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
-    """The row of each of `choices` [N, top_k] when they are sorted, and the row at which each expert's end."""
+    """Sorts the choices of all tokens by expert.
+
+    Args:
+        choices: The experts [N, top_k] that each token chose.
+        num_experts: The number of experts.
+
+    Returns:
+        `(places, ends)`: each choice's index [N, top_k] in the sorted order, and where each expert's end [experts].
+    """
     experts, order = choices.flatten().int().sort(stable=True)
     places = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=order.device))
     each = torch.arange(num_experts, device=order.device, dtype=torch.int32)
@@ -116,10 +124,25 @@ class Experts(nn.Module):
 
 
 class MoE(nn.Module):
-    """Returns the output [..., D] and the router's logits [..., experts]. No token is ever dropped.
+    """A mixture of SwiGLU experts. No token is ever dropped.
 
-    `shared_size` is the width of an expert that every token gets, scaled by a learned sigmoid with `shared_gate`.
-    `swiglu_limit` caps each expert's gate from above, and its other factor on both sides.
+    It maps x [..., D] to the output [..., D] and the router's logits [..., experts].
+
+    Args:
+        hidden_size: D.
+        num_experts: The number of routed experts.
+        top_k: Experts for each token.
+        intermediate_size: The inner width of an expert.
+        scoring: "softmax" or "sigmoid", which turns logits into weights.
+        num_groups: Equal groups into which the experts are divided.
+        top_groups: The best groups, from which a token chooses.
+        correction_bias: Whether a bias for each expert shifts the choice, but not the weights.
+        normalize: Whether the chosen weights are divided by their sum.
+        routed_scale: Multiplies those weights.
+        shared_size: The inner width of an expert that every token gets, or 0 for none.
+        shared_gate: Whether a learned sigmoid scales that expert.
+        swiglu_limit: Caps each expert's gate from above, and its other factor on both sides.
+        initializer_range: The standard deviation of the router's and the routed experts' first weights.
     """
 
     def __init__(

@@ -48,9 +48,19 @@ def rms_norm(
     prenorm: bool = False,
     residual_in_fp32: bool = False,
 ) -> Any:
-    """Normalises s = x + residual over the last axis. Returns y in the dtype of `x`, or (y, s) with `prenorm`.
+    """Computes the RMS norm of s = x + residual over the last axis, in float32.
 
-    s has the dtype of `residual`. Without one it is float32 if `residual_in_fp32`, else it has the dtype of `x`.
+    Args:
+        x: [..., D].
+        weight: [D], or None.
+        bias: [D], or None.
+        residual: [..., D], or None.
+        eps: Added to the mean square.
+        prenorm: Whether to return s too.
+        residual_in_fp32: Whether s is float32 when there is no `residual`. With one, s has its dtype.
+
+    Returns:
+        y [..., D] in the dtype of `x`, or with `prenorm` the pair `(y, s)`.
     """
     return normalize(x, weight, eps, bias, residual, prenorm, residual_in_fp32)
 
@@ -65,7 +75,7 @@ def layer_norm(
     residual_in_fp32: bool = False,
     is_rms_norm: bool = False,
 ) -> Any:
-    """`rms_norm`, with the mean removed first."""
+    """`rms_norm`, with the mean removed first unless `is_rms_norm`."""
     return group_norm(x, weight, bias, residual, eps, prenorm, residual_in_fp32, is_rms_norm)
 
 
@@ -97,7 +107,12 @@ def layer_norm_gated(
     *,
     is_rms_norm: bool = False,
 ) -> Any:
-    """`layer_norm`, with y multiplied by `activation` of the gate `g`."""
+    """`layer_norm`, with y multiplied by an activation of a gate.
+
+    Args:
+        g: The gate [..., D].
+        activation: "swish", its synonym "silu", or "sigmoid".
+    """
     _check_activation(activation)
     check_tensor("x", x)
     check_tensor("g", g, x.shape, x.device)
@@ -131,7 +146,12 @@ def layer_norm_linear(
     is_rms_norm: bool = False,
     num_groups: int = 1,
 ) -> Any:
-    """`group_norm`, with a linear map applied to y."""
+    """`group_norm`, followed by a linear map of y.
+
+    Args:
+        linear_weight: [outputs, D].
+        linear_bias: [outputs], or None.
+    """
     result = group_norm(x, norm_weight, norm_bias, residual, eps, prenorm, residual_in_fp32, is_rms_norm, num_groups)
     return _finish_with_linear(result, linear_weight, linear_bias)
 
@@ -197,7 +217,14 @@ class _Norm(nn.Module):
 
 
 class RMSNorm(_Norm):
-    """`rms_norm` with a learned weight."""
+    """`rms_norm` with a learned weight. The call takes that function's other arguments.
+
+    Args:
+        hidden_size: D, the width of the last axis.
+        elementwise_affine: Whether there is a weight [D].
+        bias: Whether there is also a bias [D].
+        eps: Added to the mean square.
+    """
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
@@ -260,15 +287,15 @@ class _ThenLinear(nn.Module):
 
 
 class RMSNormLinear(_ThenLinear, RMSNorm):  # type: ignore[misc]
-    pass
+    """`RMSNorm`, followed by the linear map whose `weight` [outputs, D] and `bias` are passed in the call."""
 
 
 class LayerNormLinear(_ThenLinear, LayerNorm):  # type: ignore[misc]
-    pass
+    """`LayerNorm`, followed by the linear map whose `weight` [outputs, D] and `bias` are passed in the call."""
 
 
 class GroupNormLinear(_ThenLinear, GroupNorm):  # type: ignore[misc]
-    pass
+    """`GroupNorm`, followed by the linear map whose `weight` [outputs, D] and `bias` are passed in the call."""
 
 
 class _GatedNorm(_Norm):
@@ -313,7 +340,14 @@ class FusedLayerNormGated(_GatedNorm):
 
 
 class FusedRMSNormGated(FusedLayerNormGated):
-    """`rms_norm_gated` with a learned weight."""
+    """`rms_norm_gated` with a learned weight: norm(x) * activation(g), for x and g [..., D].
+
+    Args:
+        hidden_size: D, the width of the last axis.
+        elementwise_affine: Whether there is a weight [D].
+        eps: Added to the mean square.
+        activation: "swish", its synonym "silu", or "sigmoid".
+    """
 
     is_rms_norm = True
 
@@ -360,7 +394,7 @@ class FusedRMSNormSwishGateLinear(FusedRMSNormSwishGate):
 
 
 class FusedLayerNormSwishGateLinear(FusedRMSNormSwishGateLinear):
-    """The same with the mean removed."""
+    """`FusedRMSNormSwishGateLinear` with the mean removed."""
 
     is_rms_norm = False
 

@@ -72,7 +72,20 @@ def rotary_embedding(
     cu_seqlens: Tensor | None = None,
     chunk_indices: Tensor | None = None,
 ) -> Tensor:
-    """Rotates x [B, T, H, D] by the tables cos and sin [positions, R]."""
+    """Rotates the first 2 R channels of each head by given tables. No result depends on `chunk_indices`.
+
+    Args:
+        x: [B, T, H, D].
+        cos: [positions, R].
+        sin: [positions, R].
+        interleaved: Whether pairs are neighbouring channels, and not channels R apart.
+        inplace: Whether to write the result to `x`.
+        seqlen_offsets: The first position: one number, or [N].
+        cu_seqlens: [N + 1] boundaries of packed sequences, whose positions restart.
+
+    Returns:
+        [B, T, H, D]. Tokens at negative positions are zero.
+    """
     positions = _positions(x, seqlen_offsets, cu_seqlens)
     check_tensor("cos", cos, ["positions", "R"], x.device)
     check_tensor("sin", sin, cos.shape, x.device)
@@ -100,7 +113,14 @@ class _Extent:
 
 
 class RotaryEmbedding(nn.Module):
-    """Rotates the first `dim` channels of q and k. `scale_base` adds xPos scaling. Angles are always float32."""
+    """Rotary position embeddings for q and k. Angles are always float32, whatever `pos_idx_in_fp32` says.
+
+    Args:
+        dim: How many of a head's first channels are rotated. Even.
+        base: The base of the wavelengths.
+        scale_base: Adds xPos scaling, unless it is None.
+        interleaved: Whether pairs are neighbouring channels, and not channels dim / 2 apart.
+    """
 
     def __init__(
         self,
@@ -134,6 +154,18 @@ class RotaryEmbedding(nn.Module):
         max_seqlen: int | None = None,
         chunk_indices: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        """Rotates q and k. No result depends on `chunk_indices`.
+
+        Args:
+            q: [B, T, H, D].
+            k: [B, T, G, D].
+            seqlen_offset: The first position: one number, or [N].
+            cu_seqlens: [N + 1] boundaries of packed sequences, whose positions restart.
+            max_seqlen: The longest sequence. That of the first call centres xPos's scale.
+
+        Returns:
+            The rotated `(q, k)`. Tokens at negative positions are zero.
+        """
         positions = _positions(q, seqlen_offset, cu_seqlens)
         if self.scale_base is not None and self.centre is None:
             self.centre = (max_seqlen or q.shape[1] + (seqlen_offset if isinstance(seqlen_offset, int) else 0)) // 2

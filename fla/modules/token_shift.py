@@ -18,9 +18,16 @@ def token_shift(
     output_cache: bool = False,
     chunk_indices: Tensor | None = None,
 ) -> Any:
-    """x_{t-1} - x_t for `x` [B, T, C]. Before a sequence stands its row of `cache` [N, C], or zero.
+    """Computes x_{t-1} - x_t. No result depends on `chunk_indices`.
 
-    With `output_cache` it also returns the last token of each sequence. No result depends on `chunk_indices`.
+    Args:
+        x: [B, T, C].
+        cu_seqlens: [N + 1] boundaries of packed sequences, for B = 1.
+        cache: The token before each sequence [N, C]. None means zero.
+        output_cache: Whether to return the last token of each sequence too.
+
+    Returns:
+        The difference [B, T, C], or with `output_cache` the pair of it and the new cache [N, C].
     """
     check_tensor("x", x, ("B", "T", "C"))
     state = None

@@ -22,7 +22,20 @@ def chunk_abc(
     cu_seqlens: Tensor | None = None,
     head_first: bool = False,
 ) -> tuple[Tensor, State | None]:
-    """Returns o and, if asked, the state (X, Y, z). An initial state of two parts starts the softmax afresh."""
+    """Computes attention with bounded-memory control.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        s: Logits [B, T, H, M] of the M slots.
+        initial_state: `(X, Y, z)`, as in `chunk_gsa`. `(X, Y)` starts the softmax over time afresh.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, H, V], and the state `(X, Y, z)`, or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     o, state = chunk_gsa(q, k, v, s, None, None, initial_state, output_final_state, cu_seqlens=cu_seqlens)
     return o, tuple(state) if output_final_state else None

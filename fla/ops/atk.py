@@ -42,7 +42,22 @@ def chunk_atk_fwd(
     eps: float = 1e-6,
     log_atk_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns `(m k, final A)`. It is differentiable, so the other two functions are never needed."""
+    """Preconditions keys. It is differentiable, so this family's other two functions are never needed.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        k: Keys [B, T, H, K].
+        beta: Write strengths [B, T, H] of A.
+        log_g: Log decays [B, T, H] of A, or None.
+        initial_A_state: [N, H, K]. None means zero.
+        x: The preconditioner scales a channel by 1/x to x.
+        eps: Added to A inside the logarithm.
+        log_atk_scale: The value [H] of ln A at which a channel keeps its size. None means -0.2.
+
+    Returns:
+        `(m k, A)`: the scaled keys [B, T, H, K], and the final A, or None unless `output_final_state`.
+    """
     operands = (k, log_g, beta, log_atk_scale, initial_A_state, cu_seqlens, x, eps)
     scaled, state, _ = precondition(*operands, False, ("log_g", "beta"), lean=True)
     return scaled, state if output_final_state else None
@@ -80,7 +95,17 @@ def chunk_atk_bwd(
     log_atk_scale: Tensor | None = None,
     dat: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    """From the gradients of m k and of the final A, those of k, beta, g, `log_atk_scale` and any initial A."""
+    """Computes the gradients of `chunk_atk_fwd`, whose other arguments it takes.
+
+    Args:
+        g_raw: The forward pass's `log_g`.
+        dk_precond: The gradient [B, T, H, K] of the scaled keys.
+        ac: Not needed, as are `a` and `sa`.
+        dat: The gradient [N, H, K] of the final A, or None.
+
+    Returns:
+        The gradients of k, beta, `g_raw`, `log_atk_scale` and `initial_A_state`. The last is None without one.
+    """
     check_tensor("k", k, ("B", "T", "H", "K"))
     check_tensor("dk_precond", dk_precond, k.shape, k.device)
     if log_atk_scale is None:

@@ -24,10 +24,7 @@ def naive_attnres(
     scale: float = 1.0,
     return_weights: bool = False,
 ) -> Any:
-    """sum_j p_j z_j over the residuals z_j [..., D], with p = softmax_j(scale * query . RMSNorm(z_j)), in float32.
-
-    `output_rms_weight` normalises the result. `return_weights` adds p [residuals, ...], without a gradient.
-    """
+    """`fused_attnres` with `checkpoint_level=0`."""
     return fused_attnres(query, residuals, rms_weight, output_rms_weight, rms_eps, scale, return_weights, 0)
 
 
@@ -41,7 +38,21 @@ def fused_attnres(
     return_weights: bool = False,
     checkpoint_level: int = 1,
 ) -> Any:
-    """`naive_attnres`. With `checkpoint_level=1` it keeps nothing but its inputs for the backward pass."""
+    """Computes sum_j p_j z_j for each token, with p = softmax_j(scale * query . RMSNorm(z_j)), in float32.
+
+    Args:
+        query: [D], or any shape with D numbers.
+        residuals: The tensors z_j, each [..., D].
+        rms_weight: The weight [D] of their RMS norm.
+        output_rms_weight: The weight [D] of an RMS norm of the result, or None for no such norm.
+        rms_eps: The epsilon of both norms.
+        scale: Multiplies the scores.
+        return_weights: Whether to return p too.
+        checkpoint_level: With 1, only the inputs are saved for the backward pass.
+
+    Returns:
+        The sum [..., D], or with `return_weights` the sum and p [residuals, ...], which has no gradient.
+    """
     if len(residuals) == 0:
         raise ValueError("`residuals` must hold at least one tensor")
     if checkpoint_level not in (0, 1):

@@ -35,7 +35,19 @@ def fused_chunk_based(
     cu_seqlens: Tensor | None = None,
     head_first: bool = False,
 ) -> Tensor:
-    """Returns o alone. `use_norm` divides it by the sum of the weights."""
+    """Computes Based's causal attention. It has no state.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        use_norm: Whether to divide o by the sum of its weights.
+
+    Returns:
+        o [B, T, HV, V].
+    """
     check_head_first(head_first)
     x, scale = parse_qkv(_VARIANT.name, q, k, v, cu_seqlens, scale=scale)
     if uses_quadratic_kernel(x):

@@ -37,7 +37,21 @@ def chunk_comba(
     cu_seqlens_cpu: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """The form for training and prompts. It also takes the gate keywords of `chunk_gated_delta_rule`."""
+    """Computes Comba, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        p: Read keys [B, T, H, K], which read the state before it decays. None means k.
+        g: Log decays [B, T, HV], or None for no decay.
+        beta: Write strengths [B, T, HV]. None means 1.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return _attend(
         run,
         _CHUNK,
@@ -72,7 +86,21 @@ def fused_recurrent_comba(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The form for a few tokens. Here p comes before v, and beta may be shaped like v."""
+    """Computes Comba, token by token: for decoding. Note that p comes before v.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        p: Read keys [B, T, H, K], which read the state before it decays. None means k.
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV], or None for no decay.
+        beta: Write strengths [B, T, HV], or [B, T, HV, V] with one for each value channel. None means 1.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     return _attend(
         run,
@@ -105,7 +133,7 @@ def naive_chunk_comba(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Plain PyTorch on any device."""
+    """`chunk_comba` in plain PyTorch, in chunks of `chunk_size` tokens: a reference for any device."""
     check_head_first(head_first)
     return _attend(
         run_in_pytorch,
@@ -136,7 +164,7 @@ def naive_recurrent_comba(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Plain PyTorch, token by token. Here beta comes before g."""
+    """`chunk_comba` in plain PyTorch, token by token. Note that beta comes before g."""
     check_head_first(head_first)
     return naive_chunk_comba(q, k, v, p, g, beta, 1, scale, initial_state, output_final_state)
 

@@ -56,7 +56,27 @@ def chunk_cyfa(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, State | None]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes cyclic flow attention, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        g: Log decays [B, T, H].
+        delta: Steps [B, T, H] of the clock.
+        beta: Write strengths [B, T, H].
+        readout: [H, P, P], for an odd number P of slots.
+        q_norm_weight: The weight [K] of the RMS norm of q.
+        k_norm_weight: The same for k.
+        q_norm_eps: The epsilon of the RMS norm of q.
+        k_norm_eps: The same for k.
+        initial_state: `(X, Y, clock)`: [N, H, K, P + 1], [N, H, P + 1, V] and [N, H].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, H, V], and the state `(X, Y, clock)`, or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     q, k = _normalize("q", q, q_norm_weight, q_norm_eps), _normalize("k", k, k_norm_weight, k_norm_eps)
     return _attend(
@@ -95,7 +115,27 @@ def fused_recurrent_cyfa(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, State | None]:
-    """The form for a few tokens."""
+    """Computes cyclic flow attention, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        g: Log decays [B, T, H].
+        delta: Steps [B, T, H] of the clock.
+        beta: Write strengths [B, T, H].
+        readout: [H, P, P], for an odd number P of slots.
+        q_norm_weight: The weight [K] of the RMS norm of q.
+        k_norm_weight: The same for k.
+        q_norm_eps: The epsilon of the RMS norm of q.
+        k_norm_eps: The same for k.
+        initial_state: `(X, Y, clock)`: [N, H, K, P + 1], [N, H, P + 1, V] and [N, H].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, H, V], and the state `(X, Y, clock)`, or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     q, k = _normalize("q", q, q_norm_weight, q_norm_eps), _normalize("k", k, k_norm_weight, k_norm_eps)
     return _attend(

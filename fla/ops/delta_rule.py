@@ -31,7 +31,19 @@ def chunk_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes the delta rule, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        beta: Write strengths [B, T, HV]. None means 1.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return run(
         _CHUNK,
         q,
@@ -61,7 +73,19 @@ def fused_recurrent_delta_rule(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens. It also takes a beta shaped like v."""
+    """Computes the delta rule, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        beta: Write strengths [B, T, HV], or [B, T, HV, V] with one for each value channel. None means 1.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return run(
         _RECURRENT,
         q,

@@ -39,7 +39,22 @@ def chunk_gated_delta_product(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Any]:
-    """Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes DeltaProduct, with n = `num_householder` steps of the delta rule for each token.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T * n, H, K]. The steps of a token are consecutive.
+        v: Values [B, T * n, HV, V].
+        g: Log decays [B, T, HV], or None for no decay.
+        beta: Write strengths [B, T * n, HV]. None means 1.
+        num_householder: n.
+        cu_seqlens: Counts tokens, not steps.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     return _attend(
         _CHUNK,

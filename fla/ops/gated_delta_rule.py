@@ -56,7 +56,20 @@ def chunk_gated_delta_rule(
     transpose_state_layout: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes the gated delta rule, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV], or None for no decay.
+        beta: Write strengths [B, T, HV]. None means 1.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return run(
         _CHUNK,
         q,
@@ -111,7 +124,22 @@ def fused_recurrent_gated_delta_rule(
     transpose_state_layout: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens. It also takes decays per key and value channel, and a beta shaped like v."""
+    """Computes the gated delta rule, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV], or None for no decay.
+        gk: Further log decays [B, T, HV, K], one for each key channel.
+        gv: Further log decays [B, T, HV, V], one for each value channel.
+        beta: Write strengths [B, T, HV], or [B, T, HV, V] with one for each value channel. None means 1.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return run(
         _RECURRENT,
         q,
@@ -144,7 +172,17 @@ def fused_recurrent_gated_delta_rule(
 def fused_gdn_gate(
     g: Tensor, A_log: Tensor, dt_bias: Tensor | None = None, output_dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """The log decay that `use_gate_in_kernel` computes: -exp(A_log) softplus(g + dt_bias), for g [..., HV]."""
+    """Computes the log decay of `use_gate_in_kernel` alone: -exp(A_log) softplus(g + dt_bias).
+
+    Args:
+        g: Raw gates [..., HV].
+        A_log: Log decay rates [HV].
+        dt_bias: Biases [HV], or None.
+        output_dtype: The dtype of the result.
+
+    Returns:
+        Log decays [..., HV].
+    """
     check_tensor("g", g)
     A_log = flatten_heads(A_log)
     check_tensor("A_log", A_log, g.shape[-1:], g.device)
@@ -167,7 +205,7 @@ def naive_chunk_gated_delta_rule(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The chunked algorithm in plain PyTorch, on any device."""
+    """`chunk_gated_delta_rule` in plain PyTorch, in chunks of `chunk_size` tokens: a reference for any device."""
     check_head_first(head_first)
     return run_in_pytorch(
         _CHUNK,
@@ -195,7 +233,7 @@ def naive_recurrent_gated_delta_rule(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """One token at a time in plain PyTorch. Note that beta comes before g."""
+    """`chunk_gated_delta_rule` in plain PyTorch, token by token. Note that beta comes before g."""
     check_head_first(head_first)
     return naive_chunk_gated_delta_rule(q, k, v, g, beta, 1, scale, initial_state, output_final_state)
 

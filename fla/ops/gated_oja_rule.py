@@ -36,7 +36,22 @@ def chunk_gated_oja_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns `(o, final_state)`, the second None unless asked for. `use_qk_l2norm_in_kernel` sets both norms."""
+    """Computes the gated Oja rule.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        gv: Log decays [B, T, HV, V], or None for no decay.
+        beta: Write strengths [B, T, HV]. None means 1.
+        use_q_l2norm: Whether to scale q to unit length.
+        use_k_l2norm: The same for k. `use_qk_l2norm_in_kernel` sets both.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     warn_others("chunk_gated_oja_rule", kwargs)
     x, scale = parse_qkv("chunk_gated_oja_rule", q, k, v, cu_seqlens, scale=scale, cu_seqlens_cpu=cu_seqlens_cpu)
     q, k, v = x.q, x.k, x.v
@@ -66,7 +81,7 @@ def fused_recurrent_gated_oja_rule(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Runs the chunked algorithm too."""
+    """`chunk_gated_oja_rule` with optional gates. It runs the chunked algorithm too."""
     return chunk_gated_oja_rule(
         q, k, v, gv, beta, scale, initial_state, output_final_state, use_q_l2norm, use_k_l2norm, cu_seqlens, **kwargs
     )

@@ -44,7 +44,22 @@ def chunk_gdn2(
     cp_context: Any = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. Returns `(o, final_state)`, and the intermediate states if asked."""
+    """Computes Gated DeltaNet 2, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV, K], one for each key channel.
+        b: Erase gates [B, T, HV, K].
+        w: Write gates [B, T, HV, V].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`. With
+        `return_intermediate_states`, the states that enter the chunks follow.
+    """
     return _attend(
         run,
         _CHUNK,
@@ -89,7 +104,21 @@ def fused_recurrent_gdn2(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens."""
+    """Computes Gated DeltaNet 2, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV, K], one for each key channel.
+        b: Erase gates [B, T, HV, K].
+        w: Write gates [B, T, HV, V].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return _attend(
         run,
         _RECURRENT,
@@ -127,7 +156,7 @@ def naive_chunk_gdn2(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Plain PyTorch on any device."""
+    """`chunk_gdn2` in plain PyTorch, in chunks of `chunk_size` tokens: a reference for any device."""
     check_head_first(head_first)
     return _attend(
         run_in_pytorch,
@@ -158,7 +187,7 @@ def naive_recurrent_gdn2(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Plain PyTorch, token by token."""
+    """`chunk_gdn2` in plain PyTorch, token by token."""
     check_head_first(head_first)
     return naive_chunk_gdn2(q, k, v, g, b, w, scale, initial_state, output_final_state, 1)
 

@@ -62,7 +62,21 @@ def chunk_dplr_delta_rule(
     lower_bound: float | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes the diagonal-plus-low-rank recurrence, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        a: The low-rank factor [B, T, H, K] that reads the state.
+        b: The low-rank factor [B, T, H, K] along which that reading is written.
+        gk: Log decays [B, T, HV, K].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return run_low_rank(
         "chunk_dplr_delta_rule",
         dict(q=q, k=k, v=v, a=a, b=b, gk=gk),
@@ -92,7 +106,21 @@ def fused_recurrent_dplr_delta_rule(
     *,
     head_first: bool = False,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens."""
+    """Computes the diagonal-plus-low-rank recurrence, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        a: The low-rank factor [B, T, H, K] that reads the state.
+        b: The low-rank factor [B, T, H, K] along which that reading is written.
+        gk: Log decays [B, T, HV, K].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     return run_low_rank(
         "fused_recurrent_dplr_delta_rule",
@@ -118,7 +146,20 @@ def chunk_iplr_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """`chunk_dplr_delta_rule` without the decay."""
+    """Computes the identity-plus-low-rank recurrence, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        a: The low-rank factor [B, T, H, K] that reads the state.
+        b: The low-rank factor [B, T, H, K] along which that reading is written.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return run_low_rank(
         "chunk_iplr_delta_rule",
         dict(q=q, k=k, v=v, a=a, b=b),
@@ -144,7 +185,20 @@ def fused_recurrent_iplr_delta_rule(
     *,
     head_first: bool = False,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens."""
+    """Computes the identity-plus-low-rank recurrence, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        a: The low-rank factor [B, T, H, K] that reads the state.
+        b: The low-rank factor [B, T, H, K] along which that reading is written.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     return run_low_rank(
         "fused_recurrent_iplr_delta_rule",

@@ -31,7 +31,19 @@ def chunk_gla(
     cu_seqlens_cpu: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes gated linear attention, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV, K], one for each key channel.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return run(
         _CHUNK,
         q,
@@ -62,7 +74,20 @@ def fused_recurrent_gla(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens. Here g is called `gk`, and `gv` [B, T, HV, V] also decays the state's columns."""
+    """Computes gated linear attention, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        gk: Log decays [B, T, HV, K]: the `g` of `chunk_gla`.
+        gv: Further log decays [B, T, HV, V], one for each value channel.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     check_tensor("q", q, ("B", "T", "H", "K"))
     check_tensor("v", v, (*q.shape[:2], "HV", "V"))
     check_optional("gk", gk, (*v.shape[:3], q.shape[3]), q.device)

@@ -49,7 +49,21 @@ def chunk_gsa(
     cu_seqlens_cpu: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, State]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second [None, None] unless asked for."""
+    """Computes gated slot attention, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, HQ, K], where HQ is a multiple of H.
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        s: Write weights [B, T, H, M] of the M slots. Without g, logits of a softmax over time.
+        g: Log decays [B, T, H, M], or None.
+        initial_state: `[X, Y]`, [N, H, K, M] and [N, H, M, V]. Without g it may have a third part z [N, 1, H, M].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HQ, V]. The state is `[None, None]` unless `output_final_state`.
+    """
     warn_others(_CHUNK.name, kwargs)
     return _attend(_CHUNK, q, k, v, s, g, scale, initial_state, output_final_state, False, cu_seqlens, cu_seqlens_cpu)
 
@@ -68,7 +82,21 @@ def fused_recurrent_gsa(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, State]:
-    """The form for a few tokens."""
+    """Computes gated slot attention, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, HQ, K], where HQ is a multiple of H.
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        s: Write weights [B, T, H, M] of the M slots. Without g, logits of a softmax over time.
+        g: Log decays [B, T, H, M], or None.
+        initial_state: `[X, Y]`, [N, H, K, M] and [N, H, M, V]. Without g it may have a third part z [N, 1, H, M].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HQ, V]. The state is `[None, None]` unless `output_final_state`.
+    """
     check_head_first(head_first)
     return _attend(_RECURRENT, q, k, v, s, g, scale, initial_state, output_final_state, reverse, cu_seqlens, None)
 

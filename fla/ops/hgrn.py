@@ -22,7 +22,18 @@ def chunk_hgrn(
     *,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns `(o, final_state)`."""
+    """Computes the elementwise scan h <- exp(g) h + x.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        x: Inputs [B, T, D].
+        g: Log decays [B, T, D].
+        initial_state: [N, D].
+
+    Returns:
+        `(o, final_state)`: o is each h, [B, T, D], and the state [N, D], or None unless `output_final_state`.
+    """
     return fused_recurrent_hgrn(x, g, initial_state, output_final_state, cu_seqlens)
 
 

@@ -49,7 +49,21 @@ def chunk_kda(
     transpose_state_layout: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. Returns `(o, final_state)`, and the intermediate states if asked."""
+    """Computes Kimi Delta Attention, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV, K], one for each key channel.
+        beta: Write strengths [B, T, HV]. None means 1.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`. With
+        `return_intermediate_states`, the states that enter the chunks follow.
+    """
     return run(
         _CHUNK,
         q,
@@ -101,7 +115,20 @@ def fused_recurrent_kda(
     transpose_state_layout: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens. It also takes a beta shaped like v."""
+    """Computes Kimi Delta Attention, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV, K], one for each key channel.
+        beta: Write strengths [B, T, HV], or [B, T, HV, V] with one for each value channel. None means 1.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return run(
         _RECURRENT,
         q,
@@ -137,9 +164,22 @@ def fused_kda_gate(
     head_dim: int | None = None,
     g_bias: Tensor | None = None,
 ) -> Tensor:
-    """The log decay [..., HV, K] that `use_gate_in_kernel` computes, for g [..., HV, K].
+    """Computes the log decay of `use_gate_in_kernel` alone.
 
-    The older call `(g, A_log, head_dim, g_bias=...)` has g as [..., HV * K].
+    The older call `(g, A_log, head_dim, g_bias=...)` works too.
+
+    Args:
+        g: Raw gates [..., HV, K], or [..., HV * K] with `head_dim`.
+        A_log: Log decay rates [HV]. Optional with `lower_bound`.
+        dt_bias: Biases [HV * K], or None.
+        lower_bound: Selects the bounded gate, lower_bound * sigmoid(exp(A_log) (g + dt_bias)), in place of -exp(A_log)
+            softplus(g + dt_bias).
+        output_dtype: The dtype of the result.
+        head_dim: K, for a flat `g`.
+        g_bias: The former name of `dt_bias`.
+
+    Returns:
+        Log decays [..., HV, K].
     """
     check_tensor("g", g)
     if isinstance(dt_bias, int):

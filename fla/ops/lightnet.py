@@ -32,7 +32,19 @@ def chunk_lightnet(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, State]:
-    """The form for training and prompts. Returns `(o, (S, z))`."""
+    """Computes LightNet's attention, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Logits [B, T, H, K] of the softmax over time.
+        v: Values [B, T, H, V].
+        initial_state: `(S, z)`, [N, H, K, V] and [N, 1, H, K].
+
+    Returns:
+        `(o, (S, z))`: o is [B, T, H, V]. S is None unless `output_final_state`.
+    """
     check_head_first(head_first)
     keywords = {"scale": scale, "output_final_state": output_final_state, "state_v_first": state_v_first}
     return _attend(_CHUNK, q, k, v, initial_state, cu_seqlens, keywords)
@@ -50,7 +62,19 @@ def fused_recurrent_lightnet(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, State]:
-    """The form for a few tokens."""
+    """Computes LightNet's attention, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Logits [B, T, H, K] of the softmax over time.
+        v: Values [B, T, H, V].
+        initial_state: `(S, z)`, [N, H, K, V] and [N, 1, H, K].
+
+    Returns:
+        `(o, (S, z))`: o is [B, T, H, V]. S is None unless `output_final_state`.
+    """
     check_head_first(head_first)
     keywords = {"scale": scale, "output_final_state": output_final_state, "state_v_first": state_v_first}
     return _attend(_RECURRENT, q, k, v, initial_state, cu_seqlens, keywords)

@@ -23,7 +23,20 @@ def chunk_lightning_attn(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes lightning attention, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        layer_idx: The index of this layer. Later layers decay more slowly.
+        num_layers: The depth of the model.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     decay = _decay(v, layer_idx, num_layers)
     return chunk_simple_gla(
         q, k, v, None, decay, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens, **kwargs
@@ -43,7 +56,20 @@ def fused_recurrent_lightning_attn(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens."""
+    """Computes lightning attention, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        layer_idx: The index of this layer. Later layers decay more slowly.
+        num_layers: The depth of the model.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     decay = _decay(v, layer_idx, num_layers)
     return fused_recurrent_simple_gla(
         q, k, v, None, decay, scale, initial_state, output_final_state, reverse, cu_seqlens=cu_seqlens, **kwargs

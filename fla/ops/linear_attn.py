@@ -38,7 +38,21 @@ def chunk_linear_attn(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Any]:
-    """The form for training and prompts. Returns `(o, final_state)`."""
+    """Computes linear attention, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        initial_state: S, or with `normalize` the pair `(S, z)`, with z as [N, 1, HV, K].
+        normalize: Whether to divide o by the sum of its weights.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and S [N, HV, K, V], or None unless `output_final_state`. With
+        `normalize` the state is `(S, z)`.
+    """
     check_head_first(head_first)
     return _attend(_CHUNK, q, k, v, initial_state, output_final_state, normalize, cu_seqlens, scale=scale)
 
@@ -56,7 +70,21 @@ def fused_recurrent_linear_attn(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Any]:
-    """The form for a few tokens. Note that here `normalize` is off by default."""
+    """Computes linear attention, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        initial_state: S, or with `normalize` the pair `(S, z)`, with z as [N, 1, HV, K].
+        normalize: Whether to divide o by the sum of its weights. Unlike in the chunked form, it is off by default.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and S [N, HV, K, V], or None unless `output_final_state`. With
+        `normalize` the state is `(S, z)`.
+    """
     check_head_first(head_first)
     return _attend(
         _RECURRENT, q, k, v, initial_state, output_final_state, normalize, cu_seqlens, scale=scale, reverse=reverse

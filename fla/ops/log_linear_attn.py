@@ -30,6 +30,8 @@ _CHUNK = 2**_BITS
 
 
 class LogLinearAttentionState(NamedTuple):
+    """The state of `chunk_log_linear_attn`. Its size is fixed by the number of levels."""
+
     ht: Tensor  # [N, slots, H, K, V]: for each set bit j of the number of whole chunks, the sum of 2^j of them
     offsets: Tensor  # [N]: the tokens seen
     q_prev: Tensor  # these five are [N, 64, ...]: the inputs of the unfinished chunk, then zeros
@@ -60,7 +62,23 @@ def chunk_log_linear_attn(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, LogLinearAttentionState | None]:
-    """Returns `(o, final_state)`. Sequences of up to 2^(levels - 1) tokens fit, cached ones included."""
+    """Computes log-linear attention.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV].
+        level_scales: [B, T, HV, levels]. Sequences of up to 2^(levels - 1) tokens fit, cached ones included.
+        initial_state: The final state of an earlier call.
+        scale: Multiplies q. The default is 1.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state a `LogLinearAttentionState`, or None unless
+        `output_final_state`.
+    """
     check_head_first(head_first)
     x, inputs, scale = _checked(q, k, v, g, level_scales, cu_seqlens, scale)
     if initial_state is None and q.numel() > 0:

@@ -34,7 +34,22 @@ def mamba_scan(
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`delta` is the step size itself, after any softplus. Returns `(y, final_state)`, y in the dtype of `u`."""
+    """Computes Mamba's selective scan over E channels with n states each.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        u: Inputs [B, T, E].
+        delta: Step sizes [B, T, E], after any softplus.
+        A: Negative decay rates [E, n].
+        B: Input weights [B, T, n].
+        C: Output weights [B, T, n].
+        D: Weights [E] of the skip connection, or None.
+        initial_state: [N, E, n].
+
+    Returns:
+        `(y, final_state)`: y is [B, T, E] in the dtype of `u`, and the state None unless `output_final_state`.
+    """
     check_tensor("u", u, ("B", "T", "E"))
     check_tensor("delta", delta, u.shape, u.device)
     check_tensor("A", A, (u.shape[2], "n"), u.device)

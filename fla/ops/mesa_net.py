@@ -59,7 +59,24 @@ def chunk_mesa_net(
     *,
     head_first: bool = False,
 ) -> Result:
-    """The form for training and prompts. Returns `(o, C, S)`, the states None unless asked for."""
+    """Computes MesaNet's attention, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, K].
+        g: Log decays [B, T, H].
+        beta: Write strengths [B, T, H].
+        lamb: The ridge [H, K].
+        h_kk_init: The initial C [N, H, K, K], which must be symmetric. None means zero.
+        h_kv_init: The initial S [N, H, K, K]. None means zero.
+        max_CG_iteration: Steps of conjugate gradients.
+
+    Returns:
+        `(o, C, S)`: o is [B, T, H, K]. The states are None unless `output_final_state`.
+    """
     check_head_first(head_first)
     x, _ = parse_qkv(_CHUNK.name, q, k, v, cu_seqlens, cu_seqlens_cpu=cu_seqlens_cpu)
     _check(x, g, beta, lamb, h_kk_init=h_kk_init, h_kv_init=h_kv_init)
@@ -95,7 +112,22 @@ def mesa_net_decoding_one_step(
     prev_h_kv: Tensor,
     max_CG_iteration: int = 30,
 ) -> Result:
-    """One token, with no time axis. Returns `(o, C, S)`. Note that `lamb` comes before beta."""
+    """Computes one token of MesaNet's attention. Note that `lamb` comes before beta.
+
+    Args:
+        q: Queries [B, H, K].
+        k: Keys [B, H, K].
+        v: Values [B, H, K].
+        g: Log decays [B, H].
+        lamb: The ridge [H, K].
+        beta: Write strengths [B, H].
+        prev_h_kk: C [B, H, K, K].
+        prev_h_kv: S [B, H, K, K].
+        max_CG_iteration: Steps of conjugate gradients.
+
+    Returns:
+        `(o, C, S)`: o is [B, H, K].
+    """
     return _decode(q, k, v, g, lamb, beta, prev_h_kk, prev_h_kv, max_CG_iteration, _DAMPING)
 
 
@@ -110,7 +142,7 @@ def naive_mesa_net_decoding_one_step(
     prev_h_kv: Tensor,
     max_CG_iteration: int = 30,
 ) -> Result:
-    """The same, except that the first guess is not damped."""
+    """`mesa_net_decoding_one_step`, except that the first guess is not damped."""
     return _decode(q, k, v, g, lamb, beta, prev_h_kk, prev_h_kv, max_CG_iteration, 0.0)
 
 
@@ -126,7 +158,7 @@ def naive_mesa_net_exact(
     *,
     head_first: bool = False,
 ) -> Result:
-    """One token at a time in plain PyTorch, with an exact solve. Returns `(o, C, S)`."""
+    """`chunk_mesa_net` token by token in plain PyTorch, with an exact solve. Note that `lamb` comes before beta."""
     check_head_first(head_first)
     x, _ = parse_qkv("naive_mesa_net_exact", q, k, v)
     _check(x, g, beta, lamb, h_kk_init=h_kk_init, h_kv_init=h_kv_init)

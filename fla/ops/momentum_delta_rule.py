@@ -45,7 +45,27 @@ def chunk_momentum_delta_rule(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """`p` defaults to k, and `beta` and `eta` to 1. q, k and p are normalised, and then p is multiplied by alpha."""
+    """Computes the gated delta rule with momentum.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        log_alpha: Log decays [B, T, H] of the state S.
+        log_mu: Log decays [B, T, H] of the momentum U.
+        p: Read keys [B, T, H, K]. None means k.
+        beta: Rates [B, T, H] at which U moves S. None means 1.
+        eta: Write strengths [B, T, H]. None means 1.
+        initial_state: [2, N, H, K, V]: S, then U.
+        use_qk_l2norm_in_kernel: Whether to scale q, k and p to unit length.
+        use_p_times_alpha: Whether p is then multiplied by alpha.
+        chunk_size: Tokens in a chunk. It changes no result.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, H, V], and the state [2, N, H, K, V], or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     q, k, v = autocast(q, k, v)
     check_qkv(q, k, v, square=False)
@@ -82,7 +102,10 @@ def chunk_momentum_delta_rule_ref(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes q, k and p as they are, and S and U (`initial_M`) apart. Note that p comes before the decays."""
+    """`chunk_momentum_delta_rule` with q, k and p taken as they are. Note that p comes before the decays.
+
+    The initial S and U are passed apart, as `initial_S` and `initial_M` [B, H, K, V].
+    """
     check_head_first(head_first)
     check_qkv(q, k, v, square=False)
     shape = (q.shape[0], *q.shape[2:], v.shape[3])

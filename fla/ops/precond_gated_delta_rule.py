@@ -47,7 +47,26 @@ def chunk_precond_gated_delta_rule(
     log_atk_scale: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. It also takes the gate keywords of `chunk_gated_delta_rule`."""
+    """Computes the preconditioned gated delta rule, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV], or None for no decay.
+        beta: Write strengths [B, T, HV]. None means 1.
+        g_atk: Log decays [B, T, H] of the preconditioner's state A.
+        beta_atk: Write strengths [B, T, H] of A.
+        initial_A_state: [N, H, K]. None means zero.
+        x: The preconditioner scales a channel by 1/x to x.
+        eps: Added to A inside the logarithm.
+        log_atk_scale: The value [H] of ln A at which a channel keeps its size. None means -0.2.
+
+    Returns:
+        `(o, S, A)`: o is [B, T, HV, V]. The states are None unless `output_final_state`.
+    """
     return run_preconditioned(
         _CHUNK,
         q,
@@ -95,7 +114,28 @@ def fused_recurrent_precond_gated_delta_rule(
     log_atk_scale: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens. It also takes decays by key and by value channel, and a beta shaped like v."""
+    """Computes the preconditioned gated delta rule, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV], or None for no decay.
+        gk: Further log decays [B, T, HV, K], one for each key channel.
+        gv: Further log decays [B, T, HV, V], one for each value channel.
+        beta: Write strengths [B, T, HV], or [B, T, HV, V] with one for each value channel. None means 1.
+        g_atk: Log decays [B, T, H] of the preconditioner's state A.
+        beta_atk: Write strengths [B, T, H] of A.
+        initial_A_state: [N, H, K]. None means zero.
+        x: The preconditioner scales a channel by 1/x to x.
+        eps: Added to A inside the logarithm.
+        log_atk_scale: The value [H] of ln A at which a channel keeps its size. None means -0.2.
+
+    Returns:
+        `(o, S, A)`: o is [B, T, HV, V]. The states are None unless `output_final_state`.
+    """
     return run_preconditioned(
         _RECURRENT,
         q,

@@ -48,7 +48,26 @@ def chunk_precond_kda(
     use_qk_l2norm_in_kernel: bool = True,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. It also takes the gate keywords of `chunk_kda`."""
+    """Computes preconditioned Kimi Delta Attention, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV, K], one for each key channel.
+        beta: Write strengths [B, T, HV]. None means 1.
+        g_atk: Log decays [B, T, HV] of the preconditioner's state A.
+        beta_atk: Write strengths [B, T, HV] of A.
+        initial_A_state: [N, HV, K]. None means zero.
+        x: The preconditioner scales a channel by 1/x to x.
+        eps: Added to A inside the logarithm.
+        log_atk_scale: The value [HV] of ln A at which a channel keeps its size. None means -0.2.
+
+    Returns:
+        `(o, S, A)`: o is [B, T, HV, V]. The states are None unless `output_final_state`.
+    """
     return run_preconditioned(
         _CHUNK,
         q,
@@ -102,7 +121,26 @@ def fused_recurrent_precond_kda(
     log_atk_scale: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens. It also takes a beta shaped like v."""
+    """Computes preconditioned Kimi Delta Attention, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV, K], one for each key channel.
+        beta: Write strengths [B, T, HV], or [B, T, HV, V] with one for each value channel. None means 1.
+        g_atk: Log decays [B, T, HV] of the preconditioner's state A.
+        beta_atk: Write strengths [B, T, HV] of A.
+        initial_A_state: [N, HV, K]. None means zero.
+        x: The preconditioner scales a channel by 1/x to x.
+        eps: Added to A inside the logarithm.
+        log_atk_scale: The value [HV] of ln A at which a channel keeps its size. None means -0.2.
+
+    Returns:
+        `(o, S, A)`: o is [B, T, HV, V]. The states are None unless `output_final_state`.
+    """
     return run_preconditioned(
         _RECURRENT,
         q,

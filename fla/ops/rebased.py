@@ -22,7 +22,22 @@ def parallel_rebased(
     cu_seqlens: Tensor | None = None,
     head_first: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Returns o, or with `return_both` its numerator [B, HV, T, V] and its denominator [B, HV, T]."""
+    """Computes ReBased's causal attention. It has no state.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        eps: Added to the sum of the weights.
+        use_scale: Whether to divide q^T k by sqrt(K).
+        use_normalize: Whether to divide o by the sum of its weights.
+        return_both: Whether to return the two sides of that division.
+
+    Returns:
+        o [B, T, HV, V], or with `return_both` its numerator [B, HV, T, V] and its denominator [B, HV, T].
+    """
     check_head_first(head_first)
     x, scale = parse_qkv("parallel_rebased", q, k, v, cu_seqlens, scale=None if use_scale else 1.0)
     if uses_quadratic_kernel(x):

@@ -21,7 +21,18 @@ def chunk_retention(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes retention, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return chunk_simple_gla(
         q, k, v, None, _decay(v), scale, initial_state, output_final_state, cu_seqlens=cu_seqlens, **kwargs
     )
@@ -39,7 +50,18 @@ def fused_recurrent_retention(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens."""
+    """Computes retention, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return fused_recurrent_simple_gla(
         q, k, v, None, _decay(v), scale, initial_state, output_final_state, reverse, state_v_first, cu_seqlens, **kwargs
     )
@@ -55,7 +77,19 @@ def parallel_retention(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Has no state. Returns o and, if asked, the weights [B, HV, T, T] that it gives to the values."""
+    """Computes `chunk_retention` without a state.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        output_attentions: Whether to build the weights that o gives to the values. Excludes `cu_seqlens`.
+
+    Returns:
+        `(o, weights)`: o is [B, T, HV, V], and the weights [B, HV, T, T], or None unless `output_attentions`.
+    """
     check_head_first(head_first)
     return parallel_simple_gla(q, k, v, _decay(v).expand(v.shape[:3]), scale, output_attentions, cu_seqlens)
 

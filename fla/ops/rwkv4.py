@@ -25,7 +25,19 @@ __all__ = ["fused_recurrent_rwkv4"]
 def fused_recurrent_rwkv4(
     w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, *, cu_seqlens: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Returns `(o, new state)`, o in the dtype of `v` and the state in float32."""
+    """Computes RWKV-4's time mixing.
+
+    Args:
+        w: Logs [C] of the decay rates.
+        u: The bonus [C] of the current token.
+        k: Keys [B, T, C].
+        v: Values [B, T, C].
+        state: [N, 3, 1, C]. It is not modified.
+        cu_seqlens: [N + 1] boundaries of packed sequences.
+
+    Returns:
+        `(o, state)`: o is [B, T, C] in the dtype of `v`, and the new state is float32.
+    """
     check_tensor("k", k, ("B", "T", "C"))
     check_tensor("v", v, k.shape, k.device)
     check_tensor("w", w, k.shape[2:], k.device)

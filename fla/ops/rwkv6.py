@@ -38,7 +38,20 @@ def chunk_rwkv6(
     cu_seqlens_cpu: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Any]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes RWKV-6's time mixing, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        r: Receptances, the queries, [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        w: Log decays [B, T, H, K].
+        u: The bonus [H, K] of the current token.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     warn_others(_CHUNK.name, kwargs)
     return _attend(_CHUNK, r, k, v, w, u, scale, initial_state, output_final_state, False, cu_seqlens, cu_seqlens_cpu)
 
@@ -57,7 +70,20 @@ def fused_recurrent_rwkv6(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Any]:
-    """The form for a few tokens."""
+    """Computes RWKV-6's time mixing, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        r: Receptances, the queries, [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        w: Log decays [B, T, H, K].
+        u: The bonus [H, K] of the current token.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     return _attend(_RECURRENT, r, k, v, w, u, scale, initial_state, output_final_state, reverse, cu_seqlens, None)
 

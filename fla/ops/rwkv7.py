@@ -38,7 +38,22 @@ def chunk_rwkv7(
     *,
     head_first: bool = False,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes RWKV-7's time mixing, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        r: Receptances, the queries, [B, T, H, K].
+        w: Log decays [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        a: The low-rank factor [B, T, H, K] that reads the state.
+        b: The low-rank factor [B, T, H, K] along which that reading is written.
+        scale: Multiplies r. The default is 1.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     return run_low_rank(
         "chunk_rwkv7",
@@ -67,7 +82,22 @@ def fused_recurrent_rwkv7(
     *,
     head_first: bool = False,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens. Its default scale is K^-1/2, not 1."""
+    """Computes RWKV-7's time mixing, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        r: Receptances, the queries, [B, T, H, K].
+        w: Log decays [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        a: The low-rank factor [B, T, H, K] that reads the state.
+        b: The low-rank factor [B, T, H, K] along which that reading is written.
+        scale: Multiplies r. Unlike in the chunked form, the default is K^-1/2.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     return run_low_rank(
         "fused_recurrent_rwkv7",
@@ -94,7 +124,21 @@ def fused_mul_recurrent_rwkv7(
     *,
     head_first: bool = False,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens, with -kk as the probe and kk a as the direction."""
+    """Computes `fused_recurrent_rwkv7` with the low-rank factors -kk and kk * a.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        r: Receptances, the queries, [B, T, H, K].
+        w: Log decays [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, V].
+        kk: Normalised keys [B, T, H, K].
+        a: In-context learning rates [B, T, H, K].
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     check_head_first(head_first)
     check_tensor("kk", kk, ("B", "T", "H", "K"))
     check_tensor("a", a, kk.shape, kk.device)

@@ -41,7 +41,20 @@ def chunk_simple_gla(
     cu_seqlens_cpu: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for training and prompts. Returns `(o, final_state)`, the second None unless asked for."""
+    """Computes linear attention with a decay for each head, in chunks: for training and prompts.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV], or None for no decay.
+        g_gamma: Log decays [HV] that are added at every token, or None. They get no gradient.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return run(
         _CHUNK,
         q,
@@ -90,7 +103,20 @@ def fused_recurrent_simple_gla(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The form for a few tokens."""
+    """Computes linear attention with a decay for each head, token by token: for decoding.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV], or None for no decay.
+        g_gamma: Log decays [HV] that are added at every token, or None. They get no gradient.
+
+    Returns:
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+    """
     return run(
         _RECURRENT,
         q,
@@ -119,7 +145,20 @@ def parallel_simple_gla(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Has no state. Returns o and, if asked, the weights [B, HV, T, T] that it gives to the values."""
+    """Computes `chunk_simple_gla` without a state.
+
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, HV, V].
+        g: Log decays [B, T, HV], or None for no decay.
+        output_attentions: Whether to build the weights that o gives to the values. Excludes `cu_seqlens`.
+
+    Returns:
+        `(o, weights)`: o is [B, T, HV, V], and the weights [B, HV, T, T], or None unless `output_attentions`.
+    """
     check_head_first(head_first)
     if output_attentions and cu_seqlens is not None:
         raise ValueError("`output_attentions` cannot be combined with `cu_seqlens`")

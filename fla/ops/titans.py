@@ -31,9 +31,24 @@ def chunk_titans_linear(
     initial_state: Tensor | None,
     output_final_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Heads come before time: q, k, v and o are [B, H, T, K], and `theta`, `alpha` and `eta` [B, H, T, 1].
+    """Computes Titans' linear memory. Unlike in the other ops, heads come before time.
 
-    The norm's `w` and `b` are [H, K]. The state is W [B, H, K, K] alone: U starts at zero in every call.
+    Args:
+        q: Queries [B, H, T, K].
+        k: Keys [B, H, T, K].
+        v: Values [B, H, T, K].
+        w: The inner layer norm's weight [H, K].
+        b: Its bias [H, K].
+        theta: Learning rates [B, H, T, 1].
+        alpha: Weight decays [B, H, T, 1].
+        eta: Momentum decays [B, H, T, 1].
+        eps: The inner layer norm's epsilon.
+        chunk_size: Tokens whose gradients are taken at the same W. It is part of the function.
+        initial_state: W [B, H, K, K], or None. U starts at zero in every call.
+        output_final_state: Whether to return the last W.
+
+    Returns:
+        `(o, final_state)`: o is [B, H, T, K].
     """
     q, k, v = autocast(q, k, v)
     check_qkv(q, k, v, "BHTK")

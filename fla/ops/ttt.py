@@ -38,9 +38,24 @@ def chunk_ttt_linear(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """q, k and v are [B, T, H, K], the norm's `w` and `b` [H, K], and `eta` [B, T, H, 1] or a number.
+    """Computes TTT-Linear.
 
-    Returns o, then W [N, H, K, K] and c [N, H, 1, K], which are None unless asked for.
+    `fla.ops` describes the shapes' letters and the arguments that all recurrences share.
+
+    Args:
+        q: Queries [B, T, H, K].
+        k: Keys [B, T, H, K].
+        v: Values [B, T, H, K].
+        w: The inner layer norm's weight [H, K].
+        b: Its bias [H, K].
+        eta: Learning rates [B, T, H, 1], or one number.
+        eps: The inner layer norm's epsilon.
+        chunk_size: Tokens in each gradient step. It is part of the function.
+        initial_state: W [N, H, K, K].
+        initial_state_bias: c [N, H, 1, K].
+
+    Returns:
+        `(o, W, c)`: o is [B, T, H, K]. W and c are None unless `output_final_state`.
     """
     check_head_first(head_first)
     q, k, v = autocast(q, k, v)
