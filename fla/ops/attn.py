@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV
 from fla.ops.softmax.torch_backend import attend_padded
@@ -50,12 +51,14 @@ def parallel_attn(
     chunk_indices: Tensor | None = None,
     *,
     sink_bias: Tensor | None = None,
+    head_first: bool = False,
 ) -> Tensor:
     """The softmax of scale * q_t . k_s + g_{s+1} + ... + g_t over the last `window_size` keys up to t.
 
     q is [B, T, H, K], k and v are [B, S, H_kv, ·] and g is [B, S, H]. The queries are the last T of the S tokens.
     `sink_bias` [H] is one more logit, with no value. `chunk_indices` is a hint that no result depends on.
     """
+    check_head_first(head_first)
     q, k, v = _checked(q, k, v, g, window_size, sink_bias)
     of_queries = None
     if isinstance(cu_seqlens, tuple | list) and len(cu_seqlens) == 2:

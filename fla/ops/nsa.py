@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.attn import gated_rows
+from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, hide, product, walk
 from fla.ops.softmax.topk import best, block_means, chosen_keys, filled
 from fla.ops.softmax.varlen import check_optional, checked_heads, run
@@ -78,8 +79,11 @@ def naive_nsa(
     scale: float | None = None,
     cu_seqlens: Any = None,
     return_block_indices: bool = False,
+    *,
+    head_first: bool = False,
 ) -> Any:
     """`parallel_nsa`, which can also return the chosen blocks: [B, T, H_kv, count], best first and then -1."""
+    check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)
     check_optional(q, q.shape[:3], g_cmp=g_cmp, g_slc=g_slc, g_swa=g_swa)
     check_counts(block_size=block_size)
@@ -116,6 +120,8 @@ def parallel_nsa(
     window_size: int | None = 0,
     scale: float | None = None,
     cu_seqlens: Any = None,
+    *,
+    head_first: bool = False,
 ) -> Tensor:
     """The sum of three attentions, each times its gate [B, T, H]. A missing `g_slc` is 1.
 
@@ -123,5 +129,6 @@ def parallel_nsa(
     or else the set `block_indices` [B, T, H_kv, S]. A tensor of `block_counts` [B, T, H_kv] limits either.
     `cu_seqlens` may be a pair: the offsets of the queries, and those of the keys.
     """
+    check_head_first(head_first)
     gates, blocks = (g_cmp, g_slc, g_swa), (block_indices, block_counts, block_size)
     return naive_nsa(q, k, v, *gates, *blocks, window_size, scale, cu_seqlens)

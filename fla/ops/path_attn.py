@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, average, product, walk
 from fla.ops.softmax.varlen import check_optional, checked_heads, run
 from fla.utils.checks import check_counts, check_tensor
@@ -84,12 +85,15 @@ def parallel_path_attn(
     scale: float | None = None,
     cu_seqlens: Tensor | None = None,
     use_cache: bool = False,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Any]:
     """The softmax of scale * (q_t^T M_t ... M_{s+1} k_s + g_{s+1} + ... + g_t), with M = I - beta w w^T.
 
     w is shaped like k, beta is [B, T, H_kv] and g is [B, T, H]. The second result is None, or with `use_cache`
     the keys carried to the end of their sequence.
     """
+    check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)
     check_tensor("w", w, k.shape, q.device)
     check_tensor("beta", beta, k.shape[:3], q.device)

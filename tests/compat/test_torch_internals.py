@@ -153,10 +153,12 @@ def private_torch_names(source):
             if path.split(".")[0] == "torch":
                 from_torch.add(alias.asname or alias.name.split(".")[0])
                 yield from filter(is_private, path.split("."))
+    stored = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store}
+    own = {path for path in stored if path.startswith("self.")}  # a class of ours may use the same name for itself
     for node in nodes:
         if isinstance(node, ast.Constant) and node.value in attributes:
             yield node.value
-        elif isinstance(node, ast.Attribute) and is_private(node.attr):
+        elif isinstance(node, ast.Attribute) and is_private(node.attr) and ast.unparse(node) not in own:
             owner = ast.unparse(node.value)
             overrides = owner == "super()" and node.attr in OVERRIDES
             if owner.split(".")[0] in from_torch or (node.attr in attributes and not overrides):
@@ -170,6 +172,7 @@ def private_torch_names(source):
         "import torch.distributed as dist; dist.distributed_c10d._world",
         "from torch.utils._pytree import tree_map",
         "x._version",
+        "self._parameters.items()",
         "getattr(module, '_forward_hooks')",
         "module._apply(f)",
     ],

@@ -11,6 +11,7 @@ from fla.modules.rotary import rotary_embedding
 from fla.ops.gated_delta_rule import GATED_DELTA_RULE
 from tests.ops.families.case import Draw, Sample
 from tests.ops.families.table import CASES
+from tests.ops.softmax import cases as softmax
 from tests.support.compare import assert_near
 
 NO_HEADS = ("atk", "hgrn", "mamba", "rwkv4", "titans")  # no axis of heads, or never had the argument
@@ -28,6 +29,15 @@ def test_head_first_false_is_accepted_and_true_is_refused(case, form):
     assert torch.equal(call(head_first=False), call())
     with pytest.raises(DeprecationWarning, match="`head_first=True`"):
         call(head_first=True)
+
+
+@pytest.mark.parametrize("name", ["attn", "forgetting", "nsa", "path"])
+def test_head_first_in_softmax_attention(name):
+    case = softmax.BY_NAME[name]
+    given = case.inputs(1, 5)
+    assert torch.equal(case.run(given, head_first=False)[0], case.run(given)[0])
+    with pytest.raises(DeprecationWarning, match="`head_first=True`"):
+        case.run(given, head_first=True)
 
 
 @pytest.mark.parametrize("form", ["fused_recurrent_gated_delta_rule", "chunk_gated_delta_rule"])

@@ -14,13 +14,15 @@ from fla.modules.l2norm import l2norm
 from fla.modules.moe import MoE
 from fla.modules.norm import rms_norm
 from fla.modules.rotary import RotaryEmbedding
+from fla.ops.attn import parallel_attn
 from fla.ops.attnres import fused_attnres
 from fla.ops.gla import chunk_gla
 from tests.ops.families.case import Sample
 from tests.ops.families.support import chunked, each_case, exact
+from tests.ops.softmax import cases as softmax
 from tests.support.compare import assert_near
 from tests.support.tiny_models import tiny_model, tokens
-from tests.support.tolerances import EXACT
+from tests.support.tolerances import EXACT, OP_TOLERANCE
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script`", "ignore:There is a performance drop")
 
@@ -96,6 +98,25 @@ def test_an_op_on_the_kernels(kernel_device, case):
         torch.testing.assert_close(gradient, wanted[name], rtol=0.03, atol=0.03 * wanted[name].abs().max() + 1e-3)
     with pytest.raises(NotImplementedError):
         func.jvp(function, (inputs,), (inputs,))
+
+
+@pytest.mark.parametrize("case", softmax.CASES, ids=lambda case: case.name)
+def test_softmax_attention(case):
+    given = case.inputs(1, 6)
+    inputs = {name: x for name, x in given.items() if x.is_floating_point()}
+    assert_reverse_mode_works(lambda changed: case.run(given | changed)[0], inputs)
+    assert_tangents_right_or_refused(lambda changed: case.run(given | changed)[0], inputs)
+
+
+def test_softmax_attention_on_the_kernels(kernel_device):
+    x = torch.randn(2, 1, 4, 1, 16, device=kernel_device).half()
+
+    def loss(x):
+        return parallel_attn(x, x, x, window_size=2).float().square().sum()
+
+    wanted = torch.stack([plain_gradients(lambda given: loss(given["x"]), {"x": each})["x"] for each in x])
+    assert_near(func.vmap(func.grad(loss))(x), wanted, OP_TOLERANCE[torch.float16])
+    assert_near(func.grad(lambda x: func.vmap(loss)(x).sum())(x), wanted, OP_TOLERANCE[torch.float16])
 
 
 def labels(x):
