@@ -13,7 +13,7 @@ from fla.interop.patch import experts
 from fla.interop.patch.decoder import is_mixer
 from fla.interop.patch.mixers import mixer_forward
 from fla.interop.patch.recipe import builder_of
-from tests.support.compare import assert_near
+from tests.support.compare import assert_near, relative_error
 from tests.support.patched_hybrids import HYBRIDS, IMAGE, RELEASE, VISION_START, build, named_gradients, pair, tokens
 
 TOLERANCE = 1e-4
@@ -111,6 +111,33 @@ def test_the_experts_run_on_our_matmuls(kind, monkeypatch):
     monkeypatch.setattr(experts, "grouped_linear", lambda *args: calls.append(args) or matmul(*args))
     patched(tokens(1, 5))
     assert len(calls) == 2 * len(stacked)
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16", "autocast"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", *(pytest.param(k, marks=pytest.mark.slow) for k in FAMILIES[2:])])
+def test_sixteen_bits_are_as_accurate_as_in_transformers(kind, autocast, device):
+    dense = {"mlp_layer_types": ["dense", "dense"]} if kind == "kimi_linear" else {}  # a rounding could change a route
+    exact, ids = build(kind, **dense).bfloat16().float(), tokens(1, 24)
+    rounded = copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16)
+    patched = fla.patch(copy.deepcopy(rounded)).to(device)
+    expected = named_gradients(exact, exact(ids, labels=ids, use_cache=False).loss)
+    found = []
+    for model in (rounded, patched):
+        with torch.autocast(model.device.type, torch.bfloat16, autocast):
+            loss = model(ids.to(model.device), labels=ids.to(model.device), use_cache=False).loss
+        found.append(named_gradients(model, loss))
+    for name, gradient in expected.items():
+        assert_near(found[1][name].cpu(), gradient, 0.03 + 3 * relative_error(found[0][name], gradient), name)
+
+
+@pytest.mark.slow
+def test_compiled_without_a_break_and_with_documents():
+    (plain, patched), ids = pair("qwen3_5_text"), tokens(1, 8)
+    whole = torch.compile(patched, backend="aot_eager", fullgraph=True)
+    assert_near(whole(ids, labels=ids, use_cache=False).loss, plain(ids, labels=ids).loss, TOLERANCE)
+    halves = ids.view(2, 4)
+    packed = torch.compile(patched, backend="eager")(ids, labels=ids, position_ids=torch.arange(8)[None] % 4)
+    assert_near(packed.loss, plain(halves, labels=halves).loss, TOLERANCE)
 
 
 def test_images():

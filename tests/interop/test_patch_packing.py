@@ -21,7 +21,7 @@ from tests.support.patched_hybrids import (
 TOLERANCE = 1e-4
 LENGTHS = (7, 1, 2, 11)
 # In the tested releases before these, the boundaries do not reach the mixer.
-KEYWORDS_SINCE = {"mamba2": (5, 27), "falcon_h1": (5, 17), "zamba2": (5, 17)}
+KEYWORDS_SINCE = {"mamba2": (5, 27), "falcon_h1": (5, 17), "zamba2": (5, 6)}
 
 
 def documents():
@@ -82,6 +82,15 @@ def test_with_checkpointing_and_several_rows(reentrant):
     loss.backward()
     for name, parameter in patched.named_parameters():
         assert_near(parameter.grad, expected[name], TOLERANCE, name)
+
+
+@pytest.mark.slow
+def test_on_the_kernels(kernel_device):
+    plain, parts = build("qwen3_5_text"), documents()
+    patched, loss = fla.patch(build("qwen3_5_text").to(kernel_device)), alone(plain, parts)[1]
+    expected, inputs = named_gradients(plain, loss), {name: x.to(kernel_device) for name, x in flattened(parts).items()}
+    for name, gradient in named_gradients(patched, patched(**inputs).loss).items():
+        assert_near(gradient.cpu(), expected[name], 2e-3, name)
 
 
 def test_documents_followed_by_padding():

@@ -104,7 +104,7 @@ HYBRIDS = {
         "mamba_head_dim": 8,
         "ssm_state_size": 12,
         "n_groups": 2,
-        "chunk_size": 16,
+        "chunk_size": 32,  # as for zamba2
         "n_routed_experts": 3,
         "moe_intermediate_size": 16,
         "moe_shared_expert_intermediate_size": 20,
@@ -113,7 +113,8 @@ HYBRIDS = {
         "layers_block_type": ["mamba", "hybrid"],
         "num_key_value_heads": 4,
         "mamba_d_state": 12,
-        "chunk_size": 32,  # transformers 4 is wrong from the second chunk on
+        "chunk_size": 32,  # older releases are wrong from the second chunk on
+        "use_mem_rope": True,
     },
     "lfm2": CONVOLUTION,
     "lfm2_moe": CONVOLUTION
@@ -136,6 +137,8 @@ def build(kind, **changes):
     """`kind` is one of `HYBRIDS`, "qwen3_5" for the model with vision, or any other with its fields in `changes`."""
     if not importlib.util.find_spec(f"transformers.models.{kind.removesuffix('_text')}"):
         pytest.skip(f"transformers {transformers.__version__} has no {kind}")
+    if kind == "olmo_hybrid" and RELEASE < (5, 17):
+        pytest.skip("`patch` does not cover the earlier form of this type, which has three convolutions")
     torch.manual_seed(0)
     if kind == "qwen3_5":
         config = transformers.AutoConfig.for_model(

@@ -92,6 +92,14 @@ def find_attention(module: Any, rotary: bool) -> Recipe:
     return attention_forward, rotation and rotation[1]
 
 
+@torch.compiler.disable
+def _on_documents(module: Any, layout: Layout) -> Any:
+    """A shallow copy shares the weights, and leaves the model's config with the implementation that the user chose."""
+    layer = copy.copy(module)
+    layer.config = _PackedConfig(module.config, layout, module)
+    return layer
+
+
 def attention_forward(original: Forward, rotary_function: str | None) -> Forward:
     inner = original if rotary_function is None else rotary_forward(original, rotary_function)
 
@@ -99,9 +107,6 @@ def attention_forward(original: Forward, rotary_function: str | None) -> Forward
         layout = kwargs.pop(LAYOUT, None)
         if layout is None or not layout.replaces_mask:
             return inner(self, *args, **kwargs)
-        # A shallow copy shares the weights, and leaves the model's config with the implementation that the user chose.
-        layer = copy.copy(self)
-        layer.config = _PackedConfig(self.config, layout, self)
-        return inner(layer, *args, **kwargs)
+        return inner(_on_documents(self, layout), *args, **kwargs)
 
     return forward
