@@ -25,7 +25,7 @@ from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_offsets, check_optional, check_tensor
 from fla.utils.precision import widen
 
-__all__ = ["chunk_atk_bwd", "chunk_atk_fwd", "recompute_atk_fwd"]
+__all__ = ["ATK", "chunk_atk_bwd", "chunk_atk_fwd", "recompute_atk_fwd"]
 DEFAULT_LOG_SCALE = -0.2
 MAX_KEY_SIZE = 256  # a chunk of wider keys does not fit a program's registers
 
@@ -279,3 +279,12 @@ def _differentiate(ctx: Any, d_scaled: Tensor | None, d_final: Any, d_normal: An
 _FORWARD = KernelOp("atk_forward", "families.key_preconditioner:forward", _allocate)
 _BACKWARD = KernelOp("atk_backward", "families.key_preconditioner:backward", _allocate_gradients)
 _FORWARD.register_autograd(_differentiate, _save)
+
+
+def _continue(
+    k: Tensor, beta: Tensor, log_g: Tensor | None = None, *, initial_state: Tensor | None = None, **keywords: Any
+) -> tuple[Tensor, Tensor | None]:
+    return chunk_atk_fwd(k, beta, log_g, initial_A_state=initial_state, **keywords)
+
+
+ATK = Recurrence(_continue)  # state.recur(ATK, k, beta, log_g) returns m k

@@ -16,10 +16,11 @@ from fla.kernels.families.support import has_own_kernels
 from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv
 from fla.ops.core.custom_op import KernelOp, or_zeros
 from fla.ops.core.dispatch import run
+from fla.ops.core.recurrence import Recurrence
 from fla.utils.allocation import allocate_tokens
 from fla.utils.precision import widen
 
-__all__ = ["fused_chunk_based", "parallel_based"]
+__all__ = ["BASED", "fused_chunk_based", "parallel_based"]
 _VARIANT = RecurrenceVariant("fused_chunk_based")
 _EPS = 1e-6
 _LONGEST_QUADRATIC = 2**15  # tokens of an average sequence
@@ -52,11 +53,34 @@ def fused_chunk_based(
     x, scale = parse_qkv(_VARIANT.name, q, k, v, cu_seqlens, scale=scale)
     if uses_quadratic_kernel(x):
         return quadratic_attention(x, [1.0, scale, scale * scale / 2], _EPS if use_norm else None)[0]
+    return _as_linear_attention(x, scale, use_norm, None, False)[0]
+
+
+def _continue(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    use_norm: bool = True,
+    *,
+    initial_state: Any = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    if initial_state is None and not output_final_state:
+        return fused_chunk_based(q, k, v, scale, use_norm, cu_seqlens=cu_seqlens), None
+    x, scale = parse_qkv(_VARIANT.name, q, k, v, cu_seqlens, scale=scale)
+    return _as_linear_attention(x, scale, use_norm, initial_state, output_final_state)
+
+
+def _as_linear_attention(
+    x: Inputs, scale: float, use_norm: bool, state: Tensor | None, keep_state: bool
+) -> tuple[Tensor, Tensor | None]:
     q, k = scale * widen(x.q), widen(x.k)
     q2, k2 = squares(q, k)
     q, k = (torch.cat([torch.ones_like(t[..., :1]), t, t2], -1) for t, t2 in ((q, q2 / 2), (k, k2)))
-    sums, weights = sum_by_features(q, k, x.v, cu_seqlens)
-    return (sums / (weights + _EPS) if use_norm else sums.contiguous()).to(x.v.dtype)
+    sums, weights, state = sum_by_features(q, k, x.v, x.offsets, state, keep_state)
+    return (sums / (weights + _EPS) if use_norm else sums.contiguous()).to(x.v.dtype), state
 
 
 def squares(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,13 +91,17 @@ def squares(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     return (q * (1 + (2 * gaps % size != 0))).flatten(3), k.flatten(3)  # most gaps also stand for their opposites
 
 
-def sum_by_features(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The causal sum of the values under the weights q^T k, and that of the weights [B, T, HV, 1]."""
+def sum_by_features(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, state: Tensor | None, keep_state: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The causal sum of the values under the weights q^T k, that of the weights [B, T, HV, 1], and the state."""
     # A column of ones sums the weights, and more like it keep rows aligned. Such sums overflow float16.
     values = F.pad(v.float() if v.dtype == torch.float16 else v, (0, 16 - v.shape[3] % 16), value=1.0)
     q, k = (F.pad(t.to(values.dtype), (0, -t.shape[3] % 16)) for t in (q, k))
-    sums, _ = run(_VARIANT, q, k, values, scale=1.0, cu_seqlens=cu_seqlens)
-    return sums[..., : v.shape[3]], widen(sums[..., v.shape[3], None])
+    sums, state = run(
+        _VARIANT, q, k, values, scale=1.0, initial_state=state, output_final_state=keep_state, cu_seqlens=cu_seqlens
+    )
+    return sums[..., : v.shape[3]], widen(sums[..., v.shape[3], None]), state
 
 
 def uses_quadratic_kernel(x: Inputs) -> bool:
@@ -123,3 +151,6 @@ _FORWARD = KernelOp("based_forward", "families.based:forward", _allocate_outputs
 _BACKWARD = KernelOp("based_backward", "families.based:backward", _allocate_gradients)
 _FORWARD.register_autograd(_differentiate, _save)
 parallel_based = fused_chunk_based
+
+
+BASED = Recurrence(_continue)

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from fla.ops.core.arguments import parse_qkv, warn_others
+from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.value_decay import decay_by_column
 from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.checks import check_optional
 
-__all__ = ["chunk_gated_oja_rule", "fused_recurrent_gated_oja_rule"]
+__all__ = ["GATED_OJA_RULE", "chunk_gated_oja_rule", "fused_recurrent_gated_oja_rule"]
 
 
 def chunk_gated_oja_rule(
@@ -85,3 +86,6 @@ def fused_recurrent_gated_oja_rule(
     return chunk_gated_oja_rule(
         q, k, v, gv, beta, scale, initial_state, output_final_state, use_q_l2norm, use_k_l2norm, cu_seqlens, **kwargs
     )
+
+
+GATED_OJA_RULE = Recurrence(chunk_gated_oja_rule)

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from fla.ops.core.arguments import RecurrenceVariant, autocast, check_head_first
 from fla.ops.core.dispatch import run
+from fla.ops.core.recurrence import Recurrence
 from fla.utils.checks import check_tensor
 
 __all__ = [
+    "DPLR_DELTA_RULE",
+    "IPLR_DELTA_RULE",
     "chunk_dplr_delta_rule",
     "chunk_iplr_delta_rule",
     "fused_recurrent_dplr_delta_rule",
@@ -208,3 +211,11 @@ def fused_recurrent_iplr_delta_rule(
         output_final_state=output_final_state,
         cu_seqlens=cu_seqlens,
     )
+
+
+DPLR_DELTA_RULE = Recurrence(
+    chunk_dplr_delta_rule, recurrent=fused_recurrent_dplr_delta_rule, context_parallel=chunk_dplr_delta_rule
+)
+IPLR_DELTA_RULE = Recurrence(
+    chunk_iplr_delta_rule, recurrent=fused_recurrent_iplr_delta_rule, context_parallel=chunk_iplr_delta_rule
+)

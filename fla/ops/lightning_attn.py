@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops.core.arguments import head_numbers
+from fla.ops.core.recurrence import Recurrence
 from fla.ops.simple_gla import chunk_simple_gla, fused_recurrent_simple_gla
 from fla.utils.checks import check_counts
 
-__all__ = ["chunk_lightning_attn", "fused_recurrent_lightning_attn"]
+__all__ = ["LIGHTNING_ATTN", "chunk_lightning_attn", "fused_recurrent_lightning_attn"]
 
 
 def chunk_lightning_attn(
@@ -82,3 +83,8 @@ def _decay(v: Tensor, layer_idx: int, num_layers: int) -> Tensor:
     if layer_idx > num_layers:  # the state would grow at every token
         raise ValueError(f"`layer_idx` must not exceed `num_layers`, got {layer_idx} and {num_layers}")
     return head_numbers(v) * (-8 / v.shape[2] * (1 - layer_idx / num_layers))
+
+
+LIGHTNING_ATTN = Recurrence(
+    chunk_lightning_attn, recurrent=fused_recurrent_lightning_attn, context_parallel=chunk_lightning_attn
+)

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from fla.ops.core.custom_op import KernelOp, nonempty_on_kernels, or_zeros
 from fla.ops.core.linear_scan import allocate_state, scan
+from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import LOGIT_FLOOR, Sequences
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_offsets, check_tensor
 from fla.utils.precision import widen
 
-__all__ = ["fused_recurrent_rwkv4"]
+__all__ = ["RWKV4", "fused_recurrent_rwkv4"]
 
 
 def fused_recurrent_rwkv4(
@@ -108,3 +109,25 @@ def _differentiate(ctx: Any, do: Tensor | None, d_final: Tensor | None, _: None)
 _FORWARD = KernelOp("rwkv4_forward", "families.rwkv4:forward", _allocate)
 _BACKWARD = KernelOp("rwkv4_backward", "families.rwkv4:backward", _allocate_gradients)
 _FORWARD.register_autograd(_differentiate, _save)
+
+
+def _continue(
+    k: Tensor,
+    v: Tensor,
+    *,
+    w: Tensor,
+    u: Tensor,
+    initial_state: Any = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    if initial_state is None:
+        check_tensor("k", k, ("B", "T", "C"))
+        dtype = torch.promote_types(k.dtype, torch.float32)
+        initial_state = k.new_zeros(check_offsets(cu_seqlens, k), 3, 1, k.shape[2], dtype=dtype)
+        initial_state[:, 2] = LOGIT_FLOOR
+    o, state = fused_recurrent_rwkv4(w, u, k, v, initial_state, cu_seqlens=cu_seqlens)
+    return o, state if output_final_state else None
+
+
+RWKV4 = Recurrence(_continue)  # state.recur(RWKV4, k, v, w=w, u=u)

@@ -6,15 +6,17 @@ With u the gradient of |norm(y) - (v - k)|^2 / 2 at y = W^T k, for the W that en
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fla.ops.core.arguments import autocast
-from fla.ops.core.test_time_training import InnerNorm, Momentum, check_qkv, scan, state_or_zeros
-from fla.utils.checks import check_tensor
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.test_time_training import InnerNorm, Momentum, check_qkv, resume_blocks, scan, state_or_zeros
+from fla.utils.checks import check_offsets, check_tensor
 
-__all__ = ["chunk_titans_linear"]
+__all__ = ["TITANS_LINEAR", "chunk_titans_linear"]
 
 
 def chunk_titans_linear(
@@ -52,8 +54,7 @@ def chunk_titans_linear(
     """
     q, k, v = autocast(q, k, v)
     check_qkv(q, k, v, "BHTK")
-    for name, rate in (("theta", theta), ("alpha", alpha), ("eta", eta)):
-        check_tensor(name, rate, (*q.shape[:3], 1), q.device)
+    _check_rates(q, theta=theta, alpha=alpha, eta=eta)
     W = state_or_zeros("initial_state", initial_state, (*q.shape[:2], q.shape[3], q.shape[3]), q)
     advance = partial(_advance, InnerNorm.checked(w, b, eps, W))
     tensors = tuple(x.transpose(1, 2) for x in (q, k, v, theta, alpha, eta, torch.ones_like(eta)))
@@ -76,3 +77,47 @@ def _advance(
     written = 2 * theta * norm.gradient(k @ chunk.S, v - k)
     old, new = chunk.read(q)
     return norm.output(old + new @ written), chunk.leave(written)
+
+
+def _continue(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    theta: Tensor,
+    alpha: Tensor,
+    eta: Tensor,
+    *,
+    w: Tensor,
+    b: Tensor,
+    eps: float = 1e-6,
+    chunk_size: int = 16,
+    initial_state: Any = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """Here time comes before heads, as in every `Recurrence`, and the state keeps the momentum U too."""
+    q, k, v = autocast(q, k, v)
+    dtype = check_qkv(q, k, v)
+    _check_rates(q, theta=theta, alpha=alpha, eta=eta)
+    heads, size = q.shape[2:]
+    empty = q.new_zeros(check_offsets(cu_seqlens, q), 2, heads, size, size, dtype=dtype)
+    advance = partial(_advance, InnerNorm.checked(w, b, eps, empty[:, 0]))
+    tensors = (q, k, v, theta, alpha, eta, torch.ones_like(eta))
+    if initial_state is None and not output_final_state:
+        return scan(advance, tensors, empty, cu_seqlens, chunk_size)[0], None
+
+    def run(*arguments: Tensor) -> tuple[Tensor, Tensor]:
+        *tokens, memory = arguments
+        return scan(advance, tuple(tokens), memory, None, chunk_size)
+
+    o, state = resume_blocks(run, tensors, empty, initial_state, cu_seqlens, chunk_size)
+    return o, state if output_final_state else None
+
+
+def _check_rates(q: Tensor, **rates: Tensor) -> None:
+    for name, rate in rates.items():
+        check_tensor(name, rate, (*q.shape[:3], 1), q.device)
+
+
+# state.recur(TITANS_LINEAR, q, k, v, theta, alpha, eta, w=w, b=b), in a layer with `replayable = False`
+TITANS_LINEAR = Recurrence(_continue)

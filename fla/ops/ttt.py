@@ -8,16 +8,18 @@ over the block:
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.core.arguments import autocast, check_head_first
-from fla.ops.core.test_time_training import InnerNorm, check_qkv, scan, state_or_zeros
+from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.test_time_training import InnerNorm, check_qkv, resume_blocks, scan, state_or_zeros
 from fla.utils.checks import check_offsets, check_tensor
 
-__all__ = ["chunk_ttt_linear", "fused_chunk_ttt_linear"]
+__all__ = ["TTT_LINEAR", "chunk_ttt_linear", "fused_chunk_ttt_linear"]
 
 
 def chunk_ttt_linear(
@@ -61,9 +63,7 @@ def chunk_ttt_linear(
     q, k, v = autocast(q, k, v)
     dtype = check_qkv(q, k, v)
     sequences, (heads, size) = check_offsets(cu_seqlens, q, cu_seqlens_cpu), q.shape[2:]
-    if isinstance(eta, int | float):
-        eta = q.new_full((*q.shape[:3], 1), eta, dtype=dtype)
-    check_tensor("eta", eta, (*q.shape[:3], 1), q.device)
+    eta = _per_token(eta, q, dtype)
     W = state_or_zeros("initial_state", initial_state, (sequences, heads, size, size), q)
     c = state_or_zeros("initial_state_bias", initial_state_bias, (sequences, heads, 1, size), q)
     advance = partial(_advance, InnerNorm.checked(w, b, eps, W))
@@ -81,3 +81,45 @@ def _advance(norm: InnerNorm, q: Tensor, k: Tensor, v: Tensor, eta: Tensor, stat
 
 
 fused_chunk_ttt_linear = chunk_ttt_linear
+
+
+def _continue(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    eta: Tensor | float,
+    *,
+    w: Tensor,
+    b: Tensor,
+    scale: float | None = None,
+    eps: float = 1e-6,
+    chunk_size: int = 16,
+    initial_state: Any = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    if initial_state is None and not output_final_state:
+        return chunk_ttt_linear(q, k, v, w, b, eta, scale, eps, chunk_size, cu_seqlens=cu_seqlens)[0], None
+
+    def run(q: Tensor, k: Tensor, v: Tensor, eta: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        W, c = memory.split([q.shape[3], 1], 2)
+        o, *final = chunk_ttt_linear(q, k, v, w, b, eta, scale, eps, chunk_size, W, c, output_final_state=True)
+        return o, torch.cat(final, 2)  # type: ignore[arg-type]
+
+    q, k, v = autocast(q, k, v)
+    dtype = check_qkv(q, k, v)
+    heads, size = q.shape[2:]
+    empty = q.new_zeros(check_offsets(cu_seqlens, q), heads, size + 1, size, dtype=dtype)
+    o, state = resume_blocks(run, (q, k, v, _per_token(eta, q, dtype)), empty, initial_state, cu_seqlens, chunk_size)
+    return o, state if output_final_state else None
+
+
+def _per_token(eta: Tensor | float, q: Tensor, dtype: torch.dtype) -> Tensor:
+    if isinstance(eta, int | float):
+        eta = q.new_full((*q.shape[:3], 1), eta, dtype=dtype)
+    check_tensor("eta", eta, (*q.shape[:3], 1), q.device)
+    return eta
+
+
+# state.recur(TTT_LINEAR, q, k, v, eta, w=w, b=b), in a layer with `replayable = False`
+TTT_LINEAR = Recurrence(_continue)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.core import torch_backend
+from fla.ops.core.arguments import state_parts
 from fla.utils.checks import check_counts, check_tensor
 
 
@@ -44,6 +45,53 @@ def scan(
     with torch.autocast(state.device.type, enabled=False):
         o, state, _ = torch_backend.scan(tensors, state, spans, chunk_size, advance, False)
     return o.reshape(tensors[2].shape), state
+
+
+def resume_blocks(
+    run: Callable[..., tuple[Tensor, Tensor]],
+    tensors: tuple[Tensor, ...],
+    empty: Tensor,
+    initial_state: Any,
+    cu_seqlens: Tensor | None,
+    chunk_size: int,
+) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
+    """Continues an op that takes one step for each block of `chunk_size` tokens, wherever the last call ended.
+
+    The tokens of an unfinished block wait in the state, and the next call runs them again. Their number is read on the
+    host, so a layer that uses this is not `replayable`.
+
+    Args:
+        run: `run(*tensors, memory)` returns `(o, memory)` for one sequence that starts a block.
+        tensors: Each [B, T, H, channels]. o is like the third.
+        empty: The memory [N, ...] of sequences without tokens.
+        initial_state: An earlier call's state, or None.
+        cu_seqlens: Bounds of packed sequences, or None.
+        chunk_size: Tokens in a block.
+
+    Returns:
+        o, and the state: the memory after the last whole block, the waiting tokens [N, chunk_size, H, all channels],
+        and their number [N].
+    """
+    check_counts(chunk_size=chunk_size)
+    like, widths = tensors[2], [x.shape[-1] for x in tensors]
+    tokens = torch.cat([x.to(empty.dtype) for x in tensors], -1).flatten(0, 1)
+    memory, waiting, counts = state_parts(initial_state, "memory", "waiting", "counts")
+    memory = state_or_zeros("initial_state[0]", memory, empty.shape, empty)
+    waiting = state_or_zeros("initial_state[1]", waiting, (len(empty), chunk_size, *tokens.shape[1:]), empty)
+    counts = [0] * len(empty) if counts is None else counts.tolist()
+
+    o = tokens.new_zeros(like.flatten(0, 1).shape)
+    new_memory, new_waiting, new_counts = memory.clone(), torch.zeros_like(waiting), []
+    for n, (start, end) in enumerate(torch_backend.sequence_spans(cu_seqlens, *like.shape[:2])):
+        own = torch.cat([waiting[n, : counts[n]], tokens[start:end]])
+        left = len(own) % chunk_size
+        blocks, rest = own.split([len(own) - left, left])
+        blocks_o, after = run(*blocks[None].split(widths, -1), memory[n, None])
+        rest_o, _ = run(*rest[None].split(widths, -1), after)
+        o[start:end] = torch.cat([blocks_o[0], rest_o[0]])[counts[n] :]
+        new_memory[n], new_waiting[n, :left] = after[0], rest
+        new_counts.append(left)
+    return o.view(like.shape).to(like.dtype), (new_memory, new_waiting, torch.tensor(new_counts, device=like.device))
 
 
 class Momentum:
