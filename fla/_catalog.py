@@ -128,6 +128,7 @@ LAYERS = {
     "mamba3": ("Mamba3",),
     "mesa_net": ("MesaNet",),
     "base.mixer": ("Mixer",),
+    "base.plan": ("TensorParallelPlan",),
     "mla": ("MultiheadLatentAttention",),
     "moba": ("MoBA",),
     "mom": ("MomAttention",),

@@ -24,13 +24,19 @@ AXES = ("pp", "dp_replicate", "dp", "cp", "ep", "tp")
 
 
 def parallelize(model: Any, mesh: DeviceMesh, *, param_dtype: torch.dtype | None = None) -> Parallel:
-    """Shards `model` in place. The mesh names some of `AXES`, in that order.
+    """Shards `model` in place, or raises a `ValueError` and leaves it unchanged.
 
-    A model on the meta device is initialised one block at a time; any other takes rank 0's weights. With `param_dtype`
-    it computes in that type, and sums the gradients in float32.
+    Args:
+        model: A causal LM of this library. On the meta device it is initialised one block at a time. Otherwise all
+            ranks take rank 0's weights.
+        mesh: Holds all ranks, and names some of "pp", "dp_replicate", "dp", "cp", "ep" and "tp", in that order.
+        param_dtype: The dtype to compute in. Gradients are then summed in float32.
+
+    Returns:
+        The object that runs training steps and saves checkpoints.
     """
     sizes = _check(model, mesh)
-    stages, replicas, _, _, ep, tp = sizes.values()
+    stages, replicas, ep, tp = sizes["pp"], sizes["dp_replicate"], sizes["ep"], sizes["tp"]
     kind, decoder = mesh.device_type, model.get_decoder()
     device = torch.device(kind) if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())
     groups = {axis: mesh.get_group(axis) for axis in AXES if sizes[axis] > 1}
@@ -40,10 +46,11 @@ def parallelize(model: Any, mesh: DeviceMesh, *, param_dtype: torch.dtype | None
         pipeline.keep_stage(model, groups["pp"].rank(), stages)
 
     # FSDP shards over all ranks that have different tokens, but an expert only over those that hold it.
-    shards, names = mesh.size() // (stages * replicas * tp), ("pp", "copies", "shards", "ep", "tp")
-    dense = init_device_mesh(kind, (stages, replicas, shards, tp), mesh_dim_names=(*names[:3], "tp"))
-    sparse = init_device_mesh(kind, (stages, replicas, shards // ep, ep, tp), mesh_dim_names=names) if ep > 1 else dense
-    over = names[1:3] if replicas > 1 else names[2:3]
+    shards = mesh.size() // (stages * replicas * tp)
+    dense = sparse = _mesh(kind, pp=stages, copies=replicas, shards=shards, tp=tp)
+    if ep > 1:
+        sparse = _mesh(kind, pp=stages, copies=replicas, shards=shards // ep, ep=ep, tp=tp)
+    over = ("copies", "shards") if replicas > 1 else ("shards",)
     policy = MixedPrecisionPolicy(param_dtype, param_dtype and torch.float32, cast_forward_inputs=False)
     for block in _blocks(model):
         fill(block)
@@ -66,7 +73,7 @@ def parallelize(model: Any, mesh: DeviceMesh, *, param_dtype: torch.dtype | None
     fully_shard(model, mesh=dense[over], mp_policy=policy)
     for module in model.modules():
         if isinstance(module, Mixer):
-            module._mark_undecayed()  # the shards are new objects
+            module.mark_undecayed()  # the shards are new objects
 
     data_rank, data_axes = 0, [groups[axis] for axis in ("dp_replicate", "dp", "ep") if axis in groups]
     for group in data_axes:
@@ -74,6 +81,10 @@ def parallelize(model: Any, mesh: DeviceMesh, *, param_dtype: torch.dtype | None
     parallel = Parallel(model, data_rank, math.prod(group.size() for group in data_axes), device, dtype, groups)
     decoder.sum_over_ranks = partial(total, parallel.token_groups)
     return parallel
+
+
+def _mesh(device_type: str, **sizes: int) -> DeviceMesh:
+    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def _blocks(model: nn.Module) -> list[Block]:

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 
 def _tensors(model: nn.Module, optimizer: Any) -> dict[str, Tensor]:
-    """These share their memory with the model and the optimiser."""
+    """Returns the tensors to save or load, which share their memory with the model and the optimiser."""
     tensors = dict(model.state_dict())
     for name, parameter in model.named_parameters() if optimizer is not None else ():
         for key, value in optimizer.state.get(parameter, {}).items():

@@ -34,13 +34,13 @@ def own_part(keywords: dict[str, Any], group: Any, ignored: int) -> dict[str, An
     batch = Batch.from_call(tokens, keywords.pop("attention_mask", None), 0, keywords)
     if batch.mask is not None:
         raise ValueError("`cp` takes no padding in `attention_mask`: pack the documents, or pad with ignored labels")
-    bounds = list(range(0, tokens.numel() + 1, batch.length)) if batch.cu_seqlens is None else batch.host_bounds
+    cu_seqlens = list(range(0, tokens.numel() + 1, batch.length)) if batch.cu_seqlens is None else batch.host_bounds
     spare = -tokens.numel() % group.size()
-    context = FLACPContext([*bounds, tokens.numel() + spare], group, tokens)
+    context = FLACPContext([*cu_seqlens, tokens.numel() + spare], group, tokens)
     start = context.rank * context.length
     for name, x, filler in (("input_ids", tokens, 0), ("shift_labels", targets, ignored)):
         keywords[name] = F.pad(x.flatten(), (0, spare), value=filler)[None, start : start + context.length]
-    real = context.cu_seqlens.clamp_max(max(bounds[-1] - start, 0))  # routers count only these
+    real = context.cu_seqlens.clamp_max(max(cu_seqlens[-1] - start, 0))  # routers count only these
     return keywords | {"cu_seqlens": real, "cp_context": context}
 
 
@@ -52,7 +52,8 @@ def _past_from_ranks(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
     if kwargs.get("cp_context") is None:
         return None
     kwargs = dict(kwargs)
-    return (*args[:2], ContextParallelState(kwargs.pop("cp_context")), *args[3:]), kwargs
+    hidden_states, batch, _cache, *rest = args  # of `Block.forward`
+    return (hidden_states, batch, ContextParallelState(kwargs.pop("cp_context")), *rest), kwargs
 
 
 class ContextParallelState(EagerState):
@@ -86,20 +87,23 @@ class ContextParallelState(EagerState):
         return positions
 
     def keys(self, k: Tensor, v: Tensor, window: int | None = None) -> Callable[[Tensor], Tensor]:
-        limit, bounds = None if window is None else window - 1, self.context.own_bounds
+        """Only the rank's first sequence has earlier keys, which are fetched and put before the rank's own."""
+        cu_seqlens, limit = self.context.own_bounds, None if window is None else window - 1
         k, v = (torch.cat([preceding(x, self.context, limit), x], 1) for x in (k, v))
-        extra = k.shape[1] - bounds[-1]
+        first_end, length = cu_seqlens[1], cu_seqlens[-1]
+        fetched = k.shape[1] - length
 
         def read(q: Tensor) -> Tensor:
-            if window is not None or extra == 0:  # a few more queries cost less than a mask
-                longer = [0, *(bound + extra for bound in bounds[1:])]
-                return attend_packed(F.pad(q, (0, 0, 0, 0, extra, 0)), k, v, longer, window)[:, extra:]
-            end = bounds[1]
-            heads, rests = zip(*(x.tensor_split([x.shape[1] - bounds[-1] + end], 1) for x in (q, k, v)), strict=True)
-            first = checkpoint(attend_history, *heads, None, None, use_reentrant=False)  # or its masks would be kept
-            if end == bounds[-1]:
+            if window is not None or fetched == 0:  # a few more queries cost less than a mask
+                longer = [0, *(end + fetched for end in cu_seqlens[1:])]
+                return attend_packed(F.pad(q, (0, 0, 0, 0, fetched, 0)), k, v, longer, window)[:, fetched:]
+            first_q, later_q = q.tensor_split([first_end], 1)
+            (first_k, later_k), (first_v, later_v) = (x.tensor_split([fetched + first_end], 1) for x in (k, v))
+            # Recomputed in the backward pass, or its masks would be kept.
+            first = checkpoint(attend_history, first_q, first_k, first_v, None, None, use_reentrant=False)
+            if first_end == length:
                 return first
-            later = attend_packed(rests[0], rests[1], rests[2], [bound - end for bound in bounds[1:]], None)
+            later = attend_packed(later_q, later_k, later_v, [end - first_end for end in cu_seqlens[1:]], None)
             return torch.cat([first, later], 1)
 
         return read

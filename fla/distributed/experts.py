@@ -27,7 +27,7 @@ def split(experts: Any, mesh: DeviceMesh) -> None:
     experts.forward = partial(_visit, experts, mesh.get_group())
 
 
-def _visit(experts: Experts, group: Any, rows: Tensor, ends: Tensor) -> Tensor:
+def _visit(experts: Experts, group: Any, tokens: Tensor, ends: Tensor) -> Tensor:
     ranks = group.size()
 
     def own(_: str, parameter: Any) -> Tensor:
@@ -43,5 +43,5 @@ def _visit(experts: Experts, group: Any, rows: Tensor, ends: Tensor) -> Tensor:
     wanted = numbers.repeat_interleave(arriving.flatten(), output_size=sum(received))
     places, own_ends = sort_by_expert(wanted, arriving.shape[1])
     with seen_as(experts, own):
-        results = Experts.forward(experts, exchange(rows, sent, received, group)[places.argsort()], own_ends)
+        results = Experts.forward(experts, exchange(tokens, sent, received, group)[places.argsort()], own_ends)
     return exchange(results[places], received, sent, group)

@@ -170,8 +170,8 @@ def _look_up(embeddings: Any, mesh: DeviceMesh, input_ids: Tensor) -> Tensor:
     )
     first = mesh.get_local_rank() * len(weight)
     place = (input_ids - first).clamp(0, len(weight) - 1)
-    rows = F.embedding(place, weight, pad - first if pad is not None and 0 <= pad - first < len(weight) else None)
-    return fan_in(rows.where((place + first == input_ids)[..., None], 0), mesh.get_group())
+    vectors = F.embedding(place, weight, pad - first if pad is not None and 0 <= pad - first < len(weight) else None)
+    return fan_in(vectors.where((place + first == input_ids)[..., None], 0), mesh.get_group())
 
 
 class _SplitLoss(FusedLinearCrossEntropyLoss):

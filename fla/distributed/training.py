@@ -20,7 +20,7 @@ from fla.utils.checks import INTEGERS, check_tensor
 
 @dataclass
 class Parallel:
-    """What `parallelize` returns. Every rank must make the same calls.
+    """A sharded model, from `parallelize`. Every rank must make the same calls.
 
     The data is read in `data_ranks` different parts. Ranks with the same `data_rank` must be given the same batches.
     """
@@ -34,7 +34,7 @@ class Parallel:
 
     @property
     def token_groups(self) -> list[Any]:
-        """Those whose ranks have different tokens."""
+        """The process groups whose ranks have different tokens."""
         return [group for axis, group in self.groups.items() if axis not in ("pp", "tp")]
 
     def step(self, *batches: Mapping[str, Any], bias_rate: float = 0.0) -> Tensor:
@@ -64,8 +64,8 @@ class Parallel:
             call |= {"num_items_in_batch": items, "skip_logits": True} if last else {"shift_labels": None}
             output = self.model(**call, use_cache=False, return_dict=True, output_router_logits=steers)
             if steers:
-                offsets = call.get("cu_seqlens", call.get("cu_seq_lens_q"))
-                mask = real_tokens(tokens, call.get("attention_mask") if offsets is None else None, offsets)
+                cu_seqlens = call.get("cu_seqlens", call.get("cu_seq_lens_q"))
+                mask = real_tokens(tokens, call.get("attention_mask") if cu_seqlens is None else None, cu_seqlens)
                 loads.append(expert_loads(self.model, output.router_logits, mask))
             return output.loss.float()[None] * ranks if last else output.logits
 

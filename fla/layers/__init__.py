@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fla.layers.abc import *  # noqa: F403
     from fla.layers.attn import *  # noqa: F403
     from fla.layers.base.mixer import *  # noqa: F403
+    from fla.layers.base.plan import *  # noqa: F403
     from fla.layers.based import *  # noqa: F403
     from fla.layers.bitattn import *  # noqa: F403
     from fla.layers.comba import *  # noqa: F403

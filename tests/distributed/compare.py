@@ -9,7 +9,7 @@ from fla import layers
 from fla.distributed import parallelize
 from tests.distributed.ranks import mesh_of
 from tests.models.case import VOCABULARY, Case
-from tests.support.compare import assert_near
+from tests.support.compare import assert_near, relative_error
 
 # On four ranks the second document covers a whole rank and both its neighbours' borders; 23 divides by nothing.
 BOUNDS = [0, 3, 20, 21, 23]
@@ -48,23 +48,44 @@ def whole_loss(model, parts, count, packed=True):
     return sum(model(**call, num_items_in_batch=items).loss for call in calls)
 
 
-def compare(sizes, model_type, changes=None, count=1, packed=True, recompute=False, param_dtype=None, tolerance=1e-4):
-    whole = build(model_type, **changes or {})
-    model = copy.deepcopy(whole)
+def compare(sizes, model_type, changes=None, **options):
+    return compare_model(sizes, build(model_type, **changes or {}), **options)
+
+
+def clipped_gradients(model, parts, count, packed):
+    """One process's loss, the length of its gradient, and each clipped gradient, by name."""
+    loss = whole_loss(model, parts, count, packed)
+    loss.backward()
+    results = {"loss": loss, "length": torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)}
+    return results | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def rounding_tolerance(alone, exact):
+    """The measure is one process's own error in that dtype.
+
+    On pp=2, tp=2 in bfloat16, its gradients are 0.018 to 0.075 off and the mesh's at most 1.35 times as far. A single
+    number, such as the gradient's length (0.0025 against 0.0070), can be near by luck, hence the constant.
+    """
+    return 0.01 + 1.5 * relative_error(alone, exact)
+
+
+def compare_model(sizes, whole, count=1, packed=True, recompute=False, param_dtype=None):
+    model, rounded = copy.deepcopy(whole), param_dtype and copy.deepcopy(whole).to(param_dtype)
     if recompute:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     parallel = parallelize(model, mesh_of(**sizes), param_dtype=param_dtype)
     batches = [batch_of(parallel.data_rank, number, packed) for number in range(count)]
-    expected = whole_loss(whole, parallel.data_ranks, count, packed)
-    expected.backward()
-    assert_near(parallel.step(*batches), expected, tolerance / 10, "loss")
+    expected = clipped_gradients(whole, parallel.data_ranks, count, packed)
+    tolerances = dict.fromkeys(expected, 1e-4) | {"loss": 1e-5}
+    if param_dtype is not None:
+        alone = clipped_gradients(rounded, parallel.data_ranks, count, packed)
+        tolerances = {name: rounding_tolerance(alone[name], exact) for name, exact in expected.items()}
 
-    length = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.1)
-    assert_near(parallel.clip_grad_norm(0.1), length, tolerance, "the gradient's length")
+    actual = {"loss": parallel.step(*batches), "length": parallel.clip_grad_norm(0.1)}
     held = dict(model.named_parameters())
-    for name, parameter in held.items():
-        if whole.get_parameter(name).grad is not None:
-            assert_near(parameter.grad.full_tensor(), whole.get_parameter(name).grad, tolerance, name)
+    actual |= {name: parameter.grad.full_tensor() for name, parameter in held.items() if name in expected}
+    for name, result in actual.items():
+        assert_near(result, expected[name], tolerances[name], name)
     holders = torch.tensor([name in held for name, _ in whole.named_parameters()]).int()
     dist.all_reduce(holders)
     assert (holders == dist.get_world_size() // sizes.get("pp", 1)).all()

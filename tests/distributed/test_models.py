@@ -65,7 +65,7 @@ def compare_with(sizes, model_type, changes, options):
         case({"pp": 2, "tp": 2}, count=2, slow=True),
         case({"pp": 2, "cp": 2}, count=2, slow=True),
         case({"pp": 2, "ep": 2}, changes={"moe": MOE}, count=2, slow=True),
-        case({"pp": 2, "tp": 2}, count=2, param_dtype=torch.bfloat16, tolerance=0.15, slow=True),
+        case({"pp": 2, "tp": 2}, count=2, param_dtype=torch.bfloat16, slow=True),
         *[case({"tp": 2}, name, NEEDS.get(name), slow=True) for name in BY_HEAD[1:]],
         *[case({"cp": 2, "tp": 2}, changes={"mixer": name}, slow=True) for name in WITHOUT_MODELS],
         *[case({"cp": 4}, name, slow=True) for name in BY_HEAD[1:] + BY_TIME],

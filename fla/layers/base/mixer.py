@@ -16,7 +16,7 @@ from fla.state.protocol import MixerState, OpenState, StateProvider
 from fla.state.store import StateStore
 from fla.utils.checks import check_tensor, warn_unknown
 
-__all__ = ["Mixer", "TensorParallelPlan"]
+__all__ = ["Mixer"]
 
 
 class Mixer(nn.Module):
@@ -110,14 +110,15 @@ class Mixer(nn.Module):
     # Loading and `to_empty` replace the parameter objects, and the mark would go with the old ones.
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
-        self._mark_undecayed()
+        self.mark_undecayed()
 
     def _apply(self, *args: Any, **kwargs: Any) -> "Mixer":
         super()._apply(*args, **kwargs)
-        self._mark_undecayed()
+        self.mark_undecayed()
         return self
 
-    def _mark_undecayed(self) -> None:
+    def mark_undecayed(self) -> None:
+        """Sets `_no_weight_decay` on the parameters that `no_weight_decay` names."""
         for name, parameter in own_parameters(self).items():
             if name in self.no_weight_decay and parameter is not None:
                 parameter._no_weight_decay = True  # type: ignore[attr-defined]
