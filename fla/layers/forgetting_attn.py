@@ -50,6 +50,6 @@ class ForgettingAttention(GroupNormSoftmaxMixer):
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
-        steps = (k, v, F.logsigmoid(widen(self.f_proj(x))))
-        o = state.attend_with(partial(gated_rows, window=self.window_size), (q,), steps, self.window_size).flatten(-2)
+        cached = (k, v, F.logsigmoid(widen(self.f_proj(x))))
+        o = state.attend_with(partial(gated_rows, window=self.window_size), (q,), cached, self.window_size).flatten(-2)
         return self.o_proj(o * self.g_proj(x).sigmoid() if self.use_output_gate else o)

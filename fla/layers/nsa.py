@@ -55,5 +55,5 @@ class NativeSparseAttention(SoftmaxMixer):
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         gates = self.g_proj(x).sigmoid().unflatten(-1, (-1, 3)).unbind(-1)
-        rows = partial(nsa_rows, count=self.block_counts, size=self.block_size, window=self.window_size)
-        return self.o_proj(state.attend_with(rows, (q, *gates, None, None), (k, v)).flatten(-2))
+        attention = partial(nsa_rows, count=self.block_counts, size=self.block_size, window=self.window_size)
+        return self.o_proj(state.attend_with(attention, (q, *gates, None, None), (k, v)).flatten(-2))

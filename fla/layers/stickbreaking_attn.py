@@ -46,6 +46,6 @@ class StickBreakingAttention(SoftmaxMixer):
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
-        rows = stick_rows(self.attend_current)
-        o = state.attend_with(lambda *tensors, first: rows(*tensors, first=first)[0], (q,), (k, v))
+        attention = stick_rows(self.attend_current)
+        o = state.attend_with(lambda *tensors, first: attention(*tensors, first=first)[0], (q,), (k, v))
         return self.o_proj(o.flatten(-2))

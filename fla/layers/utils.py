@@ -11,13 +11,13 @@ __all__ = ["get_unpad_data", "index_first_axis", "pad_input"]
 
 @tensor_cache
 def get_unpad_data(attention_mask: Tensor) -> tuple[Tensor, Tensor, int]:
-    """The places of the real tokens in the flattened [B, T] mask, their `cu_seqlens`, and the longest row's length."""
+    """Returns the real tokens' indices in the flattened mask [B, T], their `cu_seqlens`, and the longest length."""
     cu_seqlens = prepare_cu_seqlens_from_mask(attention_mask)
     return attention_mask.flatten().nonzero().flatten(), cu_seqlens, max(cu_seqlens.diff().tolist(), default=0)
 
 
 def index_first_axis(x: Tensor, indices: Tensor) -> Tensor:
-    """The rows `indices` of `x` [B * T, ...]."""
+    """Selects the tokens `indices` of `x` [B * T, ...]."""
     check_tensor("indices", indices, ["tokens"], dtypes=INTEGERS)
     return x.index_select(0, indices)
 

@@ -61,6 +61,6 @@ class WallAttention(GroupNormSoftmaxMixer):
         q, k, v = self.project(x, state)
         g = F.logsigmoid(widen(self.split_heads(self.g_proj(x))))
         g_scalar = F.logsigmoid(widen(self.gs_proj(x))) if self.use_scalar_gate else None
-        rows = partial(wall_rows, window=self.window_size)
-        o = state.attend_with(rows, (q,), (k, v, g, g_scalar), self.window_size).flatten(-2)
+        attention = partial(wall_rows, window=self.window_size)
+        o = state.attend_with(attention, (q,), (k, v, g, g_scalar), self.window_size).flatten(-2)
         return self.o_proj(o * self.o_gate_proj(x).sigmoid() if self.use_output_gate else o)
