@@ -13,9 +13,17 @@ __version__ = "0.6.0"
 
 if TYPE_CHECKING:
     from fla import distributed, evals, layers, models, modules, ops, serving, utils  # noqa: F401
+    from fla.interop.convert.exporter import to_transformers  # noqa: F401
     from fla.interop.convert.loader import from_transformers  # noqa: F401
     from fla.interop.patch.api import patch, unpatch  # noqa: F401
 
 _refuse_mixed_install()
 _aliases.install()
-_make_lazy(__name__, {"interop.convert.loader": ("from_transformers",), "interop.patch.api": ("patch", "unpatch")})
+_make_lazy(
+    __name__,
+    {
+        "interop.convert.exporter": ("to_transformers",),
+        "interop.convert.loader": ("from_transformers",),
+        "interop.patch.api": ("patch", "unpatch"),
+    },
+)

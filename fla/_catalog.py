@@ -112,6 +112,7 @@ LAYERS = {
     "delta_net": ("DeltaNet",),
     "deltaformer": ("DeltaFormerAttention",),
     "forgetting_attn": ("ForgettingAttention",),
+    "gated_conv": ("GatedShortConv",),
     "gated_deltanet": ("GatedDeltaNet",),
     "gated_deltaproduct": ("GatedDeltaProduct",),
     "gdn2": ("GatedDeltaNet2",),

@@ -50,6 +50,7 @@ def keep_stage(model: Any, stage: int, stages: int) -> None:
     if stage < stages - 1:
         model.lm_head = nn.Identity()
         setattr(decoder, decoder.norm_name, nn.Identity())
+        decoder.output_scale = 1
 
 
 class _Stage(nn.Module):

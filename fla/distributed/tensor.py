@@ -20,9 +20,11 @@ from fla.layers.base.plan import TensorParallelPlan
 from fla.modules.convolution import ShortConvolution
 from fla.modules.fused_linear_cross_entropy import FusedLinearCrossEntropyLoss
 from fla.modules.mlp import GatedMLP
+from fla.modules.ungated_mlp import UngatedMLP
 from fla.utils.modules import inherits_forward
 
 _MLP_PLAN = TensorParallelPlan(counts=["intermediate_size"], by_head=["gate_proj", "up_proj"], output="down_proj")
+_UNGATED_PLAN = TensorParallelPlan(counts=["intermediate_size"], by_head=["up_proj"], output="down_proj")
 
 
 class _Role(enum.Enum):
@@ -49,6 +51,8 @@ def _plans(block: nn.Module) -> list[tuple[nn.Module, TensorParallelPlan]]:
             plans.append((layer, plan))
         elif type(layer) is GatedMLP:
             plans.append((layer, _MLP_PLAN))
+        elif type(layer) is UngatedMLP:
+            plans.append((layer, _UNGATED_PLAN))
     return plans
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from fla.layers.delta_net import *  # noqa: F403
     from fla.layers.deltaformer import *  # noqa: F403
     from fla.layers.forgetting_attn import *  # noqa: F403
+    from fla.layers.gated_conv import *  # noqa: F403
     from fla.layers.gated_deltanet import *  # noqa: F403
     from fla.layers.gated_deltaproduct import *  # noqa: F403
     from fla.layers.gdn2 import *  # noqa: F403

@@ -25,6 +25,7 @@ class KimiDeltaAttention(MultiHeadMixer):
     Args:
         safe_gate: Requires a `lower_bound` of at least -5, and starts `A_log` at zero.
         lower_bound: A negative number. The log decay is then lower_bound sigmoid(exp(A_log) (f_proj(x) + dt_bias)).
+        output_gate_bias: Whether the output gate's projection has a bias.
     """
 
     silu_without_conv = True
@@ -46,6 +47,8 @@ class KimiDeltaAttention(MultiHeadMixer):
         conv_bias: bool = False,
         layer_idx: int | None = None,
         norm_eps: float = 1e-5,
+        *,
+        output_gate_bias: bool = True,
         **kwargs: Any,
     ) -> None:
         heads = HeadShape.from_head_dim(head_dim, num_heads, expand_v, num_v_heads)
@@ -70,7 +73,7 @@ class KimiDeltaAttention(MultiHeadMixer):
         if safe_gate:
             init.starts_as(self, A_log=Tensor.zero_)
         self.b_proj = nn.Linear(self.hidden_size, self.num_v_heads, bias=False)
-        self.g_proj = low_rank(self.hidden_size, self.head_v_dim, self.value_dim, bias=True)
+        self.g_proj = low_rank(self.hidden_size, self.head_v_dim, self.value_dim, bias=output_gate_bias)
         self.o_norm = FusedRMSNormGated(self.head_v_dim, eps=norm_eps, activation="sigmoid")
         self.o_proj = nn.Linear(self.value_dim, self.hidden_size, bias=False)
 

@@ -28,6 +28,8 @@ class MultiheadLatentAttention(SoftmaxMixer):
         qk_head_dim: The sum of those two, or None.
         v_head_dim: Channels of each value head.
         rope_scaling: Multiplies the scores by (1 + 0.1 `mscale_all_dim` ln `factor`)^2. It changes no frequency.
+        use_rope: If false, nothing is rotated and the layer has no positions.
+        latent_norm_eps: Epsilon of the norms inside the low-rank projections.
     """
 
     context_parallel = True
@@ -47,6 +49,9 @@ class MultiheadLatentAttention(SoftmaxMixer):
         max_position_embeddings: int | None = None,
         rope_scaling: dict | None = None,
         layer_idx: int | None = None,
+        *,
+        use_rope: bool = True,
+        latent_norm_eps: float = 1e-5,
     ) -> None:
         head_dim = qk_nope_head_dim + qk_rope_head_dim
         super().__init__(hidden_size, num_heads, None, layer_idx, head_dim=head_dim, window_size=window_size)
@@ -58,17 +63,21 @@ class MultiheadLatentAttention(SoftmaxMixer):
         self.qk_head_dim, self.v_head_dim = head_dim, v_head_dim
         self.max_position_embeddings, self.score_factor = max_position_embeddings, score_factor(rope_scaling)
 
-        self.q_proj = _projection(hidden_size, q_lora_rank, num_heads * self.qk_head_dim)
+        self.q_proj = _projection(hidden_size, q_lora_rank, num_heads * self.qk_head_dim, latent_norm_eps)
         self.k_rope = nn.Linear(hidden_size, qk_rope_head_dim, bias=False)
-        self.kv_proj = _projection(hidden_size, kv_lora_rank, num_heads * (qk_nope_head_dim + v_head_dim))
+        self.kv_proj = _projection(
+            hidden_size, kv_lora_rank, num_heads * (qk_nope_head_dim + v_head_dim), latent_norm_eps
+        )
         self.o_proj = nn.Linear(num_heads * v_head_dim, hidden_size, bias=False)
-        self.rotary: RotaryEmbedding = RotaryEmbedding(qk_rope_head_dim, rope_theta)
+        self.rotary = RotaryEmbedding(qk_rope_head_dim, rope_theta) if use_rope else None
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         cut = [self.qk_nope_head_dim]
         q, q_rope = self.q_proj(x).unflatten(-1, (self.num_heads, -1)).tensor_split(cut, -1)
         k, v = self.kv_proj(x).unflatten(-1, (self.num_heads, -1)).tensor_split(cut, -1)
-        q_rope, k_rope = self.rotary.rotate(q_rope, self.k_rope(x)[:, :, None], state.positions(x))
+        k_rope = self.k_rope(x)[:, :, None]
+        if self.rotary is not None:
+            q_rope, k_rope = self.rotary.rotate(q_rope, k_rope, state.positions(x))
         q, k = torch.cat([q, q_rope], -1), torch.cat([k, k_rope.expand_as(q_rope)], -1)
         if self.score_factor != 1:
             q = q * self.score_factor
@@ -90,7 +99,9 @@ def score_factor(rope_scaling: dict | None) -> float:
     return (1 + 0.1 * (given.get("mscale_all_dim") or 0) * math.log(max(given.get("factor") or 1, 1))) ** 2
 
 
-def _projection(inputs: int, rank: int | None, outputs: int) -> nn.Module:
+def _projection(inputs: int, rank: int | None, outputs: int, eps: float) -> nn.Module:
     if rank is None:
         return nn.Linear(inputs, outputs, bias=False)
-    return nn.Sequential(nn.Linear(inputs, rank, bias=False), RMSNorm(rank), nn.Linear(rank, outputs, bias=False))
+    return nn.Sequential(
+        nn.Linear(inputs, rank, bias=False), RMSNorm(rank, eps=eps), nn.Linear(rank, outputs, bias=False)
+    )

@@ -29,7 +29,7 @@ class CATConfig(DecoderConfig):
     """
 
     model_type = "cat"
-    lacks = ("attn", "attnres_block_size", "layer_overrides")
+    lacks = ("attn", "attnres_block_size", "layer_overrides", "multipliers")
 
     num_heads: int = 32
     num_kv_heads: int | None = None

@@ -5,12 +5,17 @@ from fla.models.base.block import Block
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
 from fla.models.base.decoder import Decoder
+from fla.modules.norm import RMSNorm
+from fla.modules.zero_centered_norm import ZeroCenteredRMSNorm
 
 __all__ = ["GatedDeltaNetBlock", "GatedDeltaNetConfig", "GatedDeltaNetForCausalLM", "GatedDeltaNetModel"]
 
 
 class GatedDeltaNetConfig(DecoderConfig):
-    """Configures the Gated DeltaNet model. `GatedDeltaNet` describes the mixer's fields."""
+    """Configures the Gated DeltaNet model. `GatedDeltaNet` describes the mixer's fields.
+
+    With `zero_centered_norm`, the blocks' norms and the final one multiply by 1 + weight, as in Qwen3.5.
+    """
 
     model_type = "gated_deltanet"
 
@@ -25,10 +30,16 @@ class GatedDeltaNetConfig(DecoderConfig):
     allow_neg_eigval: bool = False
     use_gate: bool = True
     output_gate_activation: str = "swish"
+    zero_centered_norm: bool = False
 
 
 class GatedDeltaNetBlock(Block):
     """A block whose mixer is `GatedDeltaNet`."""
+
+    @staticmethod
+    def build_norm(config: GatedDeltaNetConfig) -> RMSNorm:
+        kind = ZeroCenteredRMSNorm if getattr(config, "zero_centered_norm", False) else RMSNorm
+        return kind(config.hidden_size, eps=config.norm_eps)
 
     def build_mixer(self, config: GatedDeltaNetConfig, layer_idx: int) -> GatedDeltaNet:
         return config.build(GatedDeltaNet, layer_idx)

@@ -33,6 +33,8 @@ class KDAConfig(BoundedGateConfig):
 
     model_type = "kda"
 
+    output_gate_bias: bool = True
+
 
 class KDABlock(Block):
     """A block whose mixer is `KimiDeltaAttention`."""

@@ -48,7 +48,7 @@ class YOCOConfig(DecoderConfig):
     """
 
     model_type = "yoco"
-    lacks = ("attn", "layer_overrides")
+    lacks = ("attn", "layer_overrides", "multipliers")
 
     num_hidden_layers: int = 21
     num_self_decoder_layers: int = 10

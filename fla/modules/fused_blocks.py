@@ -13,6 +13,7 @@ from torch import Tensor
 from fla._compat.torch_internals import in_func_transform
 from fla.modules import convolution
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
+from fla.modules.zero_centered_norm import ZeroCenteredRMSNorm
 from fla.ops.core.custom_op import KernelOp, Op
 from fla.ops.nn import norm as _norm
 from fla.utils.allocation import allocate_like
@@ -117,10 +118,16 @@ class _NormAndInput(torch.autograd.Function):
 def norm_and_input(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """norm(x), and the `x` to use from here on."""
     fusable = _fusable(norm, RMSNorm, x, x, []) is not None
-    return _NormAndInput.apply(x, norm.weight, norm.eps) if fusable else (norm(x), x)
+    return _NormAndInput.apply(x, _gain(norm), norm.eps) if fusable else (norm(x), x)
+
+
+def _gain(norm: Any) -> Tensor | None:
+    return norm.gain() if isinstance(norm, ZeroCenteredRMSNorm) else norm.weight
 
 
 def _fusable(norm: Any, kind: type, x: Tensor, other: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
+    if kind is RMSNorm and isinstance(norm, ZeroCenteredRMSNorm):
+        kind = ZeroCenteredRMSNorm
     plain = is_plain(norm, kind) and norm.bias is None and x.shape[-1] == norm.hidden_size <= _norm.WIDEST_KERNEL_ROW
     return _weights(x, layers) if plain and type(other) is Tensor and other.shape == x.shape else None
 
@@ -137,7 +144,7 @@ def gated_norm_linear(norm: Any, x: Tensor, gate: Tensor, layer: Any) -> Tensor:
 def norm_two_linears(norm: Any, x: Tensor, residual: Tensor, first: Any, second: Any) -> tuple[Tensor, ...] | None:
     """Both layers of norm(x + residual) [B, T, D], which is not stored, and the sum. None if they must be called."""
     weights = _fusable(norm, RMSNorm, x, residual, [first, second])
-    return None if weights is None else _NORM_LINEAR(x, residual, None, norm.weight, *weights, norm.eps, "silu")
+    return None if weights is None else _NORM_LINEAR(x, residual, None, _gain(norm), *weights, norm.eps, "silu")
 
 
 def _run(

@@ -1,4 +1,4 @@
-"""A mixture of SwiGLU experts, in four steps: route, sort by expert, run the experts, combine."""
+"""A mixture of experts, in four steps: route, sort by expert, run the experts, combine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fla.modules.activations import swiglu
+from fla.modules.activations import sqrelu, swiglu
 from fla.modules.mlp import GatedMLP
+from fla.modules.ungated_mlp import UngatedMLP
 from fla.ops.nn.moe import collect, grouped_linear, spread
 from fla.utils.checks import MASKS, check_tensor
 from fla.utils.hardware import uses_kernels
@@ -103,15 +104,20 @@ def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
 class Experts(nn.Module):
     """Maps rows sorted by expert [R, D] to [R, D]. The first axis of both weights, and of `ends`, is the expert."""
 
-    def __init__(self, count: int, hidden_size: int, size: int, limit: float | None, initializer_range: float) -> None:
+    def __init__(
+        self, count: int, hidden_size: int, size: int, limit: float | None, initializer_range: float, gated: bool = True
+    ) -> None:
         super().__init__()
-        self.limit, self.initializer_range = limit, initializer_range
-        self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * size, hidden_size))
+        self.limit, self.initializer_range, self.gated = limit, initializer_range, gated
+        if gated:
+            self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * size, hidden_size))
+        else:
+            self.up_proj = nn.Parameter(torch.empty(count, size, hidden_size))
         self.down_proj = nn.Parameter(torch.empty(count, hidden_size, size))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for weight in (self.gate_up_proj, self.down_proj):
+        for weight in self.parameters():
             nn.init.normal_(weight, 0, self.initializer_range)
 
     @property
@@ -119,12 +125,14 @@ class Experts(nn.Module):
         return self.down_proj.is_cpu or uses_kernels(self.down_proj)
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        if not self.gated:
+            return grouped_linear(sqrelu(grouped_linear(rows, self.up_proj, ends)), self.down_proj, ends)
         gate, up = grouped_linear(rows, self.gate_up_proj, ends).chunk(2, -1)
         return grouped_linear(_clamped_swiglu(gate, up, self.limit), self.down_proj, ends)
 
 
 class MoE(nn.Module):
-    """A mixture of SwiGLU experts. No token is ever dropped.
+    """A mixture of experts. No token is ever dropped.
 
     It maps x [..., D] to the output [..., D] and the router's logits [..., experts].
 
@@ -143,6 +151,8 @@ class MoE(nn.Module):
         shared_gate: Whether a learned sigmoid scales that expert.
         swiglu_limit: Caps each expert's gate from above, and its other factor on both sides.
         initializer_range: The standard deviation of the router's and the routed experts' first weights.
+        activation: "swiglu", or "sqrelu" for experts without a gate.
+        latent_size: A width for the routed experts other than D, between two projections that they share.
     """
 
     def __init__(
@@ -162,21 +172,30 @@ class MoE(nn.Module):
         shared_gate: bool = False,
         swiglu_limit: float | None = None,
         initializer_range: float = 0.02,
+        activation: str = "swiglu",
+        latent_size: int | None = None,
     ) -> None:
         super().__init__()
         counts = {"num_experts": num_experts, "top_k": top_k, "intermediate_size": intermediate_size}
         counts |= {"num_groups": num_groups, "top_groups": top_groups, "shared_size": shared_size or 1}
+        counts["latent_size"] = width = hidden_size if latent_size is None else latent_size
         factors = {"routed_scale": routed_scale, "swiglu_limit": 1 if swiglu_limit is None else swiglu_limit}
         for name, value in (counts | factors).items():
             if type(value) not in (int, int if name in counts else float) or not value > 0:
                 raise ValueError(f"`{name}` must be a positive {'integer' if name in counts else 'number'}: {value!r}")
+        gated = activation == "swiglu"
+        if not gated and (activation != "sqrelu" or swiglu_limit is not None):
+            raise ValueError(f"`activation` must be 'swiglu' or, without `swiglu_limit`, 'sqrelu', got {activation!r}")
         if shared_gate and not shared_size:
             raise ValueError("`shared_gate` needs a `shared_size`")
         self.hidden_size, self.num_experts, self.swiglu_limit = hidden_size, num_experts, swiglu_limit
         routing = (top_k, scoring, num_groups, top_groups, correction_bias, normalize, routed_scale)
         self.router = Router(hidden_size, num_experts, *routing, initializer_range)
-        self.experts = Experts(num_experts, hidden_size, intermediate_size, swiglu_limit, initializer_range)
-        self.shared = GatedMLP(hidden_size, intermediate_size=shared_size) if shared_size else None
+        self.experts = Experts(num_experts, width, intermediate_size, swiglu_limit, initializer_range, gated)
+        self.to_latent = None if latent_size is None else nn.Linear(hidden_size, width, bias=False)
+        self.from_latent = None if latent_size is None else nn.Linear(width, hidden_size, bias=False)
+        shared: Any = GatedMLP if gated else UngatedMLP
+        self.shared = shared(hidden_size, intermediate_size=shared_size) if shared_size else None
         self.shared_gate = nn.Linear(hidden_size, 1, bias=False) if shared_gate else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -184,7 +203,9 @@ class MoE(nn.Module):
         tokens = x.reshape(-1, self.hidden_size)
         logits, choices, weights = self.router(tokens)
         places, ends = sort_by_expert(choices, self.num_experts)
-        y = collect(self.experts(spread(tokens, places), ends), places, weights).view_as(x)
+        routed = tokens if self.to_latent is None else self.to_latent(tokens)
+        y = collect(self.experts(spread(routed, places), ends), places, weights)
+        y = (y if self.from_latent is None else self.from_latent(y)).view_as(x)
         if (shared := self.shared) is not None:
             if self.swiglu_limit is None:
                 common = shared(x)

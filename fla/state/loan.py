@@ -29,7 +29,7 @@ def pool_key(layers: list[FLALayer], sequences: int, device: torch.device) -> Ha
     """A key that is equal for caches that fit the same pool, or None if these layers fit no pool of that size."""
     shapes: list[Any] = [sequences]
     for layer in layers:
-        if not layer.is_initialized or layer.seen != layers[0].seen:
+        if layer.seen != layers[0].seen:
             return None
         if layer.steps and layer.steps < min(layer.seen, layer.window or layer.seen):
             return None  # a ring would need keys that this cache never got
@@ -39,7 +39,8 @@ def pool_key(layers: list[FLALayer], sequences: int, device: torch.device) -> Ha
                 if x.shape[:1] != (sequences,) or x.device != device:
                     return None
                 shapes.append((x.dtype, ring, x.shape[2 if ring else 1 :]))
-    return (device, *shapes) if layers else None
+    # A block without a mixer has no state, but some layer must have one.
+    return (device, *shapes) if any(layer.is_initialized for layer in layers) else None
 
 
 class LoanedStates:

@@ -1,80 +1,30 @@
-"""`fla.from_transformers` against the models that it converts."""
+"""`fla.from_transformers` and `fla.to_transformers` against the models that they convert."""
+
+import copy
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fla
+from fla.interop.convert.configs import ARCHITECTURES
+from fla.serving import Engine
+from tests.interop.convert_cases import CASES, original
 from tests.support.compare import assert_near
 from tests.support.cuda_graphs import watch_graphs
-from tests.support.tiny_models import OLD_CACHE_KEYWORD, left_mask, tokens, uncached
+from tests.support.tiny_models import OLD_CACHE_KEYWORD, left_mask, tiny_model, tokens, uncached
 
 pytestmark = OLD_CACHE_KEYWORD
-SIZES = {
-    "vocab_size": 100,
-    "hidden_size": 48,
-    "intermediate_size": 64,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.1,
-    "eos_token_id": None,
-    "pad_token_id": 0,
-    "rms_norm_eps": 1e-3,
-    "max_position_embeddings": 128,
-}
-EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
-STRETCH = {"factor": 4.0, "original_max_position_embeddings": 32}
-LOCAL, GLOBAL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
-CASES = {
-    "llama": {"tie_word_embeddings": True, "rope_theta": 500.0},
-    "llama-linear": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
-    "llama-llama3": {
-        "rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCH},
-    },
-    "llama-yarn": {
-        "rope_scaling": {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 1.2, "beta_fast": 4, **STRETCH},
-    },
-    "qwen3": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
-    "qwen3-yarn": {"rope_scaling": {"type": "yarn", **STRETCH}},
-    "qwen3_moe": {**EXPERTS, "mlp_only_layers": [1], "norm_topk_prob": True},
-    "qwen3_moe-window": {**EXPERTS, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 8},
-    "exaone_moe": {
-        **EXPERTS,
-        "sliding_window": 8,
-        "layer_types": [LOCAL, GLOBAL, LOCAL],
-        "n_group": 4,
-        "topk_group": 2,
-        "num_shared_experts": 2,
-    },
-    "exaone_moe-global": {**EXPERTS, "layer_types": [GLOBAL] * 3, "norm_topk_prob": False},
-    "qwen3_next": {
-        **EXPERTS,
-        "layer_types": [LINEAR, GLOBAL, LINEAR],
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 32,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "shared_expert_intermediate_size": 24,
-    },
-}
+TYPES = [name for name in CASES if "-" not in name]
+HYBRIDS = [name for name in TYPES if name not in ("llama", "qwen2", "qwen3", "qwen3_moe", "exaone_moe")]
 
 
-def original(name, **changes):
-    kind = name.partition("-")[0]
-    if kind not in CONFIG_MAPPING:
-        pytest.skip(f"this release of transformers has no {kind}")
-    options = SIZES | CASES.get(name, {}) | changes
-    if "rope_scaling" in options:
-        options["rope_scaling"] = dict(options["rope_scaling"])
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **options)).eval()
-    for key, x in model.state_dict().items():
-        if "A_log" in key:
-            x.uniform_(-3, -1)
-        else:
-            x.add_(torch.randn_like(x), alpha=0.1)
-    return model
+def assert_equal_tensors(found, wanted):
+    torch.testing.assert_close(dict(found.state_dict()), dict(wanted.state_dict()), rtol=0, atol=0, check_dtype=False)
+
+
+def test_every_type_has_a_case():
+    assert sorted(TYPES) == sorted(ARCHITECTURES)
 
 
 def assert_same(converted, model, ids, mask, steps):
@@ -84,15 +34,83 @@ def assert_same(converted, model, ids, mask, steps):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_logits_and_greedy_text_also_after_reloading(name, tmp_path):
+def test_logits_and_greedy_text_also_through_files(name, tmp_path):
     model, ids = original(name), tokens(2, 40)
     converted = fla.from_transformers(model)
-    assert_same(converted, model, ids, left_mask([40, 5], 40), 12)
-    converted.save_pretrained(tmp_path)
-    loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    # In transformers' Mamba layers, biases let padding into the state.
+    assert_same(converted, model, ids, left_mask([40, 40 if getattr(model.config, "use_bias", 0) else 5], 40), 8)
+    model.save_pretrained(tmp_path / "theirs", max_shard_size=100_000)
+    from_files = fla.from_transformers(tmp_path / "theirs")
+    assert_equal_tensors(from_files, converted)
+    from_files.save_pretrained(tmp_path / "ours")
+    loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "ours", output_loading_info=True)
     assert type(loaded) is type(converted) and not report["missing_keys"] and not report["unexpected_keys"]
-    assert (loaded.lm_head.weight is loaded.model.embeddings.weight) == (name == "llama")
+    assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) == model.config.tie_word_embeddings
     assert_near(uncached(loaded, ids), uncached(converted, ids), 1e-6)
+    restored = fla.to_transformers(loaded)
+    assert type(restored) is type(model)
+    assert_equal_tensors(restored, model)
+    assert_near(uncached(restored, ids), uncached(model, ids), 1e-6)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_gradients(name):
+    model, ids, weights = original(name), tokens(2, 20), torch.randn(2, 20, 100)
+    converted, holder = fla.from_transformers(model), copy.deepcopy(model)
+    for each in (model, converted):
+        (each(ids, use_cache=False).logits * weights).sum().backward()
+    for held, parameter in zip(holder.parameters(), model.parameters(), strict=True):
+        held.data = parameter.grad
+    wanted = fla.from_transformers(holder).state_dict()  # transformers' gradients in our layout
+    for key, parameter in converted.named_parameters():
+        assert_near(parameter.grad, wanted[key], 1e-4, key)
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_there_and_back_changes_no_tensor_in_bfloat16(name):
+    model = original(name).bfloat16()
+    converted = fla.from_transformers(model)
+    restored = fla.to_transformers(converted)
+    assert_equal_tensors(restored, model)
+    assert {x.dtype for each in (converted, restored) for x in each.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_packing_the_static_step_and_the_engine(name, monkeypatch):
+    model, ids = fla.from_transformers(original(name)), tokens(2, 9)
+    packed = model(ids.view(1, -1), position_ids=torch.arange(9).repeat(1, 2), use_cache=False).logits
+    assert_near(packed.view(2, 9, -1), uncached(model, ids), 2e-5)
+    graphs = watch_graphs(monkeypatch, "cpu")
+    text = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, do_sample=False)
+    assert graphs.captures == 1
+    assert torch.equal(uncached(model, text)[:, 8:-1].argmax(-1), text[:, 9:])
+    results = Engine(model, max_running=2).generate(ids.tolist(), max_new_tokens=4)
+    assert [result.token_ids for result in results] == text[:, 9:].tolist()
+
+
+def test_a_trained_and_resized_model_goes_back_and_loads_in_transformers(tmp_path):
+    model, ids = fla.from_transformers(original("qwen3_next")), tokens(2, 9)
+    model.resize_token_embeddings(104, mean_resizing=False)
+    model(ids, labels=ids).loss.backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    fla.to_transformers(model).save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert type(loaded).__name__ == "Qwen3NextForCausalLM"
+    torch.testing.assert_close(uncached(loaded, ids), uncached(model, ids), rtol=0, atol=1e-4)
+
+
+def test_the_way_back_refuses_what_has_no_place():
+    with pytest.raises(ValueError, match="source_config"):
+        fla.to_transformers(tiny_model())
+    with pytest.raises(TypeError, match="LlamaForCausalLM"):
+        fla.to_transformers(original("llama"))
+    model = fla.from_transformers(original("llama"))
+    model.config.window_size = 4
+    with pytest.raises(ValueError, match="`window_size` has changed"):
+        fla.to_transformers(model)
+    model.config.window_size, model.lm_head.bias = None, torch.nn.Parameter(torch.ones(100))
+    with pytest.raises(ValueError, match=r"lm_head\.bias"):
+        fla.to_transformers(model)
 
 
 def test_weights_are_copied_unless_shared_and_survive_resizing():
@@ -116,6 +134,9 @@ def test_weights_are_copied_unless_shared_and_survive_resizing():
         ("qwen3", {"attention_dropout": 0.1}, "attention_dropout"),
         ("qwen3", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("nemotron_h", {"mlp_hidden_act": "gelu"}, "mlp_hidden_act"),
+        ("nemotron_h", {"sliding_window": 4}, "sliding_window"),
+        ("kimi_linear", {"num_key_value_heads": 2}, "num_key_value_heads"),
     ],
 )
 def test_what_would_be_dropped_is_refused_by_name(name, changes, named):
@@ -128,13 +149,13 @@ def test_changed_and_headless_models_are_refused():
     with pytest.raises(TypeError, match="LlamaModel"):
         fla.from_transformers(model.model)
     model.model.layers[1].self_attn.o_proj.bias = torch.nn.Parameter(torch.ones(48))
-    with pytest.raises(ValueError, match=r"extra tensor model.layers.1.attn.o_proj.bias"):
+    with pytest.raises(ValueError, match=r"extra tensor model.layers.1.self_attn.o_proj.bias"):
         fla.from_transformers(model)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["qwen3_next", "exaone_moe"])
+@pytest.mark.parametrize("name", ["exaone_moe", *HYBRIDS])
 def test_decoding_through_a_cuda_graph(name, dtype, monkeypatch):
     graphs = watch_graphs(monkeypatch, "cuda")
     model, ids = fla.from_transformers(original(name)).to("cuda", dtype), tokens(2, 20, "cuda")
@@ -157,4 +178,4 @@ def test_pretrained_smollm2():
     ids = tokenizer(
         tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True), return_tensors="pt"
     )
-    assert_same(fla.from_transformers(model), model, ids.input_ids, ids.attention_mask, 24)
+    assert_same(fla.from_transformers(name, dtype=torch.float32), model, ids.input_ids, ids.attention_mask, 24)

@@ -31,4 +31,3 @@ CASES = [
     mixed("mamba2", "attention", **SMALL, layer_overrides={"layers": [1], "mixer": ATTENTION}),
     mixed("mamba2", "half-blocks", **SMALL, num_hidden_layers=4, layer_overrides=HALF_BLOCKS, moe=LAST_IS_SPARSE),
 ]
-CASES[-1].lacks = {"graph": "a graph's buffers need a state in every layer"}

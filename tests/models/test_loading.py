@@ -80,7 +80,7 @@ def test_config_round_trip_keeps_unknown_keys(tmp_path):
 def test_config_takes_its_fields_by_position():
     names = list(inspect.signature(GatedDeltaNetConfig.__init__).parameters)
     assert names[:4] == ["self", "attn_mode", "hidden_size", "expand_v"]
-    assert names[31:] == ["output_gate_activation", "attn_options", "moe", "layer_overrides", "kwargs"]
+    assert names[31:35] == ["output_gate_activation", "attn_options", "moe", "layer_overrides"]
     assert GatedDeltaNetConfig("chunk", 128).hidden_size == 128
 
 

@@ -32,9 +32,14 @@ class Call:
     keywords: dict[str, Any]  # of the model's call
     received: Handoff  # from the decoder and from earlier blocks
     produced: Handoff = field(default_factory=Handoff)  # for later blocks, or for the model's output
+    output_scale: float = 1  # of each sublayer
 
     def run(self, layer: Any, x: Tensor, keywords: bool = False) -> Tensor:
         """Calls a sublayer. A `Mixer` also gets the state, the inputs that it names, and maybe the call's keywords."""
+        output = self._output_of(layer, x, keywords)
+        return output if self.output_scale == 1 else output * self.output_scale
+
+    def _output_of(self, layer: Any, x: Tensor, keywords: bool) -> Tensor:
         if not hasattr(layer, "extra_inputs"):
             output = layer(x)
             if isinstance(output, tuple):  # from a mixture of experts
@@ -67,6 +72,10 @@ class Block(GradientCheckpointingLayer):
         super().__init__()
         self.config, self.layer_idx, self.group_size = config, layer_idx, config.attnres_block_size
         spec = config.layer_spec(layer_idx)
+        self.input_scale = config.multiplier("embedding") if layer_idx == 0 else 1
+        self.residual_scale, self.post_norm = config.multiplier("residual"), spec.post_norm
+        if self.post_norm and (self.residual_scale != 1 or type(self).transform is not Block.transform):
+            raise ValueError("`post_norm` needs the standard block's `transform`, and no `residual` multiplier")
         self.has_mixer = spec.mixer is not None
         self.has_mlp = spec.mlp is not None and (spec.mlp.module is not None or len(self.names) > 2)
         if not (self.has_mixer or self.has_mlp):
@@ -144,28 +153,34 @@ class Block(GradientCheckpointingLayer):
         checkpointing tracks only positional tensors and edits some keywords.
         """
         state = open_state(cache, self.layer_idx, batch, use_cache)  # also without a mixer, to count the tokens
-        call = Call(state, kwargs, Handoff())
+        call = Call(state, kwargs, Handoff(), output_scale=self.residual_scale)
         call.received.add_flattened(names, carried)
-        x = self.transform(hidden_states, call)
+        x = self.transform(hidden_states if self.input_scale == 1 else hidden_states * self.input_scale, call)
         state.commit()
         produced_names, produced = call.produced.flatten()
         return x, produced_names, *produced
 
     def transform(self, x: Tensor, call: Call) -> Tensor:
         """Maps the residual stream [B, T, D] to its next value, running each sublayer through `call.run`."""
-        if not (self.has_mixer and self.has_mlp):
-            norm, sublayer = self.mixer_parts() if self.has_mixer else self.mlp_parts()
-            return x + call.run(sublayer, norm(x), self.has_mixer)
+        if self.post_norm or not (self.has_mixer and self.has_mlp):
+            x = self._add_sublayer(x, call, *self.mixer_parts(), keywords=True) if self.has_mixer else x
+            return self._add_sublayer(x, call, *self.mlp_parts(), keywords=False) if self.has_mlp else x
         if self.group_size is not None:
             return self._with_attention_residuals(x, call, self.group_size)
         (mixer_norm, mixer), (mlp_norm, mlp) = self.mixer_parts(), self.mlp_parts()
         y, x = norm_and_input(mixer_norm, x)
         y = call.run(mixer, y, True)
-        fused = mlp.after_norm(mlp_norm, y, x) if self.config.fuse_norm and is_plain(mlp, GatedMLP) else None
+        fuses = self.config.fuse_norm and self.residual_scale == 1 and is_plain(mlp, GatedMLP)
+        fused = mlp.after_norm(mlp_norm, y, x) if fuses else None
         if fused is not None:
             return fused
         x, residual = mlp_norm(y, x, True)
         return residual + call.run(mlp, x)
+
+    def _add_sublayer(self, x: Tensor, call: Call, norm: nn.Module, sublayer: nn.Module, keywords: bool) -> Tensor:
+        if self.post_norm:
+            return x + norm(call.run(sublayer, x, keywords))
+        return x + call.run(sublayer, norm(x), keywords)
 
     def _with_attention_residuals(self, x: Tensor, call: Call, group_size: int) -> Tensor:
         """`x` and the result are the sum of the unfinished group of sublayers."""

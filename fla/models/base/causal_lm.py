@@ -15,6 +15,7 @@ from fla.models.base.cache import CACHE_KEY, Cache
 from fla.models.base.decode_graph import DecodeGraphs
 from fla.models.base.decoder import Decoder
 from fla.models.base.generation import FLAGenerationMixin, either_cache
+from fla.models.base.kept_tensors import add_kept_tensors
 from fla.models.base.pretrained import Pretrained
 from fla.models.base.registry import register as register
 from fla.modules.fused_linear_cross_entropy import FusedLinearCrossEntropyLoss
@@ -51,6 +52,7 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
         self.add_module(self.base_model_prefix, self.model_class(config))
         self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        add_kept_tensors(self, config.kept_tensors)
         self.criterion: nn.Module | None = None
         self._decode_graphs = DecodeGraphs()
         self.post_init()

@@ -24,7 +24,16 @@ from fla.models.base.layer_spec import (
 from fla.modules.moe import MoE
 
 Built = TypeVar("Built")
-_KEYWORD_ONLY = ("layer_overrides",)  # or they would shift the fields of subclasses, which may be given by position
+# As positional parameters, these would shift the fields of subclasses.
+_KEYWORD_ONLY = (
+    "layer_overrides",
+    "multipliers",
+    "source_config",
+    "kept_tensors",
+    "zero_centered_norm",
+    "output_gate_bias",
+)
+_MULTIPLIERS = ("embedding", "residual", "logits")
 _MODULE_DEFAULTS = (*MODEL_WIDE, "norm_eps", "fuse_swiglu")  # the fields that a `ModuleSpec` inherits
 
 
@@ -41,7 +50,10 @@ class DecoderConfig(PretrainedConfig):
         attn_options: Further arguments of `Attention`, for the entry's `layers` or for all.
         moe: Arguments of `MoE`, which replaces the MLP of the entry's `layers` or of all; and `aux_loss_scale`.
         layer_overrides: Entries that give their `layers` another `mixer` or `mlp`: a dict with the class's name as
-            `type` and its arguments, or None to leave that sublayer out.
+            `type` and its arguments, or None to leave that sublayer out. `post_norm` moves their norms to the outputs.
+        multipliers: Constant factors on the `embedding`, on each sublayer's output (`residual`) and on the `logits`.
+        source_config: Set by `fla.from_transformers`: transformers' config, which `fla.to_transformers` restores.
+        kept_tensors: Set by `fla.from_transformers`: the shapes of tensors that are saved but not used, by key.
     """
 
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["past_key_values", "cache", "router_logits", "aux_loss"]
@@ -73,6 +85,9 @@ class DecoderConfig(PretrainedConfig):
     attn_options: dict | list | None = None
     moe: dict | None = None
     layer_overrides: dict | list | None = None
+    multipliers: dict | None = None
+    source_config: Any = None
+    kept_tensors: dict | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         cls._fields = _collect_fields(cls)
@@ -131,9 +146,18 @@ class DecoderConfig(PretrainedConfig):
             require(not getattr(self, name), name, f"left out for {self.model_type}", getattr(self, name))
         completed_attn(self.attn, self.num_hidden_layers)
         check_entries(self.num_hidden_layers, self.attn_options, self.moe, self.layer_overrides)
-        halves = [index for index, spec in enumerate(self.layer_specs()) if None in (spec.mixer, spec.mlp)]
-        if halves and self.attnres_block_size is not None:
-            raise ValueError(f"`attnres_block_size` needs a mixer and an mlp in every layer, unlike in {halves}")
+        unusual = [i for i, spec in enumerate(self.layer_specs()) if None in (spec.mixer, spec.mlp) or spec.post_norm]
+        if unusual and self.attnres_block_size is not None:
+            raise ValueError(f"`attnres_block_size` needs a mixer and an mlp behind norms, unlike layers {unusual}")
+        factors = self.multipliers or {}
+        fits = isinstance(factors, dict) and factors.keys() <= set(_MULTIPLIERS)
+        require(fits, "multipliers", f"a dict with some of the keys {_MULTIPLIERS}", factors)
+        for name in factors:
+            self.multiplier(name)
+
+    def multiplier(self, name: str) -> float:
+        """Returns one of `multipliers`, by default 1."""
+        return coerced(f"multipliers[{name!r}]", (self.multipliers or {}).get(name, 1), float)
 
     def layer_specs(self) -> list[LayerSpec]:
         """Returns each layer's mixer and feed-forward: the type's own, or those that the config's fields choose."""
@@ -217,7 +241,7 @@ def _collect_fields(cls: type[DecoderConfig]) -> dict[str, inspect.Parameter]:
     kinds: dict[str, Any] = {
         name: inspect.Parameter.POSITIONAL_OR_KEYWORD for name in (*first.split(), *names) if name not in _KEYWORD_ONLY
     }
-    kinds |= dict.fromkeys(_KEYWORD_ONLY, inspect.Parameter.KEYWORD_ONLY)
+    kinds |= {name: inspect.Parameter.KEYWORD_ONLY for name in names if name in _KEYWORD_ONLY}
     return {
         name: inspect.Parameter(name, kind, default=getattr(cls, name), annotation=annotations[name])
         for name, kind in kinds.items()

@@ -94,6 +94,7 @@ class Decoder(Pretrained):
         self.embeddings = nn.Embedding(
             config.vocab_size, config.hidden_size, config.pad_token_id if self.pads_embedding else None
         )
+        self.output_scale = config.multiplier("logits")  # applied before the head, which keeps the fused loss
         self.build_layers(config)
         config.check_attention_layers({layer.layer_idx for layer in self.modules() if type(layer) is Attention})
         self.add_module(self.norm_name, self.block_class.build_norm(config))
@@ -204,7 +205,8 @@ class Decoder(Pretrained):
         x, earlier = flow.x, flow.handoff.sources
         if earlier:
             x = mix_depths([*earlier, x], self.res_proj, self.res_norm)
-        return getattr(self, self.norm_name)(x)
+        x = getattr(self, self.norm_name)(x)
+        return x if self.output_scale == 1 else x * self.output_scale
 
     def run_tokens(self, input_ids: Tensor, batch: Batch, states: StateProvider) -> Tensor:
         """The bare forward pass that CUDA graphs and the engine run: ids in the layout of `batch` to [B, T, D]."""

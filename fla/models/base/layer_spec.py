@@ -48,10 +48,14 @@ class ModuleSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """The two sublayers of a block. Either may be absent, but not both."""
+    """The two sublayers of a block. Either may be absent, but not both.
+
+    With `post_norm`, each norm is applied to its sublayer's output instead of its input, as in OLMo 2.
+    """
 
     mixer: ModuleSpec | None
     mlp: ModuleSpec | None
+    post_norm: bool = False
 
 
 def describe_layer(
@@ -59,12 +63,14 @@ def describe_layer(
 ) -> LayerSpec:
     """Checks a config's fields and translates them for one of `depth` layers. `attn` is that layer's entry."""
     sublayers: dict[str, ModuleSpec | None] = {}
+    post_norm = False
     if attn is not None:
         sublayers["mixer"] = ModuleSpec(Attention, {key: attn[key] for key in ATTN_KEYS})
     if moe is not None and layer_idx in _checked_layers("moe", moe, depth):
         sublayers["mlp"] = _experts(moe)
     for entry in as_entries(layer_overrides):
         if layer_idx in _checked_layers("layer_overrides", entry, depth):
+            post_norm = entry.get("post_norm", post_norm)
             for role, spec in _overrides(entry).items():
                 if role in sublayers:
                     other = "attn" if role == "mixer" else "moe"
@@ -75,7 +81,7 @@ def describe_layer(
         raise ValueError(f"`layer_overrides` leaves layer {layer_idx} with neither a mixer nor an mlp")
     if mixer is not None and mixer.module is Attention:
         mixer = ModuleSpec(Attention, {**mixer.options, **attention_options(layer_idx, depth, attn_options)})
-    return LayerSpec(mixer, mlp)
+    return LayerSpec(mixer, mlp, post_norm)
 
 
 def attention_options(layer_idx: int, depth: int, attn_options: Any) -> dict[str, Any]:
@@ -134,7 +140,9 @@ def _experts(moe: dict[str, Any]) -> ModuleSpec:
 
 def _overrides(entry: dict[str, Any]) -> dict[str, ModuleSpec | None]:
     """Returns the sublayers that one entry of `layer_overrides` sets, by role."""
-    _refuse_unknown_keys("layer_overrides", entry, ("layers", "mixer", "mlp"))
+    _refuse_unknown_keys("layer_overrides", entry, ("layers", "mixer", "mlp", "post_norm"))
+    post_norm = entry.get("post_norm", False)
+    require(type(post_norm) is bool, "layer_overrides['post_norm']", "a bool", post_norm)
     return {role: _named_module(role, entry[role]) for role in ("mixer", "mlp") if role in entry}
 
 
