@@ -59,6 +59,7 @@ NEMOTRON = {
     "hybrid_override_pattern": "M-*EM",
     "num_hidden_layers": 5,
     "layer_norm_epsilon": 1e-3,
+    "time_step_min": 1e-9,  # transformers 5.17 mistakes this initial value for a limit; 5.27 does not
     "mamba_num_heads": 10,
     "mamba_head_dim": 8,
     "ssm_state_size": 12,

@@ -139,3 +139,23 @@ def test_a_block_left_empty_by_its_type_is_refused():
 def test_overrides_cannot_be_given_by_position():
     parameter = inspect.signature(GatedDeltaNetConfig).parameters["layer_overrides"]
     assert parameter.kind is parameter.KEYWORD_ONLY
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "named"),
+    [
+        ("gla", {"multipliers": {"attention": 2}}, "multipliers"),
+        ("gla", {"multipliers": {"logits": "2"}}, "logits"),
+        ("gla", {"layer_overrides": {"post_norm": 1}}, "post_norm"),
+        ("gla", {"layer_overrides": {"post_norm": True}, "multipliers": {"residual": 2}}, "post_norm"),
+        ("rwkv7", {"layer_overrides": {"post_norm": True}}, "post_norm"),
+        ("gla", {"kept_tensors": {"lm_head.bias": [64]}}, "kept_tensors"),
+        ("transformer", {"attn_options": {"qk_norm_kind": "all_heads"}}, "needs `qk_norm`"),
+        ("transformer", {"attn_options": {"softmax_scale": 0}}, "softmax_scale"),
+        ("transformer", {"moe": MOE | {"activation": "sqrelu", "swiglu_limit": 2}}, "activation"),
+        ("transformer", {"moe": MOE | {"latent_size": 0}}, "latent_size"),
+    ],
+)
+def test_bad_options_of_hybrids_are_named(model_type, changes, named):
+    with pytest.raises(ValueError, match=named):
+        Case(model_type).model(**changes)
