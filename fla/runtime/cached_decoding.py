@@ -102,12 +102,14 @@ class CachedDecoding:
         where = graph.states.where
         output = graph.runner.run(None, input_ids, lambda tokens: SlotCall(self._forward, tokens, where))
         graph.states.steps += 1
+        cache.log_tokens(input_ids)
         return output
 
     def close(self) -> None:
         """Gives the cache its states back, and the graph to the next loop."""
         if self._graph is not None:
             self._cache.reclaim()
+            self._cache.copy_logged_tokens()
             self._idle.put(self._fingerprint, self._graph)
             self._graph = None
 

@@ -1,6 +1,6 @@
 """Where the sequences of one call lie. Padding and packing are resolved here, so that no mixer sees a mask."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -28,6 +28,9 @@ class Batch:
     documents: bool = False  # the sequences are not the rows
     keeps_pads: bool = False  # pads are moved past the last bound, not dropped, so that shapes stay fixed
     real_before: Tensor | None = None  # [rows], the real tokens that the mask shows before this call
+    # From `position_ids` or `seq_idx`, on the host:
+    documents_per_row: tuple[int, ...] | None = None  # if any row has several
+    restarts: tuple[bool, ...] | None = None  # on a filled cache, whether each sequence starts at position 0
 
     @classmethod
     def from_call(cls, x: Tensor, attention_mask: Tensor | None, seen: int, keywords: dict[str, Any]) -> "Batch":
@@ -47,11 +50,17 @@ class Batch:
         batch = cls(rows, length) if attention_mask is None else cls.from_mask(x, attention_mask, seen)
         if position_ids is not None:
             positions = batch._real_tokens("position_ids", position_ids, x)
-            batch._refuse_restart_on_cache(positions, seen)
-            return batch._split(positions[1:] <= positions[:-1])
+            batch = batch._split(positions[1:] <= positions[:-1])
+            return batch._with_restarts(positions, seen) if _reads_cached(positions, seen) else batch
         if seq_idx is not None:
             labels = batch._real_tokens("seq_idx", seq_idx, x)
-            return batch._split(labels[1:] != labels[:-1])
+            split = batch._split(labels[1:] != labels[:-1])
+            if split.documents and _reads_cached(labels, seen) and int(labels[0]) != 0:
+                raise ValueError(
+                    f"`seq_idx` starts at {int(labels[0])}, but on a filled cache document n continues its sequence n: "
+                    "mark a packed stream that is cut into several calls with `position_ids`"
+                )
+            return split
         return batch
 
     @classmethod
@@ -59,12 +68,8 @@ class Batch:
         rows, length = x.shape[:2]
         check_mask(attention_mask, rows, seen, length)
         keeps_pads = shapes_are_fixed(x)
-        if not keeps_pads:
-            low, high = torch.stack(attention_mask.aminmax()).tolist() if attention_mask.numel() else (1, 1)
-            if low not in (0, 1) or high not in (0, 1):
-                raise ValueError(f"`attention_mask` must hold only 0 and 1, got values from {low} to {high}")
-            if low == 1:
-                return cls(rows, length)
+        if not keeps_pads and check_mask_values(attention_mask):
+            return cls(rows, length)
         whole = attention_mask.to(x.device, torch.bool)
         mask, real_before = whole[:, seen:], whole[:, :seen].sum(1)
         if keeps_pads:
@@ -86,12 +91,15 @@ class Batch:
         """`cu_seqlens`, for a dense batch too."""
         return torch.arange(self.rows + 1, device=device) * self.length if self.cu_seqlens is None else self.cu_seqlens
 
-    def _refuse_restart_on_cache(self, positions: Tensor, seen: int) -> None:
-        if seen and positions.numel() and not shapes_are_fixed(positions):
-            bounds = self.row_bounds(positions.device)
-            restarts = (F.pad(positions, (0, 1))[bounds[:-1]] == 0) & (bounds.diff() > 0)
-            if (restarts if self.real_before is None else restarts & (self.real_before > 0)).any():
-                raise ValueError(f"`position_ids` restart at 0, but the cache holds {seen} earlier tokens")
+    def _with_restarts(self, positions: Tensor, seen: int) -> "Batch":
+        """Notes which documents are new. Without documents, a restart means that the cache was passed by mistake."""
+        bounds = self.row_bounds(positions.device)
+        restarts = (F.pad(positions, (0, 1))[bounds[:-1]] == 0) & (bounds.diff() > 0)
+        if self.documents:
+            return replace(self, restarts=tuple(restarts.tolist()))
+        if (restarts if self.real_before is None else restarts & (self.real_before > 0)).any():
+            raise ValueError(f"`position_ids` restart at 0, but the cache holds {seen} earlier tokens")
+        return replace(self, restarts=(False,) * self.rows)
 
     def _split(self, restarts: Tensor) -> "Batch":
         """Starts a new sequence after each packed token for which `restarts` is true."""
@@ -104,7 +112,10 @@ class Batch:
         if not torch.compiler.is_compiling() and inner.shape[0] == 0:
             return self
         cu_seqlens = torch.cat([bounds, inner]).sort().values
-        return Batch(self.rows, self.length, cu_seqlens, self.index, self.mask, True, self.keeps_pads)
+        per_row = None
+        if not shapes_are_fixed(inner):
+            per_row = tuple((torch.searchsorted(inner, bounds).diff() + 1).tolist())
+        return Batch(self.rows, self.length, cu_seqlens, self.index, self.mask, True, self.keeps_pads, None, per_row)
 
     @property
     def sequences(self) -> int:
@@ -174,6 +185,21 @@ def check_mask(attention_mask: Tensor, rows: int, seen: int, length: int) -> Non
             f"`attention_mask` has {attention_mask.shape[1]} columns, but needs one for each of the "
             f"{seen} cached and {length} new tokens"
         )
+
+
+def check_mask_values(attention_mask: Tensor) -> bool:
+    """Raises unless the mask holds only 0 and 1. Returns whether it holds only 1. Waits for the device."""
+    is_one = attention_mask == 1
+    is_valid = is_one | (attention_mask == 0)
+    all_valid, all_ones = torch.stack([is_valid.all(), is_one.all()]).tolist()
+    if not all_valid:
+        raise ValueError(f"`attention_mask` must hold only 0 and 1, got {attention_mask[~is_valid][0].item()}")
+    return all_ones
+
+
+def _reads_cached(values: Tensor, seen: int) -> bool:
+    """Whether a cache is continued, and the host may read `values`."""
+    return not shapes_are_fixed(values) and seen > 0 and values.numel() > 0
 
 
 def shapes_are_fixed(x: Tensor) -> bool:

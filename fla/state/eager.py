@@ -1,6 +1,7 @@
 """The `MixerState` whose tensors are never overwritten, so that gradients, rollback and offloading work."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV
 from fla.ops.softmax.varlen import RowFunction, Tensors, each
 from fla.state.batch import Batch, token_positions
-from fla.state.forms import attend_to_history, run_recurrence
-from fla.state.layer_cache import FLALayer
+from fla.state.documents import match_documents
+from fla.state.forms import attend_to_history, restart_sequences, run_recurrence
+from fla.state.layer_cache import FLALayer, PackedSteps
 from fla.state.protocol import History
-from fla.utils.tree import map_tensors
+from fla.utils.tree import map_tensors, tensors_in
 
 
 class Move(NamedTuple):
@@ -53,9 +55,24 @@ class EagerState:
         self.in_place = in_place  # nothing else needs the old recurrent state
         self.batch, self.layer, self.keep = batch, layer, keep and layer is not None
         self.past = FLALayer() if layer is None else layer
+        self.is_new: Tensor | None = None  # [N], the documents that continue nothing although the cache is filled
+        if batch.restarts is not None:
+            self._match_documents()
         self.next = self.past.fork()
         self.convolutions: list[Tensor] = []
-        self.moves: list[Move] | None = [] if record and self.keep and not batch.documents else None
+        can_be_undone = self.keep and not batch.documents and self.past is layer
+        self.moves: list[Move] | None = [] if record and can_be_undone else None
+
+    def _match_documents(self) -> None:
+        """Gives `past` one sequence for each document of the call."""
+        held = self.past.sequences
+        matched = None if held is None else match_documents(self.batch, held, self.past.documents_per_row)
+        if matched is not None:
+            device = tensors_in(self.past.state)[0].device
+            sources = torch.tensor(matched.sources, device=device)
+            self.past = self.past.fork()
+            self.past.apply(lambda x: x.index_select(0, sources) if x.ndim else x)
+            self.is_new = torch.tensor(matched.is_new, device=device) if any(matched.is_new) else None
 
     @property
     def is_blank(self) -> bool:
@@ -72,6 +89,8 @@ class EagerState:
             old = old[number]
         if old is not None and not torch.is_grad_enabled():
             old = old.clone()  # the one-token route writes in place
+        if old is not None and self.is_new is not None:
+            old = old.masked_fill(self.is_new[:, None, None], 0)
         y, new = convolution(x, cache=old, output_final_state=self.keep, cu_seqlens=self.batch.cu_seqlens)
         self.convolutions.append(new)
         self.next.state["conv_state"] = new if alone else tuple(self.convolutions)
@@ -84,6 +103,8 @@ class EagerState:
         """
         self._record(EagerState.recur, inputs, options, recurrence)
         old = recurrence.read(self._old)
+        if old is not None and self.is_new is not None:
+            old = restart_sequences(recurrence, old, self.is_new, inputs, options)
         o, new = run_recurrence(recurrence, old, self.batch, inputs, options, self.keep, self.in_place)
         self.next.state.update(recurrence.entries(new))
         return o
@@ -144,11 +165,12 @@ class EagerState:
     def commit(self) -> None:
         if self.layer is not None and self.keep:
             self._store(self.layer)
-        if self.after_commit is not None:
-            self.after_commit(self.past)
+        if self.layer is not None and self.after_commit is not None:
+            self.after_commit(self.layer)
 
     def _store(self, layer: FLALayer) -> None:
         self.next.seen += self.batch.length
+        self.next.documents_per_row = self.batch.documents_per_row
         if self.moves is None:
             self.next.tape = ()
         else:
@@ -175,6 +197,8 @@ class EagerState:
             earlier = self._check_sequences(self.past.lengths)
         elif self.batch.real_before is not None:  # steps that came through `update` carry no lengths
             earlier = self.batch.real_before
+        if self.is_new is not None:
+            earlier = torch.where(self.is_new, 0, earlier)
         if self.batch.cu_seqlens is not None:
             self.next.lengths = earlier + self.batch.cu_seqlens.diff().long()
         elif isinstance(earlier, Tensor):
@@ -186,9 +210,20 @@ class EagerState:
         has_history = self._old("attn_state") is not None
         if has_history and self.past.window not in (None, window):
             raise ValueError(f"the cache was cut to a window of {self.past.window}, but this layer's is {window}")
-        if has_history or self.keep:
-            joined = list(self._extend(*[x.flatten(2) for x in steps if x is not None], window=window))
-        return each(lambda x: joined.pop(0).unflatten(2, x.shape[2:]), steps) if has_history else None
+        if not has_history and not self.keep:
+            return None
+        new = tuple(x.flatten(2) for x in steps if x is not None)
+        if not has_history and self.batch.documents and not torch.compiler.is_compiling():
+            self._keep_packed(new, window)
+            return None
+        joined = iter(self._extend(*new, window=window))
+        return each(lambda x: next(joined).unflatten(2, x.shape[2:]), steps) if has_history else None
+
+    def _keep_packed(self, new: tuple[Tensor, ...], window: int | None) -> None:
+        assert self.batch.cu_seqlens is not None
+        self._count_tokens()
+        self.next.window = window
+        self.next.packed = PackedSteps(new, replace(self.batch, cu_seqlens=self.batch.cu_seqlens.clone()))
 
     def _extend(self, *new: Tensor, window: int | None) -> tuple[Tensor, ...]:
         """Appends attention steps, and returns the old and the new ones, each sequence at the end of its row."""

@@ -10,7 +10,7 @@ from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences
 from fla.state.batch import Batch
 from fla.state.protocol import History
 from fla.utils.precision import widen
-from fla.utils.tree import map_tensors
+from fla.utils.tree import map_tensors, tensors_in
 
 _STEPWISE_TOKENS = 16  # up to this many tokens a sequence, the token-by-token kernel beats the chunked one
 
@@ -27,6 +27,23 @@ def run_recurrence(
         return recurrence.step(*inputs, state=old, output_state=new, cu_seqlens=cu_seqlens, **options), new
     form = (short and recurrence.recurrent) or recurrence.chunk
     return form(*inputs, initial_state=old, output_final_state=keep, cu_seqlens=cu_seqlens, **options)
+
+
+def restart_sequences(recurrence: Recurrence, old: Any, is_new: Tensor, inputs: tuple, options: dict[str, Any]) -> Any:
+    """`old`, but with the state before any token where `is_new` [N] is true. That state need not be zero."""
+    per_token = {name: x[:, :1] for name, x in options.items() if isinstance(x, Tensor) and x.ndim >= 3}
+    with torch.no_grad():
+        _, states = recurrence.chunk(
+            *map_tensors(lambda x: x[:, :1], inputs),
+            initial_state=None,
+            output_final_state=True,
+            cu_seqlens=torch.tensor([0, 0, 1], device=is_new.device),  # an empty sequence, and one token
+            **options | per_token,
+        )
+    blanks = iter(tensors_in(states))
+    return map_tensors(
+        lambda x: torch.where(is_new.view(-1, *[1] * (x.ndim - 1)), next(blanks)[:1].to(x.dtype), x), old
+    )
 
 
 def attend_to_history(

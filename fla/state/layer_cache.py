@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fla.state import offload as transfer
+from fla.state.batch import Batch
 from fla.utils.tree import map_tensors, tensors_in
 
 KEYS = ("recurrent_state", "attn_state", "conv_state", "ffn_state")
@@ -21,6 +22,13 @@ class Room(NamedTuple):
     end: int
 
 
+class PackedSteps(NamedTuple):
+    """The KV cache of packed documents, each [1, T, width], in the layout of `batch`."""
+
+    tensors: tuple[Tensor, ...]
+    batch: Batch
+
+
 class FLALayer:
     """One layer's states and token count.
 
@@ -29,6 +37,8 @@ class FLALayer:
     """
 
     is_compileable = False
+    documents_per_row: tuple[int, ...] | None = None  # how the last call's rows were divided into these sequences
+    packed: PackedSteps | None = None  # stands for `attn_state` until `unpack`
 
     def __init__(self, seen_tokens: int = 0) -> None:
         self.state: dict[str, Any] = dict.fromkeys(KEYS)
@@ -136,6 +146,13 @@ class FLALayer:
         old = self.seen if self.window is None else min(self.seen, self.window - 1)
         return old + new, self.seen - old
 
+    @property
+    def sequences(self) -> int | None:
+        """The number of sequences, or None while there is no state."""
+        if self.packed is not None:
+            return self.packed.batch.sequences
+        return next((x.shape[0] for x in tensors_in(self.state) if x.ndim), None)
+
     def fork(self) -> "FLALayer":
         other = FLALayer()
         other.restore(self)
@@ -146,6 +163,15 @@ class FLALayer:
         # Field by field, as torch 2.11 compiles neither `copy.copy` nor an update of `vars`.
         self.seen, self.window, self.lengths = other.seen, other.window, other.lengths
         self.room, self.tape, self.home = other.room, other.tape, other.home
+        self.documents_per_row, self.packed = other.documents_per_row, other.packed
+
+    def unpack(self) -> None:
+        """Pads `packed` documents to the longest one. That can take far more memory, so it waits for a reader."""
+        if self.packed is not None:
+            tensors, batch = self.packed
+            with torch.set_grad_enabled(any(x.requires_grad for x in tensors)):
+                self.keep(tuple(batch.to_padded(x) for x in tensors), self.window)
+            self.packed = None
 
     def apply(self, function: Callable[[Tensor], Tensor]) -> None:
         """Replaces every tensor of the states."""
@@ -158,6 +184,7 @@ class FLALayer:
 
     def offload(self, wait: bool = True) -> None:
         """Moves the states to pinned host memory. Unless `wait`, they may not be read before `transfer.finish`."""
+        self.unpack()
         device = next((x.device for x in tensors_in(self.state) if not x.is_cpu), None)
         if device is not None:
             with transfer.side_stream(device):

@@ -1,5 +1,6 @@
 """The states of all layers. `fla.models.utils.Cache` adds what transformers asks of a cache."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from fla.state import offload as transfer
-from fla.state.batch import Batch
+from fla.state.batch import Batch, shapes_are_fixed
 from fla.state.eager import Call, EagerState
 from fla.state.layer_cache import FLALayer
+from fla.state.origin import Origin
 from fla.state.rollback import roll_back
+from fla.state.token_log import UNKNOWN, TokenLog
 from fla.utils.checks import INTEGERS, check_tensor
 from fla.utils.tree import map_tensors, tensors_in
 
@@ -28,6 +31,11 @@ class Borrower(Protocol):
 
 
 class StateStore:
+    """The `StateProvider` that keeps each layer's past in an `FLALayer`."""
+
+    _tokens = TokenLog()
+    advances_by_default = False  # whether a call that leaves `use_cache` open stores its tokens, even in training
+
     def __init__(self, seen_tokens: int = 0, offloading: bool = False) -> None:
         if isinstance(seen_tokens, bool) or not isinstance(seen_tokens, int) or seen_tokens < 0:
             raise ValueError(f"`seen_tokens` must be a count of tokens, got {seen_tokens!r}")
@@ -35,7 +43,7 @@ class StateStore:
         self._layers: list[FLALayer] = []
         self._start = seen_tokens
         self._recording = False
-        self._origin: str | None = None  # the shape of the model that filled it
+        self._origin: Origin | None = None
         self._borrower: Borrower | None = None
         self._copying_on: set[torch.device] = set()
         self._ahead: FLALayer | None = None  # being prefetched
@@ -43,6 +51,8 @@ class StateStore:
     @property
     def layers(self) -> list[FLALayer]:
         self.reclaim()
+        for layer in self._layers:
+            layer.unpack()
         return self._layers
 
     @property
@@ -51,19 +61,38 @@ class StateStore:
         return self._recording
 
     @property
-    def origin(self) -> str | None:
+    def origin(self) -> Origin | None:
         """Describes the model that filled this cache, if that is known."""
         return self._origin
 
-    def set_origin(self, origin: str) -> None:
+    def set_origin(self, origin: Origin) -> None:
         self._origin = origin
 
-    def check_origin(self, origin: str, layers: int) -> None:
+    def check_origin(self, origin: Origin, layers: int) -> None:
         """Raises unless the model that `origin` describes, which stores `layers` layers, can continue this cache."""
-        if self._origin not in (None, origin):
-            raise ValueError(f"the cache comes from another model, {self._origin}; this is {origin}")
-        if self._origin is None and self.get_seq_length() > self._start and len(self) != layers:
+        if self._origin is not None:
+            origin.check_continues(self._origin)
+        elif self.get_seq_length() > self._start and len(self) != layers:
             raise ValueError(f"the cache comes from another model: it has {len(self)} layers, not {layers}")
+
+    def log_input(self, input_ids: Tensor | None, batch: Batch) -> None:
+        """Remembers the ids [B, T] that a model has just read, if it was given any, for `check_history`."""
+        if batch.documents:
+            self._tokens = TokenLog()
+        elif input_ids is not None and not shapes_are_fixed(input_ids):
+            ids = input_ids.to(torch.long, copy=True)
+            self.log_tokens(ids if batch.mask is None else ids.where(batch.mask.to(ids.device), UNKNOWN))
+
+    def log_tokens(self, ids: Tensor) -> None:
+        """`log_input` without a copy, for real tokens. They must not change before `copy_logged_tokens`."""
+        self._tokens = self._tokens.extended(ids, max(self.get_seq_length() - ids.shape[1], 0))
+
+    def copy_logged_tokens(self) -> None:
+        self._tokens = self._tokens.map(lambda x: x)
+
+    def check_history(self, input_ids: Tensor, attention_mask: Tensor) -> None:
+        """Raises if `input_ids`, the last columns of `attention_mask`, differ from what this cache has read."""
+        self._tokens.cropped(self.get_seq_length()).check_history(input_ids, attention_mask)
 
     def lend(self, borrower: Borrower) -> None:
         """Notes that `borrower` has taken the states. Any read of them ends the loan."""
@@ -90,8 +119,25 @@ class StateStore:
         return (layer.state for layer in self.layers)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.reclaim()
-        return vars(self)
+        return {**vars(self), "_layers": self.layers, "_borrower": None}
+
+    def __copy__(self) -> "StateStore":
+        """An independent cache. Gradients flow from its states to whatever computed ours."""
+        other = object.__new__(type(self))
+        vars(other).update(self.__getstate__(), _copying_on=set())
+        other._layers = [layer.fork() for layer in other._layers]
+        other._map_states(torch.clone)
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StateStore":
+        if any(not x.is_leaf for layer in self.layers for x in tensors_in(layer.state)):
+            raise RuntimeError(
+                "cannot deep-copy a cache that was filled with gradients on: fill it under `torch.no_grad()`, "
+                "or use `copy.copy`, which is independent too"
+            )
+        other = memo[id(self)] = object.__new__(type(self))
+        vars(other).update(copy.deepcopy(self.__getstate__(), memo))
+        return other
 
     def get_seq_length(self, layer_idx: int | None = 0, cache_position: Any = None) -> int:
         """Tokens seen, padding included."""
@@ -124,10 +170,11 @@ class StateStore:
     def _layer(self, layer_idx: int) -> FLALayer:
         if not isinstance(layer_idx, int) or layer_idx < 0:
             raise ValueError(f"a layer that uses a cache needs a `layer_idx` of 0 or more, got {layer_idx}")
-        layers = self.layers
-        while len(layers) <= layer_idx:
-            layers.append(FLALayer(self._start))
-        return layers[layer_idx]
+        self.reclaim()
+        while len(self._layers) <= layer_idx:
+            self._layers.append(FLALayer(self._start))
+        self._layers[layer_idx].unpack()
+        return self._layers[layer_idx]
 
     def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> EagerState:
         """See `StateProvider`."""
@@ -162,11 +209,12 @@ class StateStore:
         if torch.compiler.is_compiling():  # a compiled call changes objects only once it has succeeded
             yield
             return
-        origin, before = self._origin, [layer.fork() for layer in self.layers]
+        self.reclaim()
+        origin, tokens, before = self._origin, self._tokens, [layer.fork() for layer in self._layers]
         try:
             yield
         except BaseException:
-            self._origin, self._borrower = origin, None
+            self._origin, self._tokens, self._borrower = origin, tokens, None
             del self._layers[len(before) :]
             for layer, fork in zip(self._layers, before, strict=True):
                 layer.restore(fork)
@@ -175,13 +223,16 @@ class StateStore:
             self._finish_copies()
 
     def reset(self) -> None:
-        self._start, self._origin = 0, None
-        for layer in self.layers:
+        self.reclaim()
+        self._start, self._origin, self._tokens = 0, None, TokenLog()
+        for layer in self._layers:
             layer.reset()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self._borrower is None or not self._borrower.reorder(beam_idx):
             self.batch_select_indices(beam_idx)
+        else:
+            self._tokens = self._tokens.map(lambda x: x.index_select(0, beam_idx.to(x.device)))
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         """Keeps the sequences that `indices` lists, in that order, or those for which it is true."""
@@ -198,21 +249,26 @@ class StateStore:
         self._along_sequences(lambda x: x.repeat_interleave(repeats, 0))
 
     def _along_sequences(self, change: Callable[[Tensor], Tensor]) -> None:
-        def function(x: Tensor) -> Tensor:
-            return change(x) if x.ndim else x
-
         with self.transaction():
+            self._map_states(lambda x: change(x) if x.ndim else x)
+            self._tokens = self._tokens.map(change)
             for layer in self._layers:
-                layer.apply(function)
-                tape = tuple(Call(call.before.fork(), *map_tensors(function, call[1:])) for call in layer.tape)
-                for call in tape:
-                    call.before.apply(function)
-                layer.tape = tape
+                layer.documents_per_row = None
+
+    def _map_states(self, function: Callable[[Tensor], Tensor]) -> None:
+        """Replaces every tensor of the states and of the recorded calls."""
+        for layer in self.layers:
+            layer.apply(function)
+            tape = tuple(Call(call.before.fork(), *map_tensors(function, call[1:])) for call in layer.tape)
+            for call in tape:
+                call.before.apply(function)
+            layer.tape = tape
 
     @property
     def batch_size(self) -> int | None:
         """The number of sequences, or None while there is no state."""
-        return next((x.shape[0] for layer in self.layers for x in tensors_in(layer.state) if x.ndim), None)
+        self.reclaim()
+        return next((layer.sequences for layer in self._layers if layer.sequences is not None), None)
 
     def activate_past_recording(self, **hints: Any) -> None:
         """From now on `crop` can go back to this point, or to the previous `crop`. No size hint is needed."""
@@ -229,11 +285,12 @@ class StateStore:
         if length < -seen:
             raise ValueError(f"cannot drop {-length} tokens from a cache of {seen}")
         with self.transaction():
-            for layer in self._layers:
+            for layer in self.layers:
                 roll_back(layer, length if length > 0 else max(layer.seen + length, 0))
                 layer.tape = ()
             if self.offloading:
                 self.offload()
+        self._tokens = self._tokens.cropped(self.get_seq_length())
         self._start = min(self._start, length if length > 0 else seen + length)
 
     def offload(self, layer_idx: int | None = None, only_non_sliding: bool = False) -> None:

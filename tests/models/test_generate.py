@@ -241,8 +241,9 @@ def test_position_ids_are_passed_on():
     model, prompt = tiny_model("hybrid"), tokens(1, 6)
     output = model.generate(prompt, position_ids=torch.arange(6)[None], max_new_tokens=4, **SCORED)
     assert_greedy(model, output, 6)
-    with pytest.raises(ValueError, match="holds 2 sequences"):
-        model.generate(prompt, position_ids=torch.arange(6)[None] % 3, max_new_tokens=4)
+    packed = model.generate(prompt, position_ids=torch.arange(6)[None] % 3, max_new_tokens=4, **SCORED)
+    packed.sequences = packed.sequences[:, 3:]  # the last document goes on
+    assert_greedy(model, packed, 3)
 
 
 def test_cache_implementation():

@@ -251,7 +251,10 @@ def test_the_stored_format(tmp_path):
     assert (cache.get_seq_length(), cache.get_max_length(), held(cache)) == (6, 4, [2, 3, 4, 5])
     cache.save(tmp_path / "new")
     with safe_open(tmp_path / "new", "pt") as file:
-        assert json.loads(file.metadata()["content"]) == content
+        assert file.metadata()["version"] == "2"
+        written = json.loads(file.metadata()["content"])
+    layer["documents_per_row"] = None
+    assert written == content | {"settings": None, "tokens": {"dict": {"pieces": {"tuple": []}, "start": 0, "end": 0}}}
 
 
 def test_bad_files_are_refused(tmp_path):
@@ -261,7 +264,7 @@ def test_bad_files_are_refused(tmp_path):
         bad.write_bytes(path.read_bytes()[:size])
         with pytest.raises(ValueError, match="truncated or damaged"):
             Cache.load(bad)
-    for metadata, message in [(None, "not a saved cache"), ({"format": "fla-cache", "version": "2"}, "format 2")]:
+    for metadata, message in [(None, "not a saved cache"), ({"format": "fla-cache", "version": "3"}, "format 3")]:
         save_file(load_file(path), bad, metadata)
         with pytest.raises(ValueError, match=message):
             Cache.load(bad)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fla.state import serialization
 from fla.state.layer_cache import KEYS, FLALayer
+from fla.state.serialization import SavedCache
 from fla.state.store import StateStore
 
 # What the installed transformers calls the cache in `generate` and in model outputs.
@@ -116,13 +117,19 @@ class Cache(StateStore, transformers.Cache):  # type: ignore[misc]
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes a safetensors file. If that fails, a file already at `path` stays whole."""
-        serialization.write(path, self.layers, self._start, self._origin)
+        serialization.write(path, SavedCache(self.layers, self._start, self._origin, self._tokens))
 
     @classmethod
     def load(cls, path: str | os.PathLike, model: Any = None, *, device: torch.device | str | None = None) -> "Cache":
-        """Reads a saved cache onto `device`, by default that of `model`, whose shape is checked at once if given."""
+        """Reads a saved cache onto `device`, by default that of `model`, which is checked at once if given."""
         cache = cls()
-        cache._layers, cache._start, cache._origin = serialization.read(path, device or getattr(model, "device", "cpu"))
+        saved = serialization.read(path, device or getattr(model, "device", "cpu"))
+        cache._layers, cache._start, cache._origin, cache._tokens = (
+            saved.layers,
+            saved.start,
+            saved.origin,
+            saved.tokens,
+        )
         if model is not None:
             model.get_decoder().check_cache(cache)
         return cache

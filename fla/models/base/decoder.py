@@ -22,6 +22,7 @@ from fla.models.base.loss import balancing_loss
 from fla.models.base.pretrained import Pretrained
 from fla.models.base.unread_fields import check_fields_are_read
 from fla.state.batch import Batch
+from fla.state.origin import Origin, describe_settings
 from fla.state.protocol import StateProvider
 from fla.utils.checks import INTEGERS, check_tensor
 
@@ -47,7 +48,7 @@ class Flow:
     use_cache: bool
     keywords: dict[str, Any] = field(default_factory=dict)
     inputs: list[Tensor] | None = None  # of each block, if they are wanted
-    handoff: Handoff = field(default_factory=Handoff)
+    handoff: Handoff = field(default_factory=lambda: Handoff())  # the compiler cannot trace the class
 
     @property
     def carried(self) -> dict[str, Tensor]:
@@ -103,11 +104,13 @@ class Decoder(Pretrained):
         stacks = nn.ModuleList(module for module in self.children() if isinstance(module, nn.ModuleList))
         shapes = sorted((name, list(p.shape)) for stack in stacks for name, p in stack.named_parameters())
         windows = [module.window_size for module in stacks.modules() if hasattr(module, "window_size")]
-        self.cache_origin = (
+        shape = (
             f"{config.model_type} with {config.num_hidden_layers} layers of width {config.hidden_size} "
             f"(shapes {zlib.crc32(str([shapes, windows]).encode()):08x})"
         )
         check_fields_are_read(config, self)
+        settings = {name: getattr(config, name) for name in config.field_names()}
+        self.cache_origin = Origin(shape, describe_settings(settings))
         self.post_init()
 
     def build_layers(self, config: Any) -> None:
@@ -141,7 +144,7 @@ class Decoder(Pretrained):
         return self
 
     def check_cache(self, cache: Cache) -> None:
-        """Raises if a model of another shape filled `cache`."""
+        """Raises if a model of another shape or config filled `cache`."""
         cache.check_origin(self.cache_origin, self.cache_slots)
 
     def forward(
@@ -167,7 +170,8 @@ class Decoder(Pretrained):
             attention_mask: [B, cached + T], 0 at the pads.
             inputs_embeds: [B, T, D].
             past_key_values: A `Cache` to continue from. It is updated in place.
-            use_cache: Whether to keep the new state. By default, the config's value outside training.
+            use_cache: Whether to keep the new state. By default, the config's value outside training,
+                and true for a cache that was passed empty.
             cache: Another name for `past_key_values`.
             output_router_logits: False leaves the routers' logits out.
             num_items_in_batch: Trainers pass it to every model. A decoder has no loss to scale by it.
@@ -190,6 +194,7 @@ class Decoder(Pretrained):
             last = self.run_blocks(flow)
         if cache is not None and use_cache:
             cache.set_origin(self.cache_origin)
+            cache.log_input(input_ids, batch)
         states = tuple(flow.batch.unpack(state) for state in (*(flow.inputs or ()), last))
         fields = {CACHE_KEY: cache, "hidden_states": states if output_hidden_states else None}
         routers = [] if output_router_logits is False else [*flow.handoff.router_logits, *flow.handoff.expert_logits]
@@ -232,6 +237,8 @@ class Decoder(Pretrained):
     def _cache(self, given: Any, use_cache: bool | None) -> tuple[Cache | None, bool]:
         if use_cache is None:
             use_cache = self.config.use_cache and not self.training
+            if not use_cache and isinstance(given, Cache):  # an empty one can only have been passed to be filled
+                use_cache = given.advances_by_default = given.advances_by_default or given.batch_size is None
         if given is None and not use_cache:
             return None, False
         cache = Cache.from_legacy_cache(given)

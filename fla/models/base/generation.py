@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +17,13 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from fla.models.base.cache import CACHE_KEY, Cache
+from fla.state.batch import check_mask_values
 
 _NOT_FOR_FORWARD = ("labels", "cache_position", "next_sequence_length", "is_first_iteration")
+_NO_PAGED_CACHE = (
+    "`cache_implementation='paged'` and transformers' continuous batching cannot hold this model's states: "
+    "use `fla.serving.Engine`"
+)
 
 
 def _around(loop: Callable[..., Any], speculates: bool = False) -> Callable[..., Any]:
@@ -49,6 +54,13 @@ class FLAGenerationMixin(GenerationMixin):
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
 
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """transformers' continuous batching pages keys and values only."""
+        raise NotImplementedError(_NO_PAGED_CACHE)
+
+    def generate_batch(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(_NO_PAGED_CACHE)
+
     def _prepare_cache_for_generation(  # type: ignore[override]
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> None:
@@ -56,6 +68,8 @@ class FLAGenerationMixin(GenerationMixin):
             if getattr(generation_config, option, None):
                 raise ValueError(f"`{option}` selects a way of decoding that does not work on recurrent state")
         kind = generation_config.cache_implementation
+        if kind == "paged":
+            raise NotImplementedError(_NO_PAGED_CACHE)
         if kind not in (None, "dynamic", "dynamic_full", "offloaded"):
             warnings.warn(f"`cache_implementation={kind!r}` is ignored: this model has its own cache", stacklevel=4)
         given = either_cache(model_kwargs.pop("past_key_values", None), model_kwargs.pop("cache", None))
@@ -129,6 +143,9 @@ class FLAGenerationMixin(GenerationMixin):
             raise ValueError("speculative decoding needs the whole sequence as `input_ids`")
         if drafts and cache.get_seq_length() >= length:  # older releases say `crop(0)` for "keep nothing"
             cache.reset()
+        if 0 < cache.get_seq_length() < length and not drafts:  # transformers itself keeps an assistant's cache in step
+            check_mask_values(kwargs["attention_mask"])
+            cache.check_history(input_ids, kwargs["attention_mask"])
         real, seen = kwargs["attention_mask"] != 0, cache.get_seq_length()
         if 0 < seen < length and (real[:, :seen].any(1) & ~real[:, seen:].any(1)).any():
             raise ValueError("`attention_mask` hides every new token of a row, so nothing predicts its next one")
