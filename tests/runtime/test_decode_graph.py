@@ -78,6 +78,11 @@ def test_history_outgrows_its_buffer_and_then_fills_a_window(graphs):
     assert graphs.captures == 2
 
 
+def test_a_layer_without_a_mixer_needs_no_state(graphs):
+    assert_as_eager(graphs.model(layer_overrides={"layers": [0], "mixer": None}), graphs.tokens(2, 4))
+    assert graphs.replays == 4
+
+
 def test_beams(graphs):
     mask = left_mask([2, 6], 6, graphs.device)
     assert_as_eager(graphs.model("hybrid"), graphs.tokens(2, 6), 10, num_beams=3, attention_mask=mask)

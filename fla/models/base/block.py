@@ -31,7 +31,7 @@ class Call:
     state: MixerState
     keywords: dict[str, Any]  # of the model's call
     received: Handoff  # from the decoder and from earlier blocks
-    produced: Handoff = field(default_factory=Handoff)  # for later blocks, or for the model's output
+    produced: Handoff = field(default_factory=lambda: Handoff())  # for later blocks, or for the model's output
     output_scale: float = 1  # of each sublayer
 
     def run(self, layer: Any, x: Tensor, keywords: bool = False) -> Tensor:
