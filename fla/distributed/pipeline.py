@@ -23,6 +23,7 @@ def check(model: Any, ranks: int) -> None:
         "passes more than the hidden states between blocks": type(decoder).run_layers is not Decoder.run_layers
         or given & taken,
         "has attention residuals (`attnres_block_size`)": config.attnres_block_size is not None,
+        "has several `residual_streams`": config.residual_streams is not None,
         "ties its head to its embeddings": model.lm_head.weight is decoder.embeddings.weight,
         "has a balancing loss over all layers": own_loss or (config.moe or {}).get("aux_loss_scale"),
     }

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fla.layers.gsa import *  # noqa: F403
     from fla.layers.hgrn import *  # noqa: F403
     from fla.layers.hgrn2 import *  # noqa: F403
+    from fla.layers.indexed_attn import *  # noqa: F403
     from fla.layers.kda import *  # noqa: F403
     from fla.layers.lightnet import *  # noqa: F403
     from fla.layers.linear_attn import *  # noqa: F403
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from fla.layers.mamba import *  # noqa: F403
     from fla.layers.mamba2 import *  # noqa: F403
     from fla.layers.mamba3 import *  # noqa: F403
+    from fla.layers.mamba_attn import *  # noqa: F403
     from fla.layers.mesa_net import *  # noqa: F403
     from fla.layers.mla import *  # noqa: F403
     from fla.layers.moba import *  # noqa: F403

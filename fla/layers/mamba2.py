@@ -45,6 +45,7 @@ class Mamba2(ConvolvingMixer):
         norm_before_gate: Whether that norm comes before the gate.
         dt_limit: Range to which dt is clamped.
         chunk_size: Has no effect.
+        in_proj_scales: Five constant factors on the outputs of `in_proj`: the gate, u, B, C and dt.
     """
 
     levels: ClassVar[int] = 0  # further outputs of `in_proj` for each head, which go to `scan`
@@ -75,6 +76,8 @@ class Mamba2(ConvolvingMixer):
         chunk_size: int = 256,
         layer_idx: int | None = None,
         backend: str = "cuda",
+        *,
+        in_proj_scales: Sequence[float] | None = None,
     ) -> None:
         super().__init__(hidden_size, layer_idx)
         inner, heads = count_heads(hidden_size, expand, head_dim, n_groups, state_size)
@@ -83,7 +86,10 @@ class Mamba2(ConvolvingMixer):
         for name, limits in (("A_init_range", A_init_range), ("dt_limit", dt_limit)):
             if not (isinstance(limits, tuple | list) and len(limits) == 2 and 0 <= limits[0] <= limits[1]):
                 raise ValueError(f"`{name}` must be a pair with 0 <= low <= high, got {limits!r}")
+        if in_proj_scales is not None and len(in_proj_scales) != 5:
+            raise ValueError(f"`in_proj_scales` must have five factors, got {in_proj_scales!r}")
         check_steps(dt_min, dt_max)
+        self.in_proj_scales = None if in_proj_scales is None else tuple(in_proj_scales)
         self.intermediate_size, self.num_heads, self.head_dim, self.n_groups = inner, heads, head_dim, n_groups
         self.dt_min, self.dt_max, self.dt_init_floor, self.dt_limit = dt_min, dt_max, dt_init_floor, tuple(dt_limit)
         self.expand, self.A_init_range, self.D_has_hdim = expand, A_init_range, D_has_hdim
@@ -122,7 +128,12 @@ class Mamba2(ConvolvingMixer):
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         z, w, delta, levels = self.in_proj(x).split(self.widths, -1)
-        u, k, q = self.convolve(w, state).split([self.intermediate_size, *[self.n_groups * self.state_size] * 2], -1)
+        convolved = [self.intermediate_size, *[self.n_groups * self.state_size] * 2]
+        if self.in_proj_scales is not None:
+            parts = zip((z, *w.split(convolved, -1), delta), self.in_proj_scales, strict=True)
+            z, *inputs, delta = (part * scale for part, scale in parts)
+            w = torch.cat(inputs, -1)
+        u, k, q = self.convolve(w, state).split(convolved, -1)
         u = u.unflatten(-1, (self.num_heads, self.head_dim))
         q, k = (t.unflatten(-1, (self.n_groups, self.state_size)) for t in (q, k))
         step = F.softplus(widen(delta) + self.dt_bias)

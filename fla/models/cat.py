@@ -29,7 +29,7 @@ class CATConfig(DecoderConfig):
     """
 
     model_type = "cat"
-    lacks = ("attn", "attnres_block_size", "layer_overrides", "multipliers")
+    lacks = ("attn", "attnres_block_size", "layer_overrides", "multipliers", "residual_streams")
 
     num_heads: int = 32
     num_kv_heads: int | None = None

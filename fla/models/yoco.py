@@ -48,7 +48,7 @@ class YOCOConfig(DecoderConfig):
     """
 
     model_type = "yoco"
-    lacks = ("attn", "layer_overrides", "multipliers")
+    lacks = ("attn", "layer_overrides", "multipliers", "residual_streams")
 
     num_hidden_layers: int = 21
     num_self_decoder_layers: int = 10

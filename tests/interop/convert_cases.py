@@ -86,6 +86,33 @@ GRANITE = {
     "num_experts_per_tok": 3,
 }
 MAMBA = {"state_size": 10, "conv_kernel": 3, "layer_norm_epsilon": 1e-3, "use_bias": True}
+FALCON = {
+    "mamba_d_ssm": 80,
+    "mamba_n_heads": 10,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 12,
+    "mamba_d_conv": 3,
+    "mamba_chunk_size": 16,
+    "lm_head_multiplier": 0.8,
+    "embedding_multiplier": 2.5,
+    "mlp_multipliers": [0.7, 1.3],
+    "key_multiplier": 0.6,
+    "attention_in_multiplier": 1.2,
+    "attention_out_multiplier": 0.9,
+    "ssm_multipliers": [0.5, 0.65, 0.85, 1.15, 1.4],
+    "ssm_in_multiplier": 1.1,
+    "ssm_out_multiplier": 0.75,
+}
+QWEN4 = {
+    **DELTA,
+    "rope_parameters": MULTIMODAL_ROPE,
+    "hc_count": 3,
+    "hc_lowrank": 7,
+    "indexer_n_heads": 13,  # enough that no two groups tie at a score of zero
+    "indexer_head_dim": 10,
+    "indexer_budget": 6,
+    "indexer_compress_ratio": 3,
+}
 CASES = {
     "llama": {"tie_word_embeddings": True, "rope_theta": 500.0},
     "llama-linear": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
@@ -122,6 +149,10 @@ CASES = {
     "olmo_hybrid-no-positions": DELTA | {"rope_parameters": {"rope_type": "default", "rope_theta": None}},
     "granitemoehybrid": GRANITE | {"tie_word_embeddings": True},
     "granitemoehybrid-dense": GRANITE | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    "falcon_h1": FALCON,
+    "falcon_h1-norm": FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False},
+    "qwen4_text": QWEN4 | {"output_gate_type": "sigmoid"},
+    "qwen4_moe_text": QWEN4 | EXPERTS | SHARED,
     "lfm2": {"layer_types": ["conv", GLOBAL, "conv"], "conv_bias": True, "block_multiple_of": 8, "norm_eps": 1e-3},
 }
 

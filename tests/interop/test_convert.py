@@ -17,6 +17,7 @@ from tests.support.tiny_models import OLD_CACHE_KEYWORD, left_mask, tiny_model, 
 pytestmark = OLD_CACHE_KEYWORD
 TYPES = [name for name in CASES if "-" not in name]
 HYBRIDS = [name for name in TYPES if name not in ("llama", "qwen2", "qwen3", "qwen3_moe", "exaone_moe")]
+INDEXED = ("qwen4_text", "qwen4_moe_text")  # they decode without a graph
 
 
 def assert_equal_tensors(found, wanted):
@@ -60,10 +61,13 @@ def test_gradients(name):
     for each in (model, converted):
         (each(ids, use_cache=False).logits * weights).sum().backward()
     for held, parameter in zip(holder.parameters(), model.parameters(), strict=True):
-        held.data = parameter.grad
+        held.data = torch.zeros_like(held) if parameter.grad is None else parameter.grad
     wanted = fla.from_transformers(holder).state_dict()  # transformers' gradients in our layout
     for key, parameter in converted.named_parameters():
-        assert_near(parameter.grad, wanted[key], 1e-4, key)
+        if ".index_" in key:  # Qwen4's choice of keys has no gradient
+            assert parameter.grad is None and not wanted[key].any()
+        else:
+            assert_near(parameter.grad, wanted[key], 1e-4, key)
 
 
 @pytest.mark.parametrize("name", TYPES)
@@ -77,15 +81,15 @@ def test_there_and_back_changes_no_tensor_in_bfloat16(name):
 
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_packing_the_static_step_and_the_engine(name, monkeypatch):
-    model, ids = fla.from_transformers(original(name)), tokens(2, 9)
-    packed = model(ids.view(1, -1), position_ids=torch.arange(9).repeat(1, 2), use_cache=False).logits
-    assert_near(packed.view(2, 9, -1), uncached(model, ids), 2e-5)
+    model, ids = fla.from_transformers(original(name)), tokens(2, 14)
+    packed = model(ids.view(1, -1), position_ids=torch.arange(14).repeat(1, 2), use_cache=False).logits
+    assert_near(packed.view(2, 14, -1), uncached(model, ids), 2e-5)
     graphs = watch_graphs(monkeypatch, "cpu")
     text = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, do_sample=False)
-    assert graphs.captures == 1
-    assert torch.equal(uncached(model, text)[:, 8:-1].argmax(-1), text[:, 9:])
+    assert graphs.captures == (name not in INDEXED)
+    assert torch.equal(uncached(model, text)[:, 13:-1].argmax(-1), text[:, 14:])
     results = Engine(model, max_running=2).generate(ids.tolist(), max_new_tokens=4)
-    assert [result.token_ids for result in results] == text[:, 9:].tolist()
+    assert [result.token_ids for result in results] == text[:, 14:].tolist()
 
 
 def test_a_trained_and_resized_model_goes_back_and_loads_in_transformers(tmp_path):
@@ -136,6 +140,7 @@ def test_weights_are_copied_unless_shared_and_survive_resizing():
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("nemotron_h", {"mlp_hidden_act": "gelu"}, "mlp_hidden_act"),
         ("nemotron_h", {"sliding_window": 4}, "sliding_window"),
+        ("falcon_h1", {"projectors_bias": True}, "projectors_bias"),
         ("kimi_linear", {"num_key_value_heads": 2}, "num_key_value_heads"),
     ],
 )
@@ -155,7 +160,7 @@ def test_changed_and_headless_models_are_refused():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["exaone_moe", *HYBRIDS])
+@pytest.mark.parametrize("name", ["exaone_moe", *(name for name in HYBRIDS if name not in INDEXED)])
 def test_decoding_through_a_cuda_graph(name, dtype, monkeypatch):
     graphs = watch_graphs(monkeypatch, "cuda")
     model, ids = fla.from_transformers(original(name)).to("cuda", dtype), tokens(2, 20, "cuda")

@@ -20,6 +20,9 @@ HALF_BLOCKS = [  # the first layer has no state at all
     {"layers": [3], "mixer": None},
 ]
 LAST_IS_SPARSE = {"layers": [3], "num_experts": 4, "top_k": 4, "intermediate_size": 16}
+SIDE_BY_SIDE = {"type": "ParallelMambaAttention", "mamba": SMALL, "attention": {"num_heads": 4}, "mamba_out": 0.5}
+INDEXED = {"type": "IndexedAttention", "num_heads": 4, "index_head_dim": 16, "index_group_size": 2, "index_budget": 6}
+STREAMS = {"residual_streams": {"count": 3, "rank": 5}, "norm_eps": 1e-3}
 
 
 def mixed(model_type, variant, **changes):
@@ -30,4 +33,6 @@ CASES = [
     mixed("kda", "mla", norm_eps=1e-3, layer_overrides={"layers": [1], "mixer": MLA}),
     mixed("mamba2", "attention", **SMALL, layer_overrides={"layers": [1], "mixer": ATTENTION}),
     mixed("mamba2", "half-blocks", **SMALL, num_hidden_layers=4, layer_overrides=HALF_BLOCKS, moe=LAST_IS_SPARSE),
+    mixed("transformer", "side-by-side", **STREAMS, layer_overrides={"layers": [0], "mixer": SIDE_BY_SIDE}),
+    Case("transformer", "indexed", {"layer_overrides": {"mixer": INDEXED}}, unused=(".index_",)),  # it only chooses
 ]

@@ -1,5 +1,6 @@
 """The parts that several architectures share."""
 
+import math
 from typing import Any
 
 from fla.interop.convert.conversion import Fields, SourceOptions
@@ -126,3 +127,9 @@ def sigmoid_experts(source: SourceOptions, layers: list[int], num_experts: int, 
 def step_size_fields(source: SourceOptions) -> Fields:
     """Returns the range from which a Mamba layer draws its initial step sizes."""
     return {"dt_min": source.time_step_min, "dt_max": source.time_step_max, "dt_init_floor": source.time_step_floor}
+
+
+def mamba_expansion(inner_size: int, hidden_size: int) -> float:
+    """Returns the `expand` that gives `inner_size` although `Mamba2` rounds its product down."""
+    expand = inner_size / hidden_size
+    return expand if int(expand * hidden_size) == inner_size else math.nextafter(expand, math.inf)

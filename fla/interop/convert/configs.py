@@ -7,6 +7,7 @@ from transformers import CONFIG_MAPPING, PretrainedConfig
 
 from fla.interop.convert.architectures import (
     exaone_moe,
+    falcon_h1,
     granitemoehybrid,
     kimi_linear,
     lfm2,
@@ -20,11 +21,13 @@ from fla.interop.convert.architectures import (
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    qwen4,
 )
 from fla.interop.convert.conversion import Conversion, SourceOptions
 
 ARCHITECTURES: dict[str, Callable[[SourceOptions], Conversion]] = {
     "exaone_moe": exaone_moe.describe,
+    "falcon_h1": falcon_h1.describe,
     "granitemoehybrid": granitemoehybrid.describe,
     "kimi_linear": kimi_linear.describe,
     "lfm2": lfm2.describe,
@@ -39,8 +42,10 @@ ARCHITECTURES: dict[str, Callable[[SourceOptions], Conversion]] = {
     "qwen3_5_text": qwen3_5.describe,
     "qwen3_moe": qwen3_moe.describe,
     "qwen3_next": qwen3_next.describe,
+    "qwen4_moe_text": qwen4.describe_with_experts,
+    "qwen4_text": qwen4.describe,
 }
-MULTIMODAL = ("qwen3_5", "qwen3_5_moe")  # their `text_config` is among the above
+MULTIMODAL = ("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe")  # their `text_config` is among the above
 # Fields that both libraries name alike. Those in the first group may change while the model is ours.
 ADJUSTABLE_FIELDS = (
     "vocab_size",

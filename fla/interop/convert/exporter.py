@@ -1,9 +1,13 @@
 """Converts a model back into the class of transformers that it came from."""
 
 import copy
+import threading
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from fla.interop.convert.configs import ADJUSTABLE_FIELDS, config_from_dict, translate
@@ -49,8 +53,9 @@ def to_transformers(model: CausalLM, share_weights: bool = False) -> PreTrainedM
         if hasattr(config, name) and hasattr(model.config, name):
             setattr(config, name, getattr(model.config, name))
     config.tie_word_embeddings = model.lm_head.weight is model.get_input_embeddings().weight
-    with torch.device("meta"):
+    with _parameters_on_meta():
         restored = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    with torch.device("meta"):
         add_kept_tensors(restored, model.config.kept_tensors)
 
     ours, wanted, tensors = model.state_dict(), restored.state_dict(), {}
@@ -60,7 +65,7 @@ def to_transformers(model: CausalLM, share_weights: bool = False) -> PreTrainedM
         x = ours[placement.parts[0].key] if share_weights and placement.is_whole else placement.read(ours)
         tensors[key] = x.reshape(wanted[key].shape)
     assign_tensors(restored, tensors)
-    _rebuild_rotary_tables(restored, model.device)
+    restored.to(model.device)
     restored.generation_config = copy.deepcopy(model.generation_config)
     return restored.train(model.training)
 
@@ -78,8 +83,13 @@ def _without_loss_scale(value: Any) -> Any:
     return {key: x for key, x in value.items() if key != "aux_loss_scale"} if isinstance(value, dict) else value
 
 
-def _rebuild_rotary_tables(model: Any, device: torch.device) -> None:
-    """They are buffers outside the state dict, and so are still on the meta device."""
-    for name, module in list(model.named_modules()):
-        if any(buffer.is_meta for buffer in module.buffers(recurse=False)):
-            model.set_submodule(name, type(module)(config=model.config).to(device))
+def _parameters_on_meta() -> AbstractContextManager[Any]:
+    """Unlike `torch.device("meta")`, this spares buffers such as rotary tables, which no state dict would restore."""
+    thread = threading.get_ident()
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta or threading.get_ident() != thread:
+            return None
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    return register_module_parameter_registration_hook(to_meta)

@@ -17,6 +17,7 @@ from fla.modules.fused_blocks import norm_and_input
 from fla.modules.init import starts_as
 from fla.modules.mlp import GatedMLP
 from fla.modules.norm import RMSNorm
+from fla.modules.residual_streams import StreamGate, add_to_streams
 from fla.ops.attnres import fused_attnres
 from fla.state.batch import Batch
 from fla.state.protocol import MixerState, StateProvider
@@ -74,8 +75,11 @@ class Block(GradientCheckpointingLayer):
         spec = config.layer_spec(layer_idx)
         self.input_scale = config.multiplier("embedding") if layer_idx == 0 else 1
         self.residual_scale, self.post_norm = config.multiplier("residual"), spec.post_norm
-        if self.post_norm and (self.residual_scale != 1 or type(self).transform is not Block.transform):
-            raise ValueError("`post_norm` needs the standard block's `transform`, and no `residual` multiplier")
+        self.streams = 0 if config.residual_streams is None else config.residual_streams["count"]
+        if (self.post_norm or self.streams) and type(self).transform is not Block.transform:
+            raise ValueError(f"{type(self).__name__} has its own shape, without `post_norm` or `residual_streams`")
+        if self.post_norm and self.residual_scale != 1:
+            raise ValueError("`post_norm` would undo the `residual` multiplier")
         self.has_mixer = spec.mixer is not None
         self.has_mlp = spec.mlp is not None and (spec.mlp.module is not None or len(self.names) > 2)
         if not (self.has_mixer or self.has_mlp):
@@ -83,10 +87,10 @@ class Block(GradientCheckpointingLayer):
         if self.has_mlp and len(self.names) == 2:
             self.names = (*self.names, *Block.names[2:])  # type: ignore[misc]
         if self.has_mixer:
-            self.add_module(self.names[0], self.build_norm(config))
+            self.add_module(self.names[0], stream_gate(config) or self.build_norm(config))
             self.add_module(self.names[1], self._chosen_mixer(spec))
         if self.has_mlp:
-            self.add_module(self.names[2], self.build_norm(config))
+            self.add_module(self.names[2], stream_gate(config) or self.build_norm(config))
             self.add_module(self.names[3], self._chosen_mlp(spec))
         if self.group_size is not None:
             self.attn_res_proj, self.attn_res_norm = depth_scorer(config)
@@ -162,7 +166,9 @@ class Block(GradientCheckpointingLayer):
 
     def transform(self, x: Tensor, call: Call) -> Tensor:
         """Maps the residual stream [B, T, D] to its next value, running each sublayer through `call.run`."""
-        if self.post_norm or not (self.has_mixer and self.has_mlp):
+        if self.streams and self.layer_idx == 0:
+            x = x.repeat(1, 1, self.streams)
+        if self.post_norm or self.streams or not (self.has_mixer and self.has_mlp):
             x = self._add_sublayer(x, call, *self.mixer_parts(), keywords=True) if self.has_mixer else x
             return self._add_sublayer(x, call, *self.mlp_parts(), keywords=False) if self.has_mlp else x
         if self.group_size is not None:
@@ -178,6 +184,9 @@ class Block(GradientCheckpointingLayer):
         return residual + call.run(mlp, x)
 
     def _add_sublayer(self, x: Tensor, call: Call, norm: nn.Module, sublayer: nn.Module, keywords: bool) -> Tensor:
+        if self.streams:
+            mean, shares = norm(x)
+            return add_to_streams(x, call.run(sublayer, mean, keywords), shares)
         if self.post_norm:
             return x + norm(call.run(sublayer, x, keywords))
         return x + call.run(sublayer, norm(x), keywords)
@@ -196,6 +205,13 @@ class Block(GradientCheckpointingLayer):
 
 def _with_output(sources: list[Tensor], y: Tensor, opens_group: bool) -> list[Tensor]:
     return [*sources, y] if opens_group else [*sources[:-1], sources[-1] + y]
+
+
+def stream_gate(config: DecoderConfig, writes: bool = True) -> StreamGate | None:
+    """Builds the gate that replaces a norm if the config has `residual_streams`."""
+    if config.residual_streams is None:
+        return None
+    return StreamGate(config.hidden_size, **config.residual_streams, eps=config.norm_eps, writes=writes)
 
 
 def depth_scorer(config: DecoderConfig) -> tuple[nn.Linear, RMSNorm]:

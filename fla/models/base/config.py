@@ -28,6 +28,7 @@ Built = TypeVar("Built")
 _KEYWORD_ONLY = (
     "layer_overrides",
     "multipliers",
+    "residual_streams",
     "source_config",
     "kept_tensors",
     "zero_centered_norm",
@@ -52,6 +53,7 @@ class DecoderConfig(PretrainedConfig):
         layer_overrides: Entries that give their `layers` another `mixer` or `mlp`: a dict with the class's name as
             `type` and its arguments, or None to leave that sublayer out. `post_norm` moves their norms to the outputs.
         multipliers: Constant factors on the `embedding`, on each sublayer's output (`residual`) and on the `logits`.
+        residual_streams: A dict with `count` and `rank`. The residual is that many streams, and gates replace norms.
         source_config: Set by `fla.from_transformers`: transformers' config, which `fla.to_transformers` restores.
         kept_tensors: Set by `fla.from_transformers`: the shapes of tensors that are saved but not used, by key.
     """
@@ -86,6 +88,7 @@ class DecoderConfig(PretrainedConfig):
     moe: dict | None = None
     layer_overrides: dict | list | None = None
     multipliers: dict | None = None
+    residual_streams: dict | None = None
     source_config: Any = None
     kept_tensors: dict | None = None
 
@@ -149,6 +152,12 @@ class DecoderConfig(PretrainedConfig):
         unusual = [i for i, spec in enumerate(self.layer_specs()) if None in (spec.mixer, spec.mlp) or spec.post_norm]
         if unusual and self.attnres_block_size is not None:
             raise ValueError(f"`attnres_block_size` needs a mixer and an mlp behind norms, unlike layers {unusual}")
+        if (streams := self.residual_streams) is not None:
+            fits = isinstance(streams, dict) and streams.keys() == {"count", "rank"}
+            fits = fits and all(is_count(size) for size in streams.values())
+            require(fits, "residual_streams", "a dict with the positive integers `count` and `rank`", streams)
+            if self.attnres_block_size is not None or any(spec.post_norm for spec in self.layer_specs()):
+                raise ValueError("`residual_streams` cannot be combined with `attnres_block_size` or `post_norm`")
         factors = self.multipliers or {}
         fits = isinstance(factors, dict) and factors.keys() <= set(_MULTIPLIERS)
         require(fits, "multipliers", f"a dict with some of the keys {_MULTIPLIERS}", factors)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fla.layers.attn import Attention
-from fla.models.base.block import Block, depth_scorer, mix_depths
+from fla.models.base.block import Block, depth_scorer, mix_depths, stream_gate
 from fla.models.base.cache import CACHE_KEY, Cache
 from fla.models.base.generation import either_cache
 from fla.models.base.handoff import Handoff
@@ -97,8 +97,9 @@ class Decoder(Pretrained):
         )
         self.output_scale = config.multiplier("logits")  # applied before the head, which keeps the fused loss
         self.build_layers(config)
-        config.check_attention_layers({layer.layer_idx for layer in self.modules() if type(layer) is Attention})
-        self.add_module(self.norm_name, self.block_class.build_norm(config))
+        softmax = [layer.layer_idx for layer in self.modules() if type(layer) is Attention]
+        config.check_attention_layers({index for index in softmax if index is not None})  # None inside another mixer
+        self.add_module(self.norm_name, stream_gate(config, writes=False) or self.block_class.build_norm(config))
         if config.attnres_block_size is not None:
             self.res_proj, self.res_norm = depth_scorer(config)
         stacks = nn.ModuleList(module for module in self.children() if isinstance(module, nn.ModuleList))

@@ -15,13 +15,14 @@ from fla.layers.attn import Attention
 from fla.models.base.field_values import as_entries, coerced, is_count, require
 from fla.modules.mlp import GatedMLP
 from fla.modules.moe import MoE
+from fla.modules.scaled_mlp import ScaledGatedMLP
 from fla.modules.ungated_mlp import UngatedMLP
 
 # Arguments that a module always gets from the model, so that no entry may set them.
 MODEL_WIDE = ("hidden_size", "layer_idx", "num_hidden_layers", "initializer_range", "max_position_embeddings")
 ATTN_KEYS = ("num_heads", "num_kv_heads", "qkv_bias", "window_size", "rope_theta")
 _ATTN_DEFAULTS = {"num_kv_heads": None, "qkv_bias": False, "window_size": None, "rope_theta": 10000.0}
-_MLPS: dict[str, type[nn.Module]] = {"GatedMLP": GatedMLP, "UngatedMLP": UngatedMLP}
+_MLPS: dict[str, type[nn.Module]] = {"GatedMLP": GatedMLP, "ScaledGatedMLP": ScaledGatedMLP, "UngatedMLP": UngatedMLP}
 _UNFIT = {
     "Mixer": "it is only a base class",
     "BasedLinearAttention": "it has no cache",

@@ -1,10 +1,9 @@
 """Nemotron-H: each block has one sublayer, which is Mamba-2, attention, an ungated MLP or ungated experts."""
 
-import math
-
 from fla.interop.convert.common import (
     EXPERT_RENAMES,
     attention_heads,
+    mamba_expansion,
     no_rotary_options,
     sigmoid_experts,
     step_size_fields,
@@ -42,7 +41,7 @@ def describe(source: SourceOptions) -> Conversion:
     fields = {
         **step_size_fields(source),
         "norm_eps": source.layer_norm_epsilon,
-        "expand": _expansion(source.mamba_num_heads * source.mamba_head_dim, source.hidden_size),
+        "expand": mamba_expansion(source.mamba_num_heads * source.mamba_head_dim, source.hidden_size),
         "head_dim": source.mamba_head_dim,
         "state_size": source.ssm_state_size,
         "n_groups": source.n_groups,
@@ -67,9 +66,3 @@ def describe(source: SourceOptions) -> Conversion:
         "fc2_latent_proj": "from_latent",
     }
     return Conversion(Mamba2ForCausalLM, fields, renames | EXPERT_RENAMES)
-
-
-def _expansion(inner_size: int, hidden_size: int) -> float:
-    """Returns the `expand` that gives `inner_size` although `Mamba2` rounds its product down."""
-    expand = inner_size / hidden_size
-    return expand if int(expand * hidden_size) == inner_size else math.nextafter(expand, math.inf)

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from fla.interop.convert.architectures.qwen3_5 import describe_with_experts
+from fla.interop.convert.architectures import qwen3_5
 from fla.interop.convert.common import qwen_sparse_layers
 from fla.interop.convert.conversion import Conversion, Joined, SourceOptions
 
 
 def describe(source: SourceOptions) -> Conversion:
-    later = describe_with_experts(source, qwen_sparse_layers(source))
+    later = qwen3_5.add_experts(qwen3_5.describe(source), source, qwen_sparse_layers(source))
     interleaved = {
         "in_proj_qkvz": Joined(("q_proj", "k_proj", "v_proj", "g_proj"), blocks=source.linear_num_key_heads),
         "in_proj_ba": Joined(("b_proj", "a_proj"), blocks=source.linear_num_key_heads),
