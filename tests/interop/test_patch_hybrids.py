@@ -113,7 +113,7 @@ def test_the_experts_run_on_our_matmuls(kind, monkeypatch):
     assert len(calls) == 2 * len(stacked)
 
 
-@pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16", "autocast"])
+@pytest.mark.parametrize("autocast", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["bfloat16", "autocast"])
 @pytest.mark.parametrize("kind", ["qwen3_5_text", *(pytest.param(k, marks=pytest.mark.slow) for k in FAMILIES[2:])])
 def test_sixteen_bits_are_as_accurate_as_in_transformers(kind, autocast, device):
     dense = {"mlp_layer_types": ["dense", "dense"]} if kind == "kimi_linear" else {}  # a rounding could change a route

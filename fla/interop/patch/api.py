@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from fla.interop.patch.attention import find_attention, needs_mask
 from fla.interop.patch.decoder import decoder_forward, find_block, find_decoder, is_mixer, outer_forward
 from fla.interop.patch.experts import find_experts
+from fla.interop.patch.generation import forget_twin, graph_generate
 from fla.interop.patch.layers import find_mlp, find_norm
 from fla.interop.patch.loss import find_head, fused_forward
 from fla.interop.patch.mixers import find_mixer
@@ -106,6 +107,7 @@ def unpatch(model: Model) -> Model:
             raise ValueError(f"{type(module).__name__} has changed its class since `patch`, so that cannot be undone")
     for module in patched:
         _become(module, type(module).__base__)
+        forget_twin(module)
     return model
 
 
@@ -129,9 +131,10 @@ def _subclass(base: Any, build: Callable[..., Any], *facts: Any) -> type:
 
     forward = wraps(base.forward)(build(base.forward, *facts))
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(
-        base.__name__, (base,), {**names, "forward": forward, "__reduce_ex__": reduce, "_fla_recipe": (build, *facts)}
-    )
+    members = {**names, "forward": forward, "__reduce_ex__": reduce, "_fla_recipe": (build, *facts)}
+    if build is outer_forward and base.can_generate():
+        members["generate"] = graph_generate(base.generate)
+    return type(base.__name__, (base,), members)
 
 
 def _allocate(*recipe: Any) -> Any:

@@ -65,6 +65,7 @@ def _tokens(given: dict[str, Any]) -> Tensor | None:
 def outer_forward(original: Forward, head: str | None) -> Forward:
     """The model around the decoder, which has the labels. With the name of its `head`, its loss is fused too."""
     names, inner = positional_names(original), original if head is None else fused_forward(original, head)
+    passes_layout = takes_keywords(original)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = by_name(names, args, kwargs)
@@ -77,6 +78,8 @@ def outer_forward(original: Forward, head: str | None) -> Forward:
             layout = read_layout(x, given)
         if layout is None or not layout.batch.documents:
             return inner(self, **given)
+        if not passes_layout:
+            raise _cannot_pack(type(self).__name__)
         labels = given.get("labels")
         if self.can_generate() and labels is not None and labels.shape == (layout.batch.rows, layout.batch.length):
             # A document's first token is no target for the document before it.
@@ -102,7 +105,7 @@ def decoder_forward(original: Forward, has_our_mixers: bool, obstacle: str | Non
         layout = given.pop(LAYOUT, None) or read_layout(x, given)
         if not layout.batch.documents:
             return original(self, **given, **({LAYOUT: layout} if passes_layout else {}))
-        layout.batch_for(self, x.device)
+        layout.note_reader(self)
         if obstacle is not None or not passes_layout:
             raise _cannot_pack(obstacle or type(self).__name__)
         mask = given.get("attention_mask")

@@ -27,11 +27,14 @@ class Layout:
         self.batch, self.replaces_mask, self.cp_context = batch, replaces_mask, cp_context
         self.readers: set[int] = set()
 
+    def note_reader(self, module: nn.Module) -> None:
+        if self.batch.documents and not torch.compiler.is_compiling():
+            self.readers.add(id(module))
+
     def batch_for(self, layer: nn.Module, device: torch.device) -> Batch:
         """Returns the batch on `device`, and notes that `layer` follows it."""
+        self.note_reader(layer)
         batch = self.batch
-        if batch.documents and not torch.compiler.is_compiling():
-            self.readers.add(id(layer))
         return batch if batch.cu_seqlens is None or batch.cu_seqlens.device == device else batch.to(device)
 
 
