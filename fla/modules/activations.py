@@ -13,7 +13,7 @@ from fla.ops.core.custom_op import KernelOp, Op
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
 from fla.utils.hardware import uses_kernels
-from fla.utils.precision import product_dtype, widen
+from fla.utils.precision import matmul_dtype, widen
 
 __all__ = [
     "ACT2FN",
@@ -127,8 +127,8 @@ def glu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None, activa
     """
     if not _reaches_kernel(x, y, activation):
         return _recomputed(lambda x, y, weight, bias: F.linear(glu(x, y, activation), weight, bias), x, y, weight, bias)
-    dtype = product_dtype(weight)
-    if product_dtype(x) != dtype:
+    dtype = matmul_dtype(weight)
+    if matmul_dtype(x) != dtype:
         raise TypeError(f"`x` is {x.dtype} and `weight` is {weight.dtype}: outside autocast they must agree")
     check_tensor("weight", weight, ["outputs", x.shape[-1]], x.device)
     return _GLU_LINEAR(x, y, weight.to(dtype), None if bias is None else bias.to(dtype), activation)

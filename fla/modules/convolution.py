@@ -11,7 +11,7 @@ from fla.ops.core.custom_op import KernelOp, needs_gradient
 from fla.ops.cp.comm import for_first_sequence, preceding
 from fla.ops.cp.context import FLACPContext, local_cu_seqlens
 from fla.utils.allocation import allocate_like
-from fla.utils.checks import INTEGERS, MASKS, check_offsets, check_tensor, warn_unknown
+from fla.utils.checks import INTEGERS, MASKS, check_cu_seqlens, check_tensor, warn_unknown
 from fla.utils.hardware import uses_kernels
 from fla.utils.modules import is_plain
 from fla.utils.precision import widen
@@ -62,7 +62,7 @@ def causal_conv1d(
         cu_seqlens = local_cu_seqlens(cp_context, x, initial_state=initial_state, output_final_state=output_final_state)
         before, cu_seqlens_cpu = preceding(x, cp_context, weight.shape[1] - 1).mT, None
         initial_state = for_first_sequence(F.pad(before, (weight.shape[1] - before.shape[2], 0)), cp_context)
-    sequences = check_offsets(cu_seqlens, x, cu_seqlens_cpu)
+    sequences = check_cu_seqlens(cu_seqlens, x, cu_seqlens_cpu)
     if initial_state is not None:
         check_tensor("initial_state", initial_state, (sequences, *weight.shape), x.device)
     return _convolve(x, weight, bias, residual, initial_state, cu_seqlens, _is_silu(activation), output_final_state)
@@ -315,7 +315,7 @@ class ShortConvolution(nn.Conv1d):
             check_tensor("mask", mask, x.shape[:2], x.device, MASKS)
             x = x * mask[..., None].to(x.dtype)
         if cache is not None:
-            sequences = check_offsets(cu_seqlens, x)
+            sequences = check_cu_seqlens(cu_seqlens, x)
             if not torch.is_grad_enabled() and x.shape[0] * x.shape[1] == sequences:
                 return self.step(x, residual, cache, output_final_state, cu_seqlens, **kwargs)
             check_tensor("cache", cache, (sequences, self.hidden_size, *self.kernel_size), x.device)

@@ -19,7 +19,7 @@ from fla.ops.nn import norm as _norm
 from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
 from fla.utils.modules import is_plain
-from fla.utils.precision import product_dtype
+from fla.utils.precision import matmul_dtype
 
 if TYPE_CHECKING:
     from fla.state.protocol import MixerState
@@ -31,8 +31,8 @@ def _weights(x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
         return None
     if not all(is_plain(layer) and layer.bias is None for layer in layers):
         return None
-    dtype, weights = product_dtype(x), [layer.weight for layer in layers]
-    if not all(weight.dtype == dtype or product_dtype(weight) == dtype for weight in weights):
+    dtype, weights = matmul_dtype(x), [layer.weight for layer in layers]
+    if not all(weight.dtype == dtype or matmul_dtype(weight) == dtype for weight in weights):
         return None
     return [weight if weight.dtype == dtype else weight.to(dtype) for weight in weights]
 

@@ -10,7 +10,7 @@ from fla._compat.torch_internals import in_func_transform
 from fla.ops.core.custom_op import KernelOp
 from fla.state.batch import token_positions
 from fla.utils.allocation import allocate_like
-from fla.utils.checks import INTEGERS, check_offsets, check_tensor
+from fla.utils.checks import INTEGERS, check_cu_seqlens, check_tensor
 from fla.utils.hardware import uses_kernels
 
 __all__ = ["RotaryEmbedding", "rotary_embedding", "rotate_complex"]
@@ -18,7 +18,7 @@ __all__ = ["RotaryEmbedding", "rotary_embedding", "rotate_complex"]
 
 def _positions(x: Tensor, offset: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
     check_tensor("x", x, ["B", "T", "H", "D"])
-    sequences = check_offsets(cu_seqlens, x)
+    sequences = check_cu_seqlens(cu_seqlens, x)
     if isinstance(offset, Tensor):
         check_tensor("seqlen_offset", offset, [sequences], x.device, INTEGERS)
     return token_positions(x, offset, cu_seqlens)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fla.modules.convolution import causal_conv1d
-from fla.utils.checks import check_offsets, check_tensor
+from fla.utils.checks import check_cu_seqlens, check_tensor
 
 __all__ = ["TokenShift", "token_shift"]
 
@@ -32,7 +32,7 @@ def token_shift(
     check_tensor("x", x, ("B", "T", "C"))
     state = None
     if cache is not None:
-        check_tensor("cache", cache, (check_offsets(cu_seqlens, x), x.shape[2]), x.device)
+        check_tensor("cache", cache, (check_cu_seqlens(cu_seqlens, x), x.shape[2]), x.device)
         state = cache[..., None].expand(-1, -1, 2)
     ones = x.new_ones(x.shape[2])
     taps = torch.stack([ones, -ones], 1)

@@ -22,7 +22,7 @@ from fla.ops.cp.comm import entering_elementwise
 from fla.ops.cp.context import local_cu_seqlens
 from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.allocation import allocate_like
-from fla.utils.checks import check_offsets, check_optional, check_tensor
+from fla.utils.checks import check_cu_seqlens, check_optional, check_tensor
 from fla.utils.precision import widen
 
 __all__ = ["ATK", "chunk_atk_bwd", "chunk_atk_fwd", "recompute_atk_fwd"]
@@ -145,7 +145,7 @@ def precondition(
     check_tensor("k", k, ("B", "T", "H", "K"))
     check_optional(names[0], g, k.shape[:3], k.device)
     check_optional(names[1], beta, k.shape[:3], k.device)
-    check_optional("initial_A_state", state, (check_offsets(cu_seqlens, k), *k.shape[2:]), k.device)
+    check_optional("initial_A_state", state, (check_cu_seqlens(cu_seqlens, k), *k.shape[2:]), k.device)
     for name, value in (("x", x), ("eps", eps)):
         if not isinstance(value, int | float) or not value > 0:
             raise ValueError(f"`{name}` must be a positive number, got {value!r}")

@@ -10,7 +10,7 @@ from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV
 from fla.ops.softmax.torch_backend import attend_padded
 from fla.ops.softmax.varlen import check_optional, checked_heads, resolved_scale, run
-from fla.utils.checks import check_counts, check_offsets
+from fla.utils.checks import check_counts, check_cu_seqlens
 from fla.utils.precision import widen
 
 __all__ = ["attn_decoding_one_step", "naive_parallel_attn", "parallel_attn"]
@@ -97,7 +97,7 @@ def attn_decoding_one_step(
 ) -> Tensor:
     """One query for each packed sequence of keys: q is [1, N, H, K]. `do_gate_scale` multiplies g by `scale`."""
     q, k, v = _checked(q, k, v, g, None, sink_bias)
-    if cu_seqlens is None or check_offsets(cu_seqlens, k) != q.shape[1]:
+    if cu_seqlens is None or check_cu_seqlens(cu_seqlens, k) != q.shape[1]:
         raise ValueError(f"`cu_seqlens` must give the keys of each of the {q.shape[1]} queries")
     if do_gate_scale and g is not None:
         g = widen(g) * resolved_scale(scale, q)

@@ -15,7 +15,7 @@ from fla.ops.core.arguments import RecurrenceVariant, check_head_first
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.context import local_cu_seqlens
-from fla.utils.checks import check_counts, check_offsets, check_tensor
+from fla.utils.checks import check_counts, check_cu_seqlens, check_tensor
 
 __all__ = ["GATED_DELTA_PRODUCT", "chunk_gated_delta_product"]
 _CHUNK = RecurrenceVariant("chunk_gated_delta_product", erase=True)
@@ -91,7 +91,7 @@ def _attend(
     if (context := keywords.get("cp_context")) is not None:
         cu_seqlens, cu_seqlens_cpu = local_cu_seqlens(context, q), None
         keywords["cp_context"] = context.stretched(num_householder)
-    check_offsets(cu_seqlens, q, cu_seqlens_cpu)
+    check_cu_seqlens(cu_seqlens, q, cu_seqlens_cpu)
     steps, (batch, length) = num_householder, q.shape[:2]
     check_tensor("v", v, (batch, length * steps, "HV", "V"))
     if g is not None:

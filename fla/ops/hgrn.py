@@ -8,7 +8,7 @@ from fla.ops.core.linear_scan import scan
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.comm import entering_elementwise
 from fla.ops.cp.context import FLACPContext
-from fla.utils.checks import check_offsets, check_optional, check_tensor
+from fla.utils.checks import check_cu_seqlens, check_optional, check_tensor
 from fla.utils.precision import widen
 
 __all__ = ["HGRN", "chunk_hgrn", "fused_recurrent_hgrn"]
@@ -47,7 +47,7 @@ def fused_recurrent_hgrn(
     """The same as `chunk_hgrn`, and as fast at any length."""
     check_tensor("x", x, ("B", "T", "D"))
     check_tensor("g", g, x.shape, x.device)
-    check_optional("initial_state", initial_state, (check_offsets(cu_seqlens, x), x.shape[2]), x.device)
+    check_optional("initial_state", initial_state, (check_cu_seqlens(cu_seqlens, x), x.shape[2]), x.device)
     state = None if initial_state is None else initial_state.unsqueeze(1)
     o, state = scan(x.unsqueeze(2), g.unsqueeze(2), state, cu_seqlens)
     return o.squeeze(2), state.squeeze(1) if output_final_state else None

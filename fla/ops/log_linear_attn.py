@@ -20,7 +20,7 @@ from fla.ops.core.custom_op import Op, gradients_inside_op
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
 from fla.utils.allocation import allocate_like
-from fla.utils.checks import INTEGERS, check_offset_values, check_tensor
+from fla.utils.checks import INTEGERS, check_cu_seqlens_values, check_tensor
 from fla.utils.precision import widen
 
 __all__ = ["LOG_LINEAR_ATTN", "LogLinearAttentionState", "chunk_log_linear_attn"]
@@ -96,7 +96,7 @@ def _in_pytorch(inputs: _Tokens, initial_state: Any, cu_seqlens: Tensor | None, 
         if cu_seqlens is None and all(count == seen[0] for count in seen):
             return _advance(inputs, state, seen[0] if seen else 0, scale)
         edges = [n * q.shape[1] for n in range(len(seen) + 1)] if cu_seqlens is None else cu_seqlens.tolist()
-        check_offset_values("cu_seqlens", edges, q.shape[0] * q.shape[1])
+        check_cu_seqlens_values("cu_seqlens", edges, q.shape[0] * q.shape[1])
         sizes = [end - start for start, end in pairwise([*edges, q.shape[0] * q.shape[1]])]
         pieces = zip(*(t.flatten(0, 1)[None].split(sizes, 1) for t in inputs), strict=True)
         rows = [

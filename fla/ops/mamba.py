@@ -17,7 +17,7 @@ from fla.ops.core.segments import Sequences
 from fla.ops.cp.comm import entering_elementwise
 from fla.ops.cp.context import FLACPContext
 from fla.utils.allocation import allocate_like
-from fla.utils.checks import check_offsets, check_optional, check_tensor
+from fla.utils.checks import check_cu_seqlens, check_optional, check_tensor
 from fla.utils.precision import widen
 
 __all__ = ["MAMBA", "mamba_scan"]
@@ -56,7 +56,7 @@ def mamba_scan(
     check_tensor("B", B, (*u.shape[:2], A.shape[1]), u.device)
     check_tensor("C", C, B.shape, u.device)
     check_optional("D", D, u.shape[2:], u.device)
-    check_optional("initial_state", initial_state, (check_offsets(cu_seqlens, u), *A.shape), u.device)
+    check_optional("initial_state", initial_state, (check_cu_seqlens(cu_seqlens, u), *A.shape), u.device)
     compute = _FORWARD if nonempty_on_kernels(u) and A.shape[1] else _in_pytorch
     y, state, *_ = compute(u, delta, A, B, C, D, initial_state, cu_seqlens)
     return y, state if output_final_state else None

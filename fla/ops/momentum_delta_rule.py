@@ -15,7 +15,7 @@ from fla.kernels.args import NORM_EPS
 from fla.ops.core.arguments import autocast, check_head_first
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.test_time_training import Momentum, check_qkv, scan, state_or_zeros
-from fla.utils.checks import check_offsets, check_tensor
+from fla.utils.checks import check_cu_seqlens, check_tensor
 
 __all__ = [
     "MOMENTUM_DELTA_RULE",
@@ -76,7 +76,7 @@ def chunk_momentum_delta_rule(
     rates = {"log_alpha": log_alpha, "log_mu": log_mu, "beta": beta, "eta": eta}
     for name, rate in rates.items():
         check_tensor(name, rate, q.shape[:3], q.device)
-    shape = (2, check_offsets(cu_seqlens, q), *q.shape[2:], v.shape[3])
+    shape = (2, check_cu_seqlens(cu_seqlens, q), *q.shape[2:], v.shape[3])
     state = state_or_zeros("initial_state", initial_state, shape, q)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     advance = partial(_advance, scale, use_qk_l2norm_in_kernel, use_p_times_alpha)

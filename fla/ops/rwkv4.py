@@ -17,7 +17,7 @@ from fla.ops.core.linear_scan import allocate_state, scan
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import LOGIT_FLOOR, Sequences
 from fla.utils.allocation import allocate_like
-from fla.utils.checks import check_offsets, check_tensor
+from fla.utils.checks import check_cu_seqlens, check_tensor
 from fla.utils.precision import widen
 
 __all__ = ["RWKV4", "fused_recurrent_rwkv4"]
@@ -43,7 +43,7 @@ def fused_recurrent_rwkv4(
     check_tensor("v", v, k.shape, k.device)
     check_tensor("w", w, k.shape[2:], k.device)
     check_tensor("u", u, k.shape[2:], k.device)
-    check_tensor("state", state, (check_offsets(cu_seqlens, k), 3, 1, k.shape[2]), k.device)
+    check_tensor("state", state, (check_cu_seqlens(cu_seqlens, k), 3, 1, k.shape[2]), k.device)
     o, state, *_ = (_FORWARD if nonempty_on_kernels(v) else _in_pytorch)(w, u, k, v, state, cu_seqlens)
     return o, state
 
@@ -124,7 +124,7 @@ def _continue(
     if initial_state is None:
         check_tensor("k", k, ("B", "T", "C"))
         dtype = torch.promote_types(k.dtype, torch.float32)
-        initial_state = k.new_zeros(check_offsets(cu_seqlens, k), 3, 1, k.shape[2], dtype=dtype)
+        initial_state = k.new_zeros(check_cu_seqlens(cu_seqlens, k), 3, 1, k.shape[2], dtype=dtype)
         initial_state[:, 2] = LOGIT_FLOOR
     o, state = fused_recurrent_rwkv4(w, u, k, v, initial_state, cu_seqlens=cu_seqlens)
     return o, state if output_final_state else None

@@ -14,7 +14,7 @@ from torch import Tensor
 from fla.ops.core.arguments import autocast
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.test_time_training import InnerNorm, Momentum, check_qkv, resume_blocks, scan, state_or_zeros
-from fla.utils.checks import check_offsets, check_tensor
+from fla.utils.checks import check_cu_seqlens, check_tensor
 
 __all__ = ["TITANS_LINEAR", "chunk_titans_linear"]
 
@@ -100,7 +100,7 @@ def _continue(
     dtype = check_qkv(q, k, v)
     _check_rates(q, theta=theta, alpha=alpha, eta=eta)
     heads, size = q.shape[2:]
-    empty = q.new_zeros(check_offsets(cu_seqlens, q), 2, heads, size, size, dtype=dtype)
+    empty = q.new_zeros(check_cu_seqlens(cu_seqlens, q), 2, heads, size, size, dtype=dtype)
     advance = partial(_advance, InnerNorm.checked(w, b, eps, empty[:, 0]))
     tensors = (q, k, v, theta, alpha, eta, torch.ones_like(eta))
     if initial_state is None and not output_final_state:

@@ -17,7 +17,7 @@ from torch import Tensor
 from fla.ops.core.arguments import autocast, check_head_first
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.test_time_training import InnerNorm, check_qkv, resume_blocks, scan, state_or_zeros
-from fla.utils.checks import check_offsets, check_tensor
+from fla.utils.checks import check_cu_seqlens, check_tensor
 
 __all__ = ["TTT_LINEAR", "chunk_ttt_linear", "fused_chunk_ttt_linear"]
 
@@ -62,7 +62,7 @@ def chunk_ttt_linear(
     check_head_first(head_first)
     q, k, v = autocast(q, k, v)
     dtype = check_qkv(q, k, v)
-    sequences, (heads, size) = check_offsets(cu_seqlens, q, cu_seqlens_cpu), q.shape[2:]
+    sequences, (heads, size) = check_cu_seqlens(cu_seqlens, q, cu_seqlens_cpu), q.shape[2:]
     eta = _per_token(eta, q, dtype)
     W = state_or_zeros("initial_state", initial_state, (sequences, heads, size, size), q)
     c = state_or_zeros("initial_state_bias", initial_state_bias, (sequences, heads, 1, size), q)
@@ -109,7 +109,7 @@ def _continue(
     q, k, v = autocast(q, k, v)
     dtype = check_qkv(q, k, v)
     heads, size = q.shape[2:]
-    empty = q.new_zeros(check_offsets(cu_seqlens, q), heads, size + 1, size, dtype=dtype)
+    empty = q.new_zeros(check_cu_seqlens(cu_seqlens, q), heads, size + 1, size, dtype=dtype)
     o, state = resume_blocks(run, (q, k, v, _per_token(eta, q, dtype)), empty, initial_state, cu_seqlens, chunk_size)
     return o, state if output_final_state else None
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.utils.checks import INTEGERS, MASKS, check_offset_values, check_tensor
+from fla.utils.checks import INTEGERS, MASKS, check_cu_seqlens_values, check_tensor
 
 __all__ = ["prepare_cu_seqlens_from_mask", "prepare_lens_from_mask", "prepare_position_ids", "prepare_sequence_ids"]
 
@@ -28,7 +28,7 @@ def prepare_sequence_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = Non
     values = (cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu).tolist()
     if not values:
         raise ValueError("`cu_seqlens` is empty")
-    check_offset_values("cu_seqlens", values, values[-1])
+    check_cu_seqlens_values("cu_seqlens", values, values[-1])
     return torch.repeat_interleave(cu_seqlens.long().diff(), output_size=values[-1])
 
 

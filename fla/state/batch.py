@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.utils.checks import INTEGERS, MASKS, check_offset_values, check_offsets, check_tensor
+from fla.utils.checks import INTEGERS, MASKS, check_cu_seqlens, check_cu_seqlens_values, check_tensor
 from fla.utils.tree import map_tensors
 
 # What transformers' collators and tokenizers send beside the boundaries. None of it adds information.
@@ -44,7 +44,7 @@ class Batch:
         if isinstance(cu_seqlens, Tensor) and cu_seqlens.ndim == 2:  # data loaders add a batch axis
             cu_seqlens = cu_seqlens.squeeze(0)
         flat = ours is None and theirs is not None and attention_mask is None  # transformers counts through the rows
-        check_offsets(cu_seqlens, x.flatten(0, 1)[None] if flat else x, keywords.pop("cu_seqlens_cpu", None))
+        check_cu_seqlens(cu_seqlens, x.flatten(0, 1)[None] if flat else x, keywords.pop("cu_seqlens_cpu", None))
         if cu_seqlens is not None:
             return cls(rows, length, cu_seqlens, documents=True)
         batch = cls(rows, length) if attention_mask is None else cls.from_mask(x, attention_mask, seen)
@@ -126,7 +126,7 @@ class Batch:
         """`cu_seqlens` on the host. Waits for the device, once per call of the model."""
         assert self.cu_seqlens is not None
         bounds = self.cu_seqlens.tolist()
-        check_offset_values("cu_seqlens", bounds, self.rows * self.length)
+        check_cu_seqlens_values("cu_seqlens", bounds, self.rows * self.length)
         return bounds
 
     @property

@@ -52,8 +52,8 @@ def check_counts(least: int = 1, **counts: object) -> None:
             raise ValueError(f"`{name}` must be an integer of at least {least}, got {count!r}")
 
 
-def check_offsets(cu_seqlens: Tensor | None, x: Tensor, cu_seqlens_cpu: Tensor | None = None) -> int:
-    """Checks packed offsets into the time axis of `x` [B, T, ...], and returns the number of sequences.
+def check_cu_seqlens(cu_seqlens: Tensor | None, x: Tensor, cu_seqlens_cpu: Tensor | None = None) -> int:
+    """Checks `cu_seqlens` against the time axis of `x` [B, T, ...], and returns the number of sequences.
 
     Values are checked only where they are on the host. The kernels clamp those that are on a GPU.
     """
@@ -69,20 +69,20 @@ def check_offsets(cu_seqlens: Tensor | None, x: Tensor, cu_seqlens_cpu: Tensor |
     if cu_seqlens_cpu is not None:
         check_tensor("cu_seqlens_cpu", cu_seqlens_cpu, cu_seqlens.shape, torch.device("cpu"), INTEGERS)
     if not torch.compiler.is_compiling():
-        for name, offsets in (("cu_seqlens", cu_seqlens), ("cu_seqlens_cpu", cu_seqlens_cpu)):
-            if offsets is not None and type(offsets) is Tensor and offsets.is_cpu:
-                check_offset_values(name, offsets.tolist(), x.shape[1])
+        for name, tensor in (("cu_seqlens", cu_seqlens), ("cu_seqlens_cpu", cu_seqlens_cpu)):
+            if tensor is not None and type(tensor) is Tensor and tensor.is_cpu:
+                check_cu_seqlens_values(name, tensor.tolist(), x.shape[1])
     return cu_seqlens.shape[0] - 1
 
 
-def check_offset_values(name: str, offsets: Sequence[int], length: int) -> None:
-    if offsets[0] != 0:
-        raise ValueError(f"`{name}` must start at 0, got {offsets[0]}")
-    for before, after in pairwise(offsets):
+def check_cu_seqlens_values(name: str, values: Sequence[int], length: int) -> None:
+    if values[0] != 0:
+        raise ValueError(f"`{name}` must start at 0, got {values[0]}")
+    for before, after in pairwise(values):
         if after < before:
             raise ValueError(f"`{name}` must not decrease, but {after} follows {before}")
-    if offsets[-1] > length:
-        raise ValueError(f"`{name}` ends at {offsets[-1]}, past the {length} tokens of the input")
+    if values[-1] > length:
+        raise ValueError(f"`{name}` ends at {values[-1]}, past the {length} tokens of the input")
 
 
 def warn_unknown(callee: str, keywords: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
+def matmul_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a matmul would read `x`: autocast's, if that is on."""
     kind = x.device.type
     casts = x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)

@@ -12,7 +12,7 @@ from fla.modules.activations import GATES, glu
 from fla.modules.moe import sort_by_expert
 from fla.ops.nn.moe import collect, grouped_linear, spread
 from fla.utils.modules import is_unmodified
-from fla.utils.precision import product_dtype
+from fla.utils.precision import matmul_dtype
 
 _DEFAULT_IMPLEMENTATIONS = (None, "auto", "eager", "grouped_mm", "batched_mm")  # any other is the user's choice
 
@@ -56,7 +56,7 @@ def _serves(experts: Any, x: Tensor) -> bool:
     if experts.config._experts_implementation not in _DEFAULT_IMPLEMENTATIONS or not is_unmodified(experts):
         return False
     local = type(weight) in (Tensor, torch.nn.Parameter) and not getattr(experts, "_is_expert_parallel", False)
-    return local and x.ndim == 2 and product_dtype(weight) == product_dtype(x)
+    return local and x.ndim == 2 and matmul_dtype(weight) == matmul_dtype(x)
 
 
 def _experts_forward(original: Forward, activation: str) -> Forward:

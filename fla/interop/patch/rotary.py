@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fla.interop.patch.recipe import Forward, Recipe, attempt, positional_names, random, same
 from fla.modules.rotary import rotate_complex, rotate_pairs
-from fla.utils.precision import product_dtype
+from fla.utils.precision import matmul_dtype
 
 _TABLES_ARGUMENT = "position_embeddings"
 # How a table of angles [B, T, width] is laid out: the pairs that it turns, and the rows for their two members.
@@ -76,7 +76,7 @@ def _rotation_like(theirs: Forward) -> Forward | None:
         fits = fits and getattr(args[-1], "for_fla", False)
         fits = fits and [x.ndim for x in args] == [4, 4, 3, 3][:count] and args[-1].shape == args[2].shape
         fits = fits and all(x.shape[time] == args[2].shape[1] and args[2].shape[0] in (1, x.shape[0]) for x in args[:2])
-        fits = fits and (count == 3 or product_dtype(args[0]) == product_dtype(args[2]))
+        fits = fits and (count == 3 or matmul_dtype(args[0]) == matmul_dtype(args[2]))
         return ours(*args) if fits else theirs(*args, **kwargs)
 
     rotate.follows_marks = True  # type: ignore[attr-defined]

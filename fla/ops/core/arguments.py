@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import Inputs, Options
-from fla.utils.checks import check_offsets, check_tensor, warn_unknown
+from fla.utils.checks import check_cu_seqlens, check_tensor, warn_unknown
 
 # These only trade speed for memory in other implementations. Here they have nothing to choose.
 TUNING_KEYWORDS = (
@@ -149,7 +149,7 @@ def _check_tensors(variant: RecurrenceVariant, x: Inputs, v_first: bool, cu_seql
         raise ValueError(f"`q` and `v` need heads and channels, got shapes {list(x.q.shape)} and {list(x.v.shape)}")
     if heads % key_heads:
         raise ValueError(f"`v` has {heads} heads, which is no multiple of the {key_heads} heads of `q` and `k`")
-    check_offsets(x.offsets, x.q, cu_seqlens_cpu)
+    check_cu_seqlens(x.offsets, x.q, cu_seqlens_cpu)
     channels = (key_size,) if variant.by_channel else ()
     wide_beta = variant.stepwise and isinstance(x.beta, Tensor) and x.beta.dim() == 4
     for name, tensor, shape in (

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.kernels.args import DECAY_FLOOR, NORM_EPS, Inputs, Options
-from fla.utils.checks import check_offset_values
+from fla.utils.checks import check_cu_seqlens_values
 
 CHUNK = 64
 CHANNEL_CHUNK = 16  # a decay per channel needs chunk x chunk x K numbers
@@ -77,7 +77,7 @@ def sequence_spans(cu_seqlens: Tensor | None, batch: int, length: int) -> list[t
     if cu_seqlens is None:
         return [(row * length, (row + 1) * length) for row in range(batch)]
     values = cu_seqlens.tolist()
-    check_offset_values("cu_seqlens", values, length)
+    check_cu_seqlens_values("cu_seqlens", values, length)
     return list(pairwise(values))
 
 

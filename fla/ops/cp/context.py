@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fla.utils.checks import INTEGERS, check_offset_values, check_tensor
+from fla.utils.checks import INTEGERS, check_cu_seqlens_values, check_tensor
 
 __all__ = ["FLACPContext", "build_cp_context"]
 
@@ -63,7 +63,7 @@ def build_cp_context(
         raise ValueError("this process is not a member of `group`")
     if len(values) < 2 or values[-1] < 1 or values[-1] % ranks:
         raise ValueError(f"`cu_seqlens` must end at a positive multiple of the {ranks} ranks, got {values[-1:]}")
-    check_offset_values("cu_seqlens", values, values[-1])
+    check_cu_seqlens_values("cu_seqlens", values, values[-1])
     return FLACPContext(values, group, cu_seqlens, conv1d_kernel_size)
 
 

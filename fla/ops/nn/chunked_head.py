@@ -9,7 +9,7 @@ from torch import Tensor
 from fla._compat.torch_internals import in_func_transform
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
-from fla.utils.precision import product_dtype
+from fla.utils.precision import matmul_dtype
 
 
 def check_head(x: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> torch.dtype:
@@ -22,11 +22,11 @@ def check_head(x: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "")
         raise ValueError(f"`{prefix}weight` must not be empty, got shape {list(weight.shape)}")
     if bias is not None:
         check_tensor("bias", bias, weight.shape[:1], x.device)
-    if product_dtype(x) != product_dtype(weight):
+    if matmul_dtype(x) != matmul_dtype(weight):
         raise TypeError(
             f"`{prefix}x` is {x.dtype} and `{prefix}weight` is {weight.dtype}: outside autocast they must agree"
         )
-    return product_dtype(x)
+    return matmul_dtype(x)
 
 
 def wanted_gradients(*inputs: Tensor | None) -> list[bool]:

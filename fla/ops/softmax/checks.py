@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fla.ops.softmax.kv import KV, DenseKV, Mask, PackedKV, PagedKV
 from fla.ops.softmax.varlen import check_optional
-from fla.utils.checks import INTEGERS, check_counts, check_offsets, check_tensor
+from fla.utils.checks import INTEGERS, check_counts, check_cu_seqlens, check_tensor
 
 
 def check_attention(
@@ -41,13 +41,13 @@ def is_on_host(x: Tensor) -> bool:
 
 def _check_packed(q: Tensor, kv: PackedKV, cu_seqlens: Tensor | None) -> None:
     check_tensor("cu_seqlens", kv.cu_seqlens, dtypes=INTEGERS)
-    sequences = check_offsets(kv.cu_seqlens, kv.keys)
+    sequences = check_cu_seqlens(kv.cu_seqlens, kv.keys)
     if cu_seqlens is None:
         if q.shape[:2] != kv.keys.shape[:2]:
             shapes = f"{list(q.shape[:2])} and {list(kv.keys.shape[:2])}"
             raise ValueError(f"with one `cu_seqlens`, the queries and the keys need one length, got {shapes}")
         return
-    if check_offsets(cu_seqlens, q) != sequences:
+    if check_cu_seqlens(cu_seqlens, q) != sequences:
         raise ValueError(f"`cu_seqlens` has {len(cu_seqlens)} offsets for the queries and {sequences + 1} for the keys")
     if is_on_host(cu_seqlens):
         for queries, keys in zip(cu_seqlens.diff().tolist(), kv.cu_seqlens.diff().tolist(), strict=True):
@@ -56,7 +56,7 @@ def _check_packed(q: Tensor, kv: PackedKV, cu_seqlens: Tensor | None) -> None:
 
 
 def _check_dense(q: Tensor, kv: DenseKV, cu_seqlens: Tensor | None) -> None:
-    sequences = check_offsets(cu_seqlens, q)
+    sequences = check_cu_seqlens(cu_seqlens, q)
     if kv.keys.shape[0] != sequences:
         raise ValueError(f"`keys` holds {kv.keys.shape[0]} sequences, but `q` has {sequences}")
     if cu_seqlens is None and q.shape[1] > kv.keys.shape[1]:
@@ -72,7 +72,7 @@ def _check_lengths(lengths: Tensor, sequences: int, device: torch.device) -> Non
 
 
 def _check_paged(q: Tensor, kv: PagedKV, mask: Mask, cu_seqlens: Tensor | None) -> None:
-    sequences = check_offsets(cu_seqlens, q)
+    sequences = check_cu_seqlens(cu_seqlens, q)
     check_tensor("page_table", kv.page_table, (sequences, "columns"), q.device, INTEGERS)
     _check_lengths(kv.lengths, sequences, q.device)
     if 0 in (*kv.keys.shape[:2], kv.page_table.shape[1]):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.core.arguments import autocast
-from fla.utils.checks import INTEGERS, check_offset_values, check_offsets, check_tensor
+from fla.utils.checks import INTEGERS, check_cu_seqlens, check_cu_seqlens_values, check_tensor
 
 Tensors = Sequence[Any]  # tensors, or None for an absent one
 RowFunction = Callable[..., Any]
@@ -70,9 +70,9 @@ def run(function: RowFunction, queries: Tensors, steps: Tensors, cu_seqlens: Any
 
 def read_cu_seqlens(cu_seqlens: Any, x: Tensor) -> list[int]:
     check_tensor("cu_seqlens", cu_seqlens, dtypes=INTEGERS)
-    check_offsets(cu_seqlens, x)
+    check_cu_seqlens(cu_seqlens, x)
     bounds = cu_seqlens.tolist()
-    check_offset_values("cu_seqlens", bounds, x.shape[1])
+    check_cu_seqlens_values("cu_seqlens", bounds, x.shape[1])
     return bounds
 
 
