@@ -77,7 +77,7 @@ def test_unused_tail_is_zero_and_is_never_read(device):
 
 @pytest.mark.parametrize("bounds", [[5, 900, -3], [0, 60, 20], [-(2**40), 2**40, 7]])
 def test_unchecked_offsets_stay_in_bounds(device, bounds, monkeypatch):
-    monkeypatch.setattr("fla.utils.checks.check_offset_values", lambda *args: None)  # as on a GPU
+    monkeypatch.setattr("fla.utils.checks.check_cu_seqlens_values", lambda *args: None)  # as on a GPU
     # NaN surrounds every input, and the weight's gradient sums over all that was read.
     _, gradients, _ = evaluate(partial(convolve, bounds=bounds), make_inputs(1, 70, device, sequences=2))
     assert gradients["weight"].isfinite().all()
