@@ -5,7 +5,7 @@ TORCH ?= $(if $(shell command -v nvidia-smi),torch,$(ON_CPU))
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-gluon test-gpu test-releases test-releases-quick lint
+.PHONY: demo test test-fast test-slow test-gluon test-gpu test-releases test-releases-quick lint
 
 $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
@@ -18,7 +18,12 @@ demo: $(READY)
 	$(BIN)/python examples/generate.py runs/demo
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not huge"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --durations 20 -m "not slow and not huge"
+
+# One case of each test function, without the files that start ranks, compile every kernel or install the package.
+test-fast: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not huge" --one-case \
+		--ignore tests/distributed --ignore tests/kernels/test_ahead_of_time.py --ignore tests/package/test_install.py
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m slow
