@@ -21,7 +21,7 @@ from tests.support.patched_hybrids import (
 TOLERANCE = 1e-4
 LENGTHS = (7, 1, 2, 11)
 # In the tested releases before these, the boundaries do not reach the mixer.
-KEYWORDS_SINCE = {"mamba2": (5, 27), "falcon_h1": (5, 17), "zamba2": (5, 6)}
+KEYWORDS_SINCE = {"mamba2": (5, 27), "falcon_h1": (5, 17), "zamba2": (5, 6), "granitemoehybrid": (4, 57)}
 
 
 def documents():
