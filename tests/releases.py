@@ -35,7 +35,8 @@ ZOO = [
 ]
 MODELS = [f"tests/models/test_{name}.py" for name in ("generate", "loading", "old_forms", "outputs", "padding")]
 CACHES = ["tests/state", "tests/runtime", "tests/docs/test_samples.py", "tests/interop/test_convert.py"]
-TESTS = [*MODELS, *CACHES, *ZOO, "tests/interop/test_transformers_models.py", *SELECTION]
+RELEASED = ["tests/compat/test_released_files.py::test_a_checkpoint_opens_whole_and_gives_its_logits"]
+TESTS = [*RELEASED, *MODELS, *CACHES, *ZOO, "tests/interop/test_transformers_models.py", *SELECTION]
 RUNNER = """
 import os, sys
 if not os.path.isdir(os.path.join(os.environ["PYTHONPATH"], "kernels")):

@@ -20,6 +20,11 @@ each_folder = pytest.mark.parametrize("folder", released("saved/*"), ids=lambda 
 SET_BY_TRANSFORMERS = {"transformers_version", "dtype"}
 
 
+def parse_config(text):
+    """Newer transformers write infinity as {"__float__": "Infinity"}."""
+    return json.loads(text, object_hook=lambda entry: float(entry["__float__"]) if "__float__" in entry else entry)
+
+
 def open_folder(folder):
     """The model, and the ids, mask and logits of the release's own run."""
     expected = load_file(folder / "expected.safetensors")
@@ -30,7 +35,7 @@ def open_folder(folder):
 def test_a_checkpoint_opens_whole_and_gives_its_logits(folder):
     model, ids, mask, logits = open_folder(folder)
     torch.testing.assert_close(dict(model.state_dict()), load_file(folder / "model.safetensors"), rtol=0, atol=0)
-    saved, loaded = json.loads((folder / "config.json").read_text()), json.loads(model.config.to_json_string(False))
+    saved, loaded = map(parse_config, [(folder / "config.json").read_text(), model.config.to_json_string(False)])
     for key in saved.keys() - SET_BY_TRANSFORMERS:
         assert loaded[key] == saved[key], key
     with torch.no_grad():
