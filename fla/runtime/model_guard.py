@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from fla._compat.torch_internals import own_buffers, own_children, own_parameters, tensor_version
+from fla.runtime.checksum import checksum
+from fla.runtime.cuda_graph import GraphCache, StepResult
 from fla.utils.modules import is_unmodified
 
 # Modules from elsewhere may do work in Python that a replay would skip.
@@ -90,36 +92,69 @@ def _summary(value: Any) -> Any:
     return id(value)
 
 
-class Change(NamedTuple):
-    """What has gone stale since the last look at a model."""
-
-    graphs: bool
-    states: bool
-
-
 class ModelGuard:
-    """Watches a model whose graphs and states outlive a call, as in the engine."""
+    """Watches a model whose graphs and states outlive a call, as in the engine.
 
-    def __init__(self, model: nn.Module, device: torch.device, classes: ModelClasses) -> None:
-        self._model, self._device, self._classes = model, device, classes
-        self.fingerprint = fingerprint(model, device, classes)
-        self._modules = list(model.modules())
+    Attributes:
+        fingerprint: The latest. It is a new object only once graphs have gone stale.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device, classes: ModelClasses, use_graphs: bool = True) -> None:
+        self._model, self._device, self._classes, self._use_graphs = model, device, classes, use_graphs
+        self._checksum: Tensor | None = None
+        self._differs: Tensor | None = None  # on the device, so that noting a checksum never waits
+        self._adopt(fingerprint(model, device, classes))
+
+    def _adopt(self, current: Fingerprint) -> None:
+        self._modules = list(self._model.modules())
+        self._graphs = GraphCache(self._device, self._use_graphs and current.replayable)
+        self._forget_values()
+        self.fingerprint = current
         self._addresses, self._versions = self._marks()
 
-    def poll(self) -> Change:
-        """Detects replaced or updated weights, at a small part of a fingerprint's cost."""
+    def poll(self, thorough: bool) -> bool:
+        """Returns whether the model computes something else than at the last poll, as far as the host can tell.
+
+        It sees replaced weights and modules, and counted writes. A `thorough` one also sees settings and hooks.
+        """
         addresses, versions = self._marks()
-        replaced = addresses != self._addresses
-        if replaced:
-            self.fingerprint = fingerprint(self._model, self._device, self._classes)
-            self._modules = list(self._model.modules())
-            addresses, versions = self._marks()
-        change = Change(graphs=replaced, states=replaced or versions != self._versions)
-        self._addresses, self._versions = addresses, versions
-        return change
+        is_replaced = addresses != self._addresses
+        if thorough or is_replaced:
+            current = fingerprint(self._model, self._device, self._classes)
+            if is_replaced or current != self.fingerprint:
+                self._adopt(current)
+                return True
+        if versions == self._versions:
+            return False
+        self._forget_values()
+        self._versions = versions
+        return True
+
+    def note_values(self) -> None:
+        """Takes a checksum of all weights and buffers, without waiting for the device.
+
+        Only this sees fused optimisers and writes through `.data`, which leave a tensor's version alone.
+        """
+        current = self._graphs.run(None, torch.empty(0, device=self._device), self._take_checksum)
+        if self._checksum is not None:
+            differs = current != self._checksum
+            self._differs = differs if self._differs is None else self._differs | differs
+        self._checksum = current
+
+    def values_have_changed(self) -> bool:
+        """Whether two checksums have differed since this, or `poll`, last reported a change. Waits for the device."""
+        differs, self._differs = self._differs, None
+        return differs is not None and bool(differs)
+
+    def _take_checksum(self, _: Tensor) -> StepResult:
+        return StepResult(checksum((*self._model.parameters(), *self._model.buffers()), self._device))
+
+    def _forget_values(self) -> None:
+        self._checksum = self._differs = None
 
     def _marks(self) -> tuple[list[int], list[int | None]]:
         weights = [x for module in self._modules for x in own_parameters(module).values() if x is not None]
+        buffers = [x for module in self._modules for x in own_buffers(module).values() if x is not None]
         children = [id(child) for module in self._modules for child in own_children(module).values()]
-        addresses = [x.data_ptr() if _is_plain_tensor(x) else id(x) for x in weights]
+        addresses = [x.data_ptr() if _is_plain_tensor(x) else id(x) for x in weights + buffers]
         return children + addresses, [tensor_version(x) for x in weights]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,6 +18,8 @@ from fla.serving.peft_config import read_config
 from fla.utils.precision import widen
 
 NO_ADAPTER = 0
+# Held while adapters are hooked into a model, so that another engine does not take the hooks for a change of it.
+HOOKS_LOCK = threading.RLock()
 _KEY = re.compile(r"base_model\.model\.(.+)\.(lora_A|lora_B|base_layer)\.(weight|bias)")
 
 
@@ -34,6 +37,7 @@ class Adapters:
         self.numbers: dict[str | None, int] = {None: NO_ADAPTER}
         self.factors: dict[nn.Module, Factors] = {}
         self.repeats: dict[nn.Module, int] = {}  # the size of the axes before the tokens, in a module's input
+        self._current = threading.local()  # `numbers` while this thread applies them
 
     def load(self, name: str, folder: str | Path, run: Callable[[int], Any]) -> None:
         """`run(n)` sends n tokens through the decoder."""
@@ -41,22 +45,30 @@ class Adapters:
             raise ValueError(f"`name` must be a string that no adapter has yet, got {name!r}")
         found = _read(Path(folder), self.model)
         self.repeats |= _find_tokens({path: self.model.get_submodule(path) for path in found}, run)
-        self.numbers[name] = number = len(self.numbers)
+        number, factors = len(self.numbers), dict(self.factors)
         for path, (down, up) in found.items():
             module, new = self.model.get_submodule(path), Factors(down, up, down.new_full([len(down)], number).long())
-            if module in self.factors:
-                new = Factors._make(map(torch.cat, zip(self.factors[module], new, strict=True)))
-            self.factors[module] = new
+            if module in factors:
+                new = Factors._make(map(torch.cat, zip(factors[module], new, strict=True)))
+            factors[module] = new
+        self.factors, self.numbers[name] = factors, number
 
     @contextmanager
     def applied(self, numbers: Tensor | None, only: nn.Module | None = None) -> Iterator[None]:
-        """`numbers` holds each token's adapter."""
-        with ExitStack() as stack:
-            for module in () if numbers is None else self.factors if only is None else self.factors.keys() & {only}:
+        """Adds to each token the update of its adapter in `numbers`. Other threads see the model unchanged."""
+        if numbers is None:
+            yield
+            return
+        with HOOKS_LOCK, ExitStack() as stack:
+            stack.callback(setattr, self._current, "numbers", None)
+            self._current.numbers = numbers
+            for module in self.factors if only is None else self.factors.keys() & {only}:
                 stack.enter_context(module.register_forward_hook(partial(self._add, numbers)))
             yield
 
-    def _add(self, numbers: Any, module: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor:
+    def _add(self, numbers: Tensor, module: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor | None:
+        if getattr(self._current, "numbers", None) is not numbers:
+            return None
         down, up, owner = self.factors[module]
         low = (args[0].to(down.dtype) @ down.T).reshape(self.repeats.get(module, 1), len(numbers), -1, len(owner))
         return (y + (low.where(numbers[:, None, None] == owner, 0) @ up).view(y.shape)).to(y.dtype)
@@ -91,10 +103,16 @@ def _read(folder: Path, model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
 def _find_tokens(modules: dict[str, nn.Module], run: Callable[[int], Any]) -> dict[nn.Module, int]:
     """The tokens' axis in each module's input is the one that follows their number."""
     shapes: dict[int, dict[nn.Module, torch.Size]] = {2: {}, 3: {}}
+    thread = threading.get_ident()
+
+    def note(seen: dict[nn.Module, torch.Size], module: nn.Module, args: tuple[Tensor]) -> None:
+        if threading.get_ident() == thread:
+            seen[module] = args[0].shape
+
     for tokens, seen in shapes.items():
-        with ExitStack() as stack:
+        with HOOKS_LOCK, ExitStack() as stack:
             for module in modules.values():
-                stack.enter_context(module.register_forward_pre_hook(lambda m, x, s=seen: s.update({m: x[0].shape})))
+                stack.enter_context(module.register_forward_pre_hook(partial(note, seen)))
             run(tokens)
     repeats = {}
     for path, module in modules.items():

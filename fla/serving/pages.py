@@ -8,6 +8,7 @@ import torch
 from fla.state.pool import SPARE_PAGE, StateLayout
 
 _DEFAULT_SNAPSHOTS, _DEFAULT_TOKENS, _DEFAULT_HOST_BYTES = 256, 2**20, 2**32
+_MORE_THAN_ANY_DEVICE = 2**46
 _TOKEN_ID_BYTES = 8  # each slot has its next input beside it
 
 
@@ -53,7 +54,13 @@ class Capacity:
         snapshots = budget // (slot + page)
         snapshots = min(snapshots, _DEFAULT_SNAPSHOTS) if prefix_bytes is None else snapshots
         pages = min(1 + (memory_bytes - least - snapshots * slot) // page, most_pages or 0) if page else 0
-        return cls(running, slot, snapshots, budget, pages, page_size, page)
+        capacity = cls(running, slot, snapshots, budget, pages, page_size, page)
+        if capacity.bytes > _MORE_THAN_ANY_DEVICE:
+            raise ValueError(
+                f"the engine would need {capacity.bytes} bytes: "
+                "lower `max_running`, `page_size`, `memory_bytes` or `prefix_cache_bytes`"
+            )
+        return capacity
 
     @property
     def empty_slot(self) -> int:
@@ -82,7 +89,7 @@ class Capacity:
 
 
 class Pages:
-    """A page is free when its last user has let go. Only full pages are shared, so none is ever copied."""
+    """A page is free when its last user has let go. Only one request ever appends to a page."""
 
     def __init__(self, count: int) -> None:
         self.free = list(range(count, SPARE_PAGE, -1))

@@ -24,10 +24,24 @@ def _keys(request: Request, lengths: Iterable[int]) -> Iterator[tuple[int, bytes
         yield request.adapter, digest.digest()
 
 
+def _count_down(counts: Counter[int], items: list[int]) -> None:
+    for item in items:
+        counts[item] -= 1
+        if not counts[item]:
+            del counts[item]
+
+
 class PrefixCache:
+    """Snapshots inside prompts serve shared beginnings. Those at the end of a prompt or a reply serve a next turn.
+
+    Every request leaves two ends, and most are never used. So beyond a quarter of the slots, ends are evicted first.
+    """
+
     def __init__(self, capacity: Capacity, pages: Pages) -> None:
         self.capacity, self.pages = capacity, pages
         self.snapshots: OrderedDict[tuple[int, bytes], Snapshot] = OrderedDict()  # least recently used first
+        self.ends: set[tuple[int, bytes]] = set()
+        self.reserved_ends = capacity.snapshots // 4
         self.free_slots = list(capacity.snapshot_slots)
         self.lengths: Counter[int] = Counter()
         self.held: Counter[int] = Counter()  # pages
@@ -44,30 +58,40 @@ class PrefixCache:
                 found = self.snapshots[key]
         return found
 
-    def add(self, request: Request) -> int | None:
+    def add(self, request: Request, is_end: bool) -> int | None:
         """Returns the slot to which the request's state must be copied, if it is to be kept."""
         capacity, length = self.capacity, request.computed
         pages = request.pages[: capacity.pages_for(length)]
         too_large = capacity.slot_bytes + len(pages) * capacity.page_bytes > capacity.prefix_bytes
-        if too_large or not capacity.snapshots or length % capacity.page_size:
+        if too_large or not capacity.snapshots or (length % capacity.page_size and not is_end):
             return None
+        assert length <= len(request.tokens)  # the host knows every token that the state has read
         if (key := next(_keys(request, [length]))) in self.snapshots:
             return None
         if not self.free_slots:
-            self.evict()
+            if is_end and not self.ends and not self.reserved_ends:
+                return None
+            self.evict(coming_ends=is_end)
         self.snapshots[key] = Snapshot(length, self.free_slots.pop(), self.pages.share(pages))
+        if is_end:
+            self.ends.add(key)
         self.lengths[length] += 1
         self.held.update(pages)
         while self.bytes > capacity.prefix_bytes:
             self.evict()
-        return self.snapshots[key].slot
+        return self.snapshots[key].slot if key in self.snapshots else None
 
-    def evict(self) -> None:
-        snapshot = self.snapshots.popitem(last=False)[1]
+    def evict(self, coming_ends: int = 0) -> None:
+        """Drops the least recently used snapshot of the kind that has more than its share."""
+        has_few_others = len(self.snapshots) - len(self.ends) <= 1
+        takes_end = bool(self.ends) and (len(self.ends) + coming_ends > self.reserved_ends or has_few_others)
+        key = next(key for key in self.snapshots if (key in self.ends) == takes_end)
+        snapshot = self.snapshots.pop(key)
+        self.ends.discard(key)
         self.free_slots.append(snapshot.slot)
         self.pages.release(snapshot.pages)
-        self.lengths -= Counter([snapshot.length])
-        self.held -= Counter(snapshot.pages)
+        _count_down(self.lengths, [snapshot.length])
+        _count_down(self.held, snapshot.pages)
 
     def clear(self) -> None:
         while self.snapshots:

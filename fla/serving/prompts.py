@@ -2,13 +2,15 @@
 
 import dataclasses
 from array import array
+from collections.abc import Iterable
 from itertools import count
 from typing import Any
 
 import torch
 
-from fla.serving.request import Options, Request
+from fla.serving.request import FinishReason, Options, Request
 from fla.serving.runner import Runner
+from fla.utils.checks import check_counts
 
 
 class Prompts:
@@ -26,6 +28,26 @@ class Prompts:
         }
         if capacity.page_bytes:
             self.limits["the page pool, which `memory_bytes` sizes,"] = capacity.pages * capacity.page_size
+
+    def requests(self, prompts: Iterable[Any], samples: int, options: dict[str, Any]) -> list[Request]:
+        """The requests of `Engine.generate`."""
+        if isinstance(prompts, str | dict):
+            raise TypeError("`prompts` must be a list of prompts, not a single one")
+        check_counts(n=samples)
+        requests = []
+        for index, prompt in enumerate(prompts):
+            seed = {"seed": options["seed"] + index} if isinstance(options.get("seed"), int) else {}
+            keywords = options | seed | (prompt if isinstance(prompt, dict) else {"prompt": prompt})
+            try:
+                first = self.request(**keywords)
+                streams = range(first.options.stream + 1, first.options.stream + samples)
+                requests += [
+                    first,
+                    *(self.request(**keywords | {"prompt": first.tokens, "stream": s}) for s in streams),
+                ]
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"prompts[{index}]: {error}") from None
+        return requests
 
     def request(self, prompt: Any, **keywords: Any) -> Request:
         options = Options(**keywords)
@@ -61,7 +83,16 @@ class Prompts:
                 raise ValueError(f"`{name}` holds the id {extreme}, outside the vocabulary of {self.vocabulary}")
         return ids
 
-    def ends_in_stop_string(self, request: Request) -> bool:
+    def finish_reason(self, request: Request) -> FinishReason | None:
+        if request.error is not None:
+            return "error"
+        if request.ending is not None or not request.generated:
+            return request.ending
+        if request.tokens[-1] in request.stop_ids or (request.options.stop and self._ends_in_stop_string(request)):
+            return "stop"
+        return "length" if request.generated == request.options.max_new_tokens else None
+
+    def _ends_in_stop_string(self, request: Request) -> bool:
         stops = request.options.stop
         # A token is at least a byte, and the first few may lack the start of their character.
         tail = self.tokenizer.decode(request.result.token_ids[-4 - max(len(stop.encode()) for stop in stops) :])

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Options", "Result", "Update"]
 
-FinishReason = Literal["length", "stop", "cancelled"]
+FinishReason = Literal["length", "stop", "cancelled", "error"]
 
 
 @dataclass
@@ -32,9 +32,10 @@ class Options:
     logprobs: bool = False
     prompt_logprobs: bool = False
     hidden_states: bool = False
+    stream: int = 0  # requests with one seed and different streams draw independently
 
     def __post_init__(self) -> None:
-        check_counts(0, max_new_tokens=self.max_new_tokens, top_k=self.top_k, seed=self.seed or 0)
+        check_counts(0, max_new_tokens=self.max_new_tokens, top_k=self.top_k, seed=self.seed or 0, stream=self.stream)
         if not isinstance(self.temperature, int | float) or not 0 <= self.temperature < math.inf:
             raise ValueError(f"`temperature` must be a finite number of at least 0, got {self.temperature!r}")
         if not isinstance(self.top_p, int | float) or not 0 < self.top_p <= 1:
@@ -59,6 +60,7 @@ class Result:
     prompt_logprobs: list[float] | None = None  # of each token but the first
     hidden_states: "Tensor | None" = None  # after the final norm, for each token that the model has read
     cached_tokens: int = 0  # of the prompt, taken from the prefix cache
+    error: str | None = None  # the cause, if `finish_reason` is "error"
 
 
 class Update(NamedTuple):
@@ -77,13 +79,23 @@ class Request:
         self.result = Result(number)
         self.result.logprobs = [] if options.logprobs else None
         self.result.prompt_logprobs = [] if options.prompt_logprobs else None
-        self.hidden: list[Tensor] = []
+        self.hidden: dict[int, Tensor] = {}  # by first position
         self.records = options.prompt_logprobs or options.hidden_states
         self.recorded = 0  # positions whose log-probability or hidden state has arrived
         self.computed = 0  # tokens sent through the model; the host may not know the newest yet
         self.arrival = 0  # its place among all that have entered the queue
         self.slot: int | None = None
         self.pages: list[int] = []
+        self.is_stale = False  # the model has changed under its state, which therefore must not become a snapshot
+        self.published = 0  # new tokens that its result and the updates show
+        self.posts_updates = True
+        self.ending: FinishReason | None = None  # a reason that its tokens do not show
+        self.error: str | None = None
+        self.tokenizer_has_failed = False
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
 
 
 class Span(NamedTuple):

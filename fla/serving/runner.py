@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from fla.models.base.decode_graph import MODEL_CLASSES
 from fla.runtime.decode_runner import DecodeRunner, SlotCall
 from fla.runtime.model_guard import ModelGuard
 from fla.serving.device_io import PackedRecord, download, upload, upload_integers
-from fla.serving.lora import NO_ADAPTER, Adapters
+from fla.serving.lora import HOOKS_LOCK, NO_ADAPTER, Adapters
 from fla.serving.pages import Capacity
 from fla.serving.request import Span
 from fla.serving.sampler import log_probabilities, sample
@@ -28,6 +29,8 @@ from fla.state.store import StateStore
 from fla.utils.tree import map_tensors
 
 _LEAST_SEQUENCES, _LEAST_TOKENS, _LEAST_HISTORY = 8, 128, 256  # of a graph
+_MOST_TOKENS_AHEAD = 16384  # larger graphs are captured at first use
+NOT_FINITE = -1  # in place of a token whose logits hold NaN or +inf, or only -inf
 _SCORED_AT_ONCE = 512  # positions of a prompt, whose logits would not fit together
 
 
@@ -82,7 +85,8 @@ class Runner:
             self.pool.fill(capacity.empty_slot, layout.slot)
             self.pool.fill(capacity.spare_slot, layout.slot)
             self.next_tokens = torch.zeros(capacity.slots, dtype=torch.long, device=self.device)
-            self.guard = ModelGuard(model, self.device, MODEL_CLASSES)
+            with HOOKS_LOCK:
+                self.guard = ModelGuard(model, self.device, MODEL_CLASSES, cuda_graphs)
             self._graph_pages: Tensor | None = None  # the page table that all decode graphs read
             self.drop_graphs()
             self._capture_ahead()
@@ -99,11 +103,19 @@ class Runner:
         self.prefills = DecodeRunner(self.pool, self.device, replayable and not self.attends, warns=False)
         self._gathers_history: bool | None = None
 
+    def load_adapter(self, name: str, folder: str | Path) -> None:
+        factors = self.adapters.factors
+        try:
+            self.adapters.load(name, folder, self.probe)
+        finally:
+            if self.adapters.factors is not factors:
+                self.drop_graphs()
+
     def _capture_ahead(self) -> None:
         """The common shapes, on padding alone. The largest comes first, and the others reuse its memory."""
         for runner, run, most, least in (
             (self.decodes, self._decode, self.capacity.running, _LEAST_SEQUENCES),
-            (self.prefills, self._prefill, self.prefill_chunk, _LEAST_TOKENS),
+            (self.prefills, self._prefill, min(self.prefill_chunk, _MOST_TOKENS_AHEAD), _LEAST_TOKENS),
         ):
             for size in sorted({min(bucket(n + 1, least), most) for n in range(0, most, least)}, reverse=True):
                 if runner.graphs.enabled:
@@ -118,9 +130,13 @@ class Runner:
 
     def launch(self, plan: Plan) -> Outputs | None:
         spans = plan.decodes + plan.prefills
-        if not spans:
-            return None
         with self.mode():
+            for source, target in plan.final_snapshots:
+                self.pool.copy_slot(source, target)
+            if not spans:
+                return None
+            for source, target in plan.page_copies:
+                self.pool.copy_page(source, target)
             parts = [self._decode(plan.decodes)] if plan.decodes else []
             parts += [self._prefill(plan.prefills)] if plan.prefills else []
             for source, target in plan.snapshots:
@@ -134,6 +150,7 @@ class Runner:
             tokens = sample(logits, spans)
             self.next_tokens.index_copy_(0, upload_integers([span.target for span in spans], self.device), tokens)
             scores = log_probabilities(logits, tokens) if any(s.request.options.logprobs for s in spans) else None
+            tokens = tokens.where(logits.amax(1).isfinite(), NOT_FINITE)
             tokens, scores = map_tensors(download, (tokens, scores))
         arrival = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
         return Outputs(spans, tokens, scores, records, arrival)

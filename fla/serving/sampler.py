@@ -12,9 +12,10 @@ from fla.utils.precision import widen
 _COLDEST = 1e-30  # a lower temperature would round to 0
 
 
-def uniform(seed: int | None, position: int) -> float:
+def uniform(seed: int | None, position: int, stream: int = 0) -> float:
     """A function of its arguments alone, so neither the batch nor a pre-emption changes a request's draws."""
-    return (int.from_bytes(blake2b(f"{seed} {position}".encode(), digest_size=8).digest(), "little") >> 11) / 2**53
+    key = f"{seed} {position} {stream}" if stream else f"{seed} {position}"
+    return (int.from_bytes(blake2b(key.encode(), digest_size=8).digest(), "little") >> 11) / 2**53
 
 
 def sample(logits: Tensor, spans: list[Span]) -> Tensor:
@@ -23,7 +24,7 @@ def sample(logits: Tensor, spans: list[Span]) -> Tensor:
     if not any(span.request.options.temperature for span in spans):
         return best
     settings = [
-        (o.temperature, min(o.top_k or vocabulary, vocabulary), o.top_p, uniform(o.seed, end))
+        (o.temperature, min(o.top_k or vocabulary, vocabulary), o.top_p, uniform(o.seed, end, o.stream))
         for o, end in ((span.request.options, span.end) for span in spans)
     ]
     table = upload(torch.tensor(settings, dtype=torch.float64, device="cpu"), logits.device)

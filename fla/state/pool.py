@@ -93,6 +93,10 @@ class StatePool:
         for stack in self.stacks:
             stack[:, target] = stack[:, source]
 
+    def copy_page(self, source: int, target: int) -> None:
+        for x in tensors_in(self.pages):
+            x[target] = x[source]
+
     def _unstack(self, stacks: Iterable[Tensor], like: list[LayerTensors]) -> list[LayerTensors]:
         found: dict[int, Tensor] = {}
         for group, stack in zip(self._groups, stacks, strict=True):

@@ -1,5 +1,7 @@
+import copy
 import random
 
+import pytest
 import torch
 
 from tests.models.case import VOCABULARY, Case
@@ -40,3 +42,29 @@ def drain(engine):
     while engine.busy:
         updates += engine.step()
     return updates
+
+
+class Letters:
+    """A tokenizer with one character for each id."""
+
+    def encode(self, text):
+        return [ord(letter) - 48 for letter in text]
+
+    def decode(self, ids, skip_special_tokens=False):
+        return "".join(chr(48 + number) for number in ids)
+
+
+def adapted(model, folder, targets=None, **settings):
+    peft = pytest.importorskip("peft")
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    if model.config.model_type in ("mamba", "mamba2"):  # PEFT refuses it for these two types
+        linear = [name for name in linear if not name.endswith("out_proj")]
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=targets or linear, **{"r": 2, "lora_alpha": 3} | settings
+    )
+    wrapped = peft.get_peft_model(copy.deepcopy(model), config).eval()
+    for name, parameter in wrapped.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, 0.2)
+    wrapped.save_pretrained(folder)
+    return wrapped

@@ -1,36 +1,18 @@
 """Adapters mixed in one batch give what PEFT gives for each alone."""
 
-import copy
 import json
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 from fla.serving import Engine
 from tests.models.case import Case, table
-from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, draw, greedy, tokens
+from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, adapted, draw, greedy, tokens
 from tests.serving.test_models import each
 from tests.support.cuda_graphs import watch_graphs
 
-peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 PATTERNS = {"rank_pattern": {"k_proj": 5}, "alpha_pattern": {"layers.0.attn.v_proj": 1}, "use_rslora": True}
-
-
-def adapted(model, folder, targets=None, **settings):
-    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    if model.config.model_type in ("mamba", "mamba2"):  # PEFT refuses it for these two types
-        linear = [name for name in linear if not name.endswith("out_proj")]
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", target_modules=targets or linear, **{"r": 2, "lora_alpha": 3} | settings
-    )
-    wrapped = peft.get_peft_model(copy.deepcopy(model), config).eval()
-    for name, parameter in wrapped.named_parameters():
-        if "lora_B" in name:
-            parameter.data.normal_(0, 0.2)
-    wrapped.save_pretrained(folder)
-    return wrapped
 
 
 def check_mixed(model, folder, second):

@@ -13,23 +13,13 @@ from fla.serving import engine as engine_file
 from fla.serving.request import Request, Span
 from fla.serving.sampler import sample
 from tests.models.case import Case
-from tests.serving.support import HYBRID, RECURRENT, SMALL, drain, draw, greedy, tokens
+from tests.serving.support import HYBRID, RECURRENT, SMALL, Letters, drain, draw, greedy, tokens
 from tests.serving.test_stress import tiny_engine
 from tests.support.compare import assert_near
 from tests.support.cuda_graphs import rerun_python, watch_graphs
 from tests.support.manual import run_page
 
 DEVICES = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-
-
-class Letters:
-    """A tokenizer with one character for each id."""
-
-    def encode(self, text):
-        return [ord(letter) - 48 for letter in text]
-
-    def decode(self, ids, skip_special_tokens=False):
-        return "".join(chr(48 + number) for number in ids)
 
 
 @pytest.fixture
