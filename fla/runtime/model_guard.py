@@ -62,18 +62,27 @@ def fingerprint(model: nn.Module, device: torch.device, classes: ModelClasses) -
             replayable = replayable and (x is None or (_is_plain_tensor(x) and x.device == device))
             facts.append(_summary(x))
         if not isinstance(module, classes.containers):
-            facts.append({name: _summary(attributes[name]) for name in attributes.keys() - _MODULE_INTERNALS})
+            for name, value in attributes.items():
+                if name not in _MODULE_INTERNALS:
+                    facts += name, value if type(value) in _PLAIN else _summary(value)
         if not is_unmodified(module):  # its hooks are among the internals
             replayable = False
             facts.append({name: _summary(attributes.get(name)) for name in (*_MODULE_INTERNALS, "forward")})
-        is_known = type(module).__module__.startswith(_KNOWN_PACKAGES) or isinstance(module, classes.replayable)
-        replayable = replayable and is_known and not module.training and getattr(module, "replayable", True)
+        replayable = replayable and not module.training and _allows_replay(module, classes)
     return Fingerprint(facts, replayable)
 
 
 def count_hooks() -> int:
     """A number that grows whenever a hook is added to any module. Unlike a fingerprint, it can be read each token."""
     return RemovableHandle.next_id
+
+
+def _allows_replay(module: nn.Module, classes: ModelClasses) -> bool:
+    kind = type(module)
+    has_flag = "replayable" in vars(module) or hasattr(kind, "replayable")  # `hasattr` on a module is slow
+    if has_flag and not module.replayable:
+        return False
+    return kind.__module__.startswith(_KNOWN_PACKAGES) or isinstance(module, classes.replayable)
 
 
 def _is_plain_tensor(x: Tensor) -> bool:
@@ -106,7 +115,10 @@ class ModelGuard:
         self._adopt(fingerprint(model, device, classes))
 
     def _adopt(self, current: Fingerprint) -> None:
-        self._modules = list(self._model.modules())
+        modules = list(self._model.modules())
+        self._with_weights = [module for module in modules if own_parameters(module)]
+        self._with_buffers = [module for module in modules if own_buffers(module)]
+        self._parents = [module for module in modules if own_children(module)]
         self._graphs = GraphCache(self._device, self._use_graphs and current.replayable)
         self._forget_values()
         self.fingerprint = current
@@ -153,8 +165,8 @@ class ModelGuard:
         self._checksum = self._differs = None
 
     def _marks(self) -> tuple[list[int], list[int | None]]:
-        weights = [x for module in self._modules for x in own_parameters(module).values() if x is not None]
-        buffers = [x for module in self._modules for x in own_buffers(module).values() if x is not None]
-        children = [id(child) for module in self._modules for child in own_children(module).values()]
+        weights = [x for module in self._with_weights for x in own_parameters(module).values() if x is not None]
+        buffers = [x for module in self._with_buffers for x in own_buffers(module).values() if x is not None]
+        children = [id(child) for module in self._parents for child in own_children(module).values()]
         addresses = [x.data_ptr() if _is_plain_tensor(x) else id(x) for x in weights + buffers]
         return children + addresses, [tensor_version(x) for x in weights]
