@@ -1,7 +1,6 @@
 """Facts about the device that a tensor lives on. Nothing here touches a GPU at import."""
 
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ from torch import Tensor
 
 # Tensors on these device types go to the Triton kernels, all others to plain PyTorch.
 KERNEL_DEVICES: set[str] = {"cuda"} if find_spec("triton") else set()
-GLUON_RELEASES = ("3.6.",)
 
 
 class Card(NamedTuple):
@@ -19,7 +17,16 @@ class Card(NamedTuple):
     processors: int
     shared_bytes: int
     arch: int  # NVIDIA's compute capability, such as 90; 0 for other makers
-    gluon: bool = False  # whether the Hopper kernels have been checked on this card and release of Triton
+    gluon: bool = False  # whether it can run the Hopper kernels, given a checked release of Triton
+
+    @property
+    def tile_kib(self) -> int:
+        """The shared memory that tiles are sized for.
+
+        Datacenter Blackwell keeps accumulators in 512 columns of tensor memory, which only the smaller tiles fit.
+        """
+        kib = self.shared_bytes // 1024
+        return min(kib, 159) if 100 <= self.arch < 120 else kib
 
 
 def uses_kernels(x: Tensor) -> bool:
@@ -34,9 +41,4 @@ def card(device: torch.device) -> Card:
     if torch.version.hip:
         return Card(facts.multi_processor_count, facts.shared_memory_per_block, 0)
     arch = 10 * facts.major + facts.minor
-    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, arch, runs_gluon(arch))
-
-
-def runs_gluon(arch: int) -> bool:
-    """Gluon's interface and its code for asynchronous products change between releases."""
-    return arch == 90 and bool(KERNEL_DEVICES) and import_module("triton").__version__.startswith(GLUON_RELEASES)
+    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, arch, gluon=arch == 90)

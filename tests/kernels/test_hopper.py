@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fla.kernels.recurrence import schedule
+from fla.kernels.common import triton_internals
+from fla.kernels.recurrence import plan
 from fla.ops.core.arguments import RecurrenceVariant
 from fla.utils import hardware
 from tests.ops.core.cases import (
@@ -33,7 +34,7 @@ def card(request, kernel_device, monkeypatch):
     """`card(processors)` picks the kernels, and returns the device. The Hopper launches are listed in `card.seen`."""
     passes, real = pytest.importorskip("fla.kernels.recurrence.hopper.passes"), hardware.card(kernel_device)
     gluon, on_gpu = request.param == "gluon", kernel_device.type == "cuda"
-    if gluon and on_gpu and not real.gluon:
+    if gluon and on_gpu and not (real.gluon and triton_internals.has_gluon()):
         pytest.skip("needs a Hopper card and a checked release of Triton")
     launch = passes.launch if on_gpu else gluon_emulator.launch
 
@@ -47,7 +48,7 @@ def card(request, kernel_device, monkeypatch):
 
     choose.seen = []
     monkeypatch.setattr(passes, "launch", listed)
-    monkeypatch.setattr(schedule, "SEGMENT_CHUNKS", 1)
+    monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
     yield choose
     assert bool(choose.seen) == gluon
 
@@ -72,7 +73,7 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_each_arrangement(card, kind, name, monkeypatch):
     (processors, shape), split = SHAPES[name], name.startswith("split")
-    monkeypatch.setattr(schedule, "SEGMENT_CHUNKS", 1 if split else 32)
+    monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1 if split else 32)
     arguments = for_kind(kind, heads_of_128(card(processors), **shape))
     assert (count_segments(arguments, kind.erase) > 1) == split
     assert_matches_token_loop(partial(run_by_name, kind), arguments, reference=partial(token_loop, erase=kind.erase))
@@ -94,10 +95,12 @@ def test_a_decay_by_channel(card, shape, fused_gate):
 
 
 @pytest.mark.parametrize("step", [-2.0, -30.0, -torch.inf])
-def test_steep_channels_change_no_earlier_bit(card, step):
+@pytest.mark.parametrize("channels", [slice(6, 36), slice(70, 100)], ids=["first half", "second half"])
+def test_steep_channels_change_no_earlier_bit(card, step, channels):
+    """The kernel takes 64 channels at a time. Steep ones enter loops that must leave the next 64 right."""
     arguments = for_kind(KDA, heads_of_128(card(1)))
     gentle = run_by_name(KDA, **arguments)[0]
-    arguments["g"][:, 20:, :, 70:100] = step
+    arguments["g"][:, 20:, :, channels] = step
     assert torch.equal(assert_matches_token_loop(partial(run_by_name, KDA), arguments)["o"][:, :20], gentle[:, :20])
 
 

@@ -4,7 +4,7 @@
 
 runs `workload()` on CPU tensors, compiling each kernel that it launches in place of running it, and prints one JSON
 line per kernel. It needs a process of its own: the rest of the suite runs Triton's interpreter.
-With `--quick`, each kernel is compiled in its first variant only.
+With `--quick`, each kernel is compiled in its first variant only; with `--gluon`, only the Hopper kernels are.
 """
 
 import importlib
@@ -13,18 +13,21 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 from fla.utils import hardware
 from fla.utils.hardware import Card
+from tests.support.machine_code import clobbered_operands, inspect_cubin
 
 CARDS = {
+    "sm_75": Card(40, 64 * 1024, 75),
     "sm_80": Card(108, 163 * 1024, 80),
     "sm_86": Card(82, 99 * 1024, 86),
-    "sm_90": Card(132, 227 * 1024, 90),
+    "sm_89": Card(128, 99 * 1024, 89),
+    "sm_90": Card(132, 227 * 1024, 90, gluon=True),
     "sm_100": Card(148, 227 * 1024, 100),
+    "sm_120": Card(170, 99 * 1024, 120),
     "gfx942": Card(304, 64 * 1024, 0),
 }
 
@@ -42,19 +45,16 @@ def compile_workload(target, workload, *flags):
 def registers_and_stack(cubin):
     import triton
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    usage = inspect_cubin(triton.knobs.nvidia.cuobjdump, cubin, "-res-usage")
     return {key.lower(): int(value) for key, value in re.findall(r"(REG|STACK):(\d+)", usage)}
 
 
-def pretend(target, report, quick=False):
+def pretend(target, report, quick=False, gluon_only=False):
     """From here on, a launch compiles for `target` and passes each new kernel and its seconds to `report`."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    card = CARDS[target]._replace(gluon=hardware.runs_gluon(CARDS[target].arch))
+    card = CARDS[target]
 
     class Driver:
         def get_current_device(self):
@@ -69,7 +69,7 @@ def pretend(target, report, quick=False):
     run, seen = triton.JITFunction.run, set()
 
     def compile_only(self, *args, warmup, **kwargs):
-        if quick and self.fn in seen:
+        if (quick and self.fn in seen) or (gluon_only and not self.is_gluon()):
             return
         start = time.perf_counter()
         kernel = run(self, *args, warmup=True, **kwargs)
@@ -84,12 +84,17 @@ def pretend(target, report, quick=False):
 
 
 def print_resources(kernel, seconds):
+    import triton
+
     row = {"name": kernel.name, "shared": kernel.metadata.shared, "seconds": round(seconds, 1)}
+    row["tensor_memory"] = getattr(kernel.metadata, "tmem_size", None) or 0
+    if "wgmma.mma_async" in kernel.asm.get("ptx", ""):
+        row["clobbered"] = clobbered_operands(inspect_cubin(triton.knobs.nvidia.nvdisasm, kernel.asm["cubin"], "-c"))
     print(json.dumps(row | (registers_and_stack(kernel.asm["cubin"]) if "cubin" in kernel.asm else {})), flush=True)
 
 
 if __name__ == "__main__":
-    pretend(sys.argv[1], print_resources, "--quick" in sys.argv)
+    pretend(sys.argv[1], print_resources, "--quick" in sys.argv, "--gluon" in sys.argv)
     for workload in sys.argv[2].split(","):
         module, function = workload.split(":")
         getattr(importlib.import_module(module), function)()

@@ -57,12 +57,9 @@ class Shared:
     def permute(self, order):
         return Shared(self.memory, self.places.permute(*order), None)
 
-    def _reinterpret(self, dtype, shape, layout):
+    def reinterpret(self, dtype, shape, layout):
         assert dtype == self.dtype and math.prod(shape) == self.places.numel()
         return Shared(self.memory, self.places.min() + arrangement(dtype, shape, layout), layout)
-
-    def _keep_alive(self):
-        pass
 
     def load(self, layout=None):
         return self.memory[self.places]
@@ -211,12 +208,13 @@ def nothing(*arguments, **keywords):
 LANGUAGE = SimpleNamespace(
     **{name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32", "int64", "zeros_like")},
     **{name: tensors(getattr(torch, name)) for name in ("abs", "exp", "exp2", "log", "rsqrt", "sigmoid", "where")},
-    **dict.fromkeys(("BlockedLayout", "DotOperandLayout", "SliceLayout", "thread_barrier"), nothing),
+    **dict.fromkeys(("BlockedLayout", "DotOperandLayout", "SliceLayout"), nothing),
     allocate_shared_memory=allocate,
     arange=lambda start, end, layout=None: torch.arange(start, end, dtype=torch.int32),
     associative_scan=lambda x, axis, combine: torch.stack(list(itertools.accumulate(x, combine))),
     cdiv=lambda a, b: (a + b - 1) // b,
     convert_layout=lambda x, layout, assert_trivial=False: x,
+    fma=lambda a, b, c: a * b + c,
     full=lambda shape, value, dtype, layout: torch.full(list(shape), value, dtype=dtype),
     inline_asm_elementwise=inline,
     join=lambda a, b: torch.stack([a, b], -1),
@@ -242,11 +240,12 @@ NAMES = {
         invalidate=nothing,
         **{name: program_method(name) for name in ("init", "arrive", "expect", "wait")},
     ),
-    "tma": SimpleNamespace(
-        async_copy_global_to_shared=program_method("fetch"),
-        async_copy_shared_to_global=send,
-        store_wait=lambda keep: drain(own.sends, keep),
-    ),
+    "tma": SimpleNamespace(store_wait=lambda keep: drain(own.sends, keep)),
+    "tma_load": program_method("fetch"),
+    "tma_store": send,
+    "reinterpret": Shared.reinterpret,
+    "keep_alive": nothing,
+    "thread_barrier": nothing,
     "fence_async_shared": nothing,
     "mma_v2": lambda a, b, total: total + a.float() @ b.float(),
     "warpgroup_mma": product,

@@ -20,7 +20,7 @@ from tests.support.ahead_of_time import CARDS
 
 def install(receive):
     """From here on, `receive` stands for the C launcher, and CPU tensors go to the kernels."""
-    card = CARDS["sm_90"]._replace(gluon=hardware.runs_gluon(90))
+    card = CARDS["sm_90"]
     utils = SimpleNamespace(
         launch=receive,
         load_binary=lambda name, *_: (1, name, 0, 0, 1024),
@@ -28,6 +28,7 @@ def install(receive):
         get_device_properties=lambda device: {"max_shared_mem": card.shared_bytes},
         build_signature_metadata=tuple,
         fill_tma_descriptor=lambda *fields: fields,
+        fill_tma_descriptor_tiled=lambda *fields: fields,
     )
     active = SimpleNamespace(
         utils=utils,
@@ -52,14 +53,15 @@ def as_c_reads(value):
 
 
 def compare():
-    from fla.kernels.recurrence import passes
+    from fla.kernels.recurrence.hopper import passes as hopper
+    from fla.kernels.recurrence.portable import passes as portable
 
     received, hooked = [], []
     install(lambda *arguments: received.append(arguments))
 
     def thrice(kernel, programs, *arguments, **constants):
         received.clear()
-        kernel[(programs,)](*arguments, **constants)
+        kernel[(programs,)](*arguments, **constants, enable_fp_fusion=True)
         for _ in range(2):
             launch.launch(kernel, programs, *arguments, **constants)
         assert not any(isinstance(value, torch.Tensor) for value in received[2])
@@ -70,11 +72,8 @@ def compare():
         assert any(value is triton.knobs.runtime.launch_exit_hook for value in received[3])
         print(kernel.__name__)
 
-    passes.launch = thrice
-    if hardware.runs_gluon(90):
-        passes._hopper_passes().launch = thrice
-    size = 128 if hardware.runs_gluon(90) else 16
-    inputs = [torch.zeros(8, 70, 16, *shape, dtype=torch.bfloat16) for shape in [[size]] * 3 + [[]] * 2]
+    portable.launch = hopper.launch = thrice
+    inputs = [torch.zeros(8, 70, 16, *shape, dtype=torch.bfloat16) for shape in [[128]] * 3 + [[]] * 2]
     o, _ = chunk_gated_delta_rule(*(t.requires_grad_() for t in inputs))
     o.backward(o)
 

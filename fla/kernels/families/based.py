@@ -34,7 +34,7 @@ def backward(
 
 def _run(*tensors: Any, offsets: Tensor | None, terms: Sequence[float], eps: float | None, role: str) -> None:
     (batch, length, heads, keys), values = tensors[0].shape, tensors[3].shape[3]
-    kib = hardware.card(tensors[0].device).shared_bytes // 1024
+    kib = hardware.card(tensors[0].device).tile_kib
     launch(
         sum_pairs, count_slots(batch, length, offsets, CHUNK.value) * heads, *tensors, *terms, eps,
         *extent(tensors[0], offsets), H=heads, K=keys, V=values, BK=16 if keys <= 16 else tile_width(keys),

@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.kernels.args import Inputs, Options
-from fla.kernels.common.launch import ceil_div, launch
+from fla.kernels.common.launch import launch
 from fla.kernels.common.varlen import locate_chunk
-from fla.kernels.recurrence.passes import Run, _crop, _fit
+from fla.kernels.recurrence import passes
+from fla.kernels.recurrence.padding import crop, pad
 from fla.kernels.recurrence.portable import channel_decay, tiles
 from fla.kernels.recurrence.portable.gradients import load_errors
 from fla.kernels.recurrence.portable.tiles import load_factor, load_rows, load_tokens, product, store_tokens
-
-SETTINGS = ("H", "K", "V", "CHUNK", "BK", "BV", "PRECISION", "num_stages")
+from fla.kernels.recurrence.run import Run
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
@@ -59,13 +59,14 @@ def forward(q: Tensor, x: Inputs, options: Options) -> tuple[Tensor, Tensor]:
     """Returns the output and the final state."""
     run = Run(x, options)
     plan, tiling, k, v, last = run.plan, run.plan.tiling, run.x.k, run.x.v, run.new_state()
-    run.prepare(None)
-    states, errors = run.rebuild(last)
+    passes.prepare(run, None)
+    states, errors = passes.rebuild_states(run, last)
     o = k.new_empty(k.shape) if x.offsets is None else k.new_zeros(k.shape)
-    settings = {name: (tiling.sizes | tiling.keys)[name] for name in SETTINGS}
+    sizes, keys = tiling.sizes, tiling.keys
     launch(
-        read_columns, plan.cells * ceil_div(settings["K"], settings["BK"]), _fit(q, v.shape), k, v, run.x.g, states,
+        read_columns, plan.cells * tiling.key_parts, pad(q, v.shape), k, v, run.x.g, states,
         errors, run.factors, run.spans[0], run.x.offsets, o, options.scale, plan.sequences, plan.length,
-        **settings, ROWS=tiling.rows, COLUMNS=tiling.scan["BK"],
+        H=sizes["H"], K=sizes["K"], V=sizes["V"], CHUNK=sizes["CHUNK"], BK=keys["BK"], BV=keys["BV"], ROWS=tiling.rows,
+        COLUMNS=tiling.scan["BK"], PRECISION=keys["PRECISION"], num_stages=keys["num_stages"],
     )  # fmt: skip
-    return _crop(o, x.k.shape), _crop(last, x.state_shape(options.v_first))
+    return crop(o, x.k.shape), crop(last, x.state_shape(options.v_first))

@@ -58,7 +58,7 @@ def _chunk_fake(*args: Any) -> Results:
     x, options = _unpack(args)
     if not on_kernels(x.q):
         return allocate_like(x.v), _empty_state(x, options), None, None
-    from fla.kernels.recurrence.schedule import Plan
+    from fla.kernels.recurrence.plan import Plan
 
     return allocate_like(x.v), _empty_state(x, options), *Plan(x, options.erase).workspaces(x.q)
 

@@ -92,7 +92,7 @@ def for_kind(kind, arguments):
 
 def count_segments(arguments, erase=True):
     """Into how many parts the kernels split time."""
-    from fla.kernels.recurrence.schedule import Plan  # needs Triton, which the other helpers do not
+    from fla.kernels.recurrence.plan import Plan  # needs Triton, which the other helpers do not
 
     q, k, v = (arguments[name] for name in "qkv")
     return Plan(Inputs(q, k, v, *[None] * 5, arguments.get("cu_seqlens")), erase).segments

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fla.kernels.recurrence import schedule
+from fla.kernels.recurrence import plan
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fla.utils import hardware
 from tests.ops.core.cases import FORMS, as_a_layer_calls, assert_matches_token_loop, count_segments, make
@@ -108,7 +108,7 @@ def test_small_shared_memory(kernel_device, monkeypatch, kib, size):
 
 @pytest.mark.parametrize(("size", "offsets"), [(128, None), (72, [0, 20, 20, 500])], ids=["dense", "packed"])
 def test_time_split(kernel_device, monkeypatch, size, offsets):
-    monkeypatch.setattr(schedule, "SEGMENT_CHUNKS", 1)
+    monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
     monkeypatch.setattr(hardware, "card", lambda device: CARDS["sm_90"]._replace(processors=18))
     arguments = make(kernel_device, 520, heads=1, keys=size, values=size, offsets=offsets)
     arguments["g"] *= 0.1  # so that every segment still remembers the first

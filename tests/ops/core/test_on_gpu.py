@@ -34,7 +34,8 @@ def run(inputs, do=None, **options):
 def test_a_batch_past_2_31_elements(monkeypatch, share):
     inputs = large(2049, 512, 16)
     if hardware.card(inputs[0].device).gluon:  # there the batch would choose other kernels than the row
-        monkeypatch.setattr("fla.kernels.recurrence.hopper.passes.card_share", lambda plan: share)
+        monkeypatch.setattr("fla.kernels.recurrence.schedule.occupancy", lambda plan: share)
+        monkeypatch.setattr("fla.kernels.recurrence.schedule._known", {})
     last = [found[-1:].clone() for found in run(inputs, inputs[2])]
     alone = run([x[-1:] for x in inputs], inputs[2][-1:])
     assert all(torch.equal(a, b) for a, b in zip(last, alone, strict=True))

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from fla.kernels.recurrence import schedule
+from fla.kernels.recurrence import plan
 from fla.utils import hardware
 from tests.ops.core.cases import (
     GRID,
@@ -109,7 +109,7 @@ def test_later_gates_change_no_bit_of_earlier_outputs(kernel_device, kind):
 
 @main_kinds
 def test_time_split(kernel_device, monkeypatch, kind):
-    monkeypatch.setattr(schedule, "SEGMENT_CHUNKS", 1)
+    monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
     monkeypatch.setattr(hardware, "card", lambda device: CARDS["sm_90"]._replace(processors=6))
     arguments = for_kind(kind, make(kernel_device, 300, heads=1, keys=128, values=128))
     assert count_segments(arguments, kind.erase) > 1

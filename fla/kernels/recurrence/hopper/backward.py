@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
+from fla.kernels.common.triton_internals import tma_load
 from fla.kernels.recurrence.hopper.state_io import load_state, locate, store_state
 from fla.kernels.recurrence.hopper.tiles import (
     CHUNK,
@@ -23,6 +24,8 @@ from fla.kernels.recurrence.hopper.tiles import (
     factor_table,
     finish,
     flipped,
+    fold_products,
+    halves,
     indices,
     narrow,
     on_diagonal,
@@ -80,7 +83,7 @@ def fetch_matrix(source, cell, barrier, target):
     DOWN: gl.constexpr = target.shape[0] // 64
     for index in gl.static_range(DOWN * target.shape[1] // 64):
         corner = cell * target.shape[0] + index % DOWN * 64, index // DOWN * 64
-        tma.async_copy_global_to_shared(source, corner, barrier, square(target, index))
+        tma_load(source, corner, barrier, square(target, index))
 
 
 @gluon.jit
@@ -94,7 +97,7 @@ def load(sources, place, buffers, HV: gl.constexpr, MEMBERS: gl.constexpr):
         barrier = expecting(barriers, WITH_KEYS, step, 4 * SQUARE_BYTES + TABLE_BYTES)
         fetch_head(q, token, left, place[0], barrier, sides[0].index(step % 2))
         fetch_head(k, token, left, place[0], barrier, sides[1].index(step % 2))
-        tma.async_copy_global_to_shared(factors, [cell * tiles.FACTORS, 0], barrier, sides[2].index(step % 2))
+        tma_load(factors, [cell * tiles.FACTORS, 0], barrier, sides[2].index(step % 2))
         if d_states is None and errors is not None:
             wait_for(barriers, SCANNED, step - 1)
             fetch_matrix(pairs, cell, expecting(barriers, WITH_PAIRS, step, 2 * SQUARE_BYTES), pairs_memory)
@@ -171,7 +174,12 @@ def store_term(terms, ROW: gl.constexpr, term):
 
 @gluon.jit
 def along(gradient, side):
-    return gl.sum(gradient * widen(side.load(WIDE)), 1)
+    """The dot product of each token's gradient with its q or k."""
+    parts, total = halves(gradient), None
+    for half in gl.static_range(2):
+        own = gl.convert_layout(parts[half], NARROW, assert_trivial=True)
+        total = fold_products(own, widen(square(side, half).load(NARROW)), total)
+    return gl.convert_layout(gl.sum(total, 1), gl.SliceLayout(1, WIDE))
 
 
 @gluon.jit
@@ -201,8 +209,6 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
     square(d_pairs, 0).store(narrow(d_reads))
     publish()
     arrive(barriers, PAIRED, step)
-    if ERASE:
-        store_term(terms, BETA_TERM, d_beta)
 
     # A pair counts for the decays from its earlier token's next to its later token's own.
     reads = start_product(queries, flipped(keys), NARROW)
@@ -211,8 +217,11 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
         by_decay = gl.where(own, 0.0, d_reads * reads) + d_overlaps * overlaps
     else:
         by_decay = gl.where(own, 0.0, d_reads * finish(reads))
+    read = gl.sum(by_decay, 1)
+    if ERASE:  # a store here also keeps the assembler from starting dq before that sum has freed its registers
+        store_term(terms, BETA_TERM, d_beta)
     dq = start_product(d_out, state, WIDE)
-    read, earlier = gl.sum(by_decay, 1), -gl.sum(by_decay.reshape([WARPS, CHUNK // WARPS, CHUNK]), 1)
+    earlier = -gl.sum(by_decay.reshape([WARPS, CHUNK // WARPS, CHUNK]), 1)
     dq = finish(dq)
     sync()
     arrive(barriers, STATES_READ, step)
@@ -230,15 +239,15 @@ def key_share(chunk, memory, barriers, step, terms, ERASE: gl.constexpr):
     table = chunk[2]
     _, state, error, d_state, d_target, d_pairs = afresh(memory)
     dk = start_product(flipped(error) if ERASE else error, d_state, WIDE)
-    carried = gl.zeros([CHUNK // 4, 64], gl.float32, ROWS)
+    carried = gl.zeros([16, 64], gl.float32, ROWS)
     for index in gl.static_range(4):
-        product = widen(square(state, index).load(ROWS)) * widen(square(d_state, index).load(ROWS))
-        carried += gl.convert_layout(gl.sum(product.reshape([4, CHUNK // 4, 64]), 0), ROWS, assert_trivial=True)
-    if ERASE:
-        dp = start_product(flipped(d_target), state, WIDE)
-    carried = gl.sum(carried.reshape([CHUNK // 4 * 64]), 0)
-    if ERASE:
-        dk, dp = warpgroup_mma_wait(0, deps=[dk, dp])
+        for row in gl.static_range(0, 64, 16):
+            part = square(state, index).slice(row, 16).load(ROWS)
+            d_part = square(d_state, index).slice(row, 16).load(ROWS)
+            carried = gl.fma(widen(part), widen(d_part), carried)
+    carried = gl.sum(carried.reshape([16 * 64]), 0)
+    if ERASE:  # only now are there registers for it
+        dk, dp = warpgroup_mma_wait(0, deps=[dk, start_product(flipped(d_target), state, WIDE)])
     else:
         dk = finish(dk)
     sync()
@@ -246,11 +255,12 @@ def key_share(chunk, memory, barriers, step, terms, ERASE: gl.constexpr):
     beta, rows = by_row(table, tiles.BETA, WIDE), indices(CHUNK, SIZE, WIDE)[0]
     read = gl.sum(gl.where(rows == CHUNK - 1, carried * by_row(table, tiles.CARRY, WIDE), 0.0), 1)
     dk *= beta * by_row(table, tiles.WRITE, WIDE)
-    store_term(terms, GROUP + WRITE_TERM, along(dk, keys))
+    written = along(dk, keys)
     if ERASE:
-        dp *= beta * by_row(table, tiles.PROBE, WIDE)
-        read += along(dp, keys)
-        dk += dp
+        probe = beta * by_row(table, tiles.PROBE, WIDE)
+        read += along(dp, keys) * gl.sum(probe, 1)
+        dk = gl.fma(dp, probe, dk)
+    store_term(terms, GROUP + WRITE_TERM, written)
     store_term(terms, GROUP + READ_TERM, read)
     wait_for(barriers, PAIRED, step)
     dk = add_product(flipped(square(d_pairs, 0)), queries, dk)
@@ -262,15 +272,16 @@ def key_share(chunk, memory, barriers, step, terms, ERASE: gl.constexpr):
 @gluon.jit
 def send_gradient(target, gradient, chunk, out, token, left, head, HALF: gl.constexpr, NORMALIZE: gl.constexpr):
     if NORMALIZE:  # as `through_norm`
-        norm = by_row(chunk[2], tiles.QUERY_NORM + HALF, WIDE)
-        gradient -= (along(gradient, chunk[HALF])[:, None] * norm * norm) * widen(chunk[HALF].load(WIDE))
-    halves = gl.split(narrow(gradient).reshape([CHUNK, 2, 64]).permute(0, 2, 1))
+        norm, side = by_row(chunk[2], tiles.QUERY_NORM + HALF, WIDE), widen(chunk[HALF].load(WIDE))
+        dots = gl.convert_layout(gl.sum(fold_products(gradient, side, None), 1), gl.SliceLayout(1, WIDE))
+        gradient -= (dots[:, None] * norm * norm) * side
+    rounded = halves(narrow(gradient))
     for column in gl.static_range(2):
         if column == 0 or out.shape[1] == 64:
             tma.store_wait(0)
             sync()
         part = square(out, 64 * column % out.shape[1] // 32 + HALF)
-        part.store(halves[column])
+        part.store(rounded[column])
         publish()
         send_tokens(target, token, left, head * SIZE + 64 * column, part)
 

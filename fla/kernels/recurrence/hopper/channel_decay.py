@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from fla.kernels.common.gates import LOG2_E, log_decay
+from fla.kernels.common.triton_internals import keep_alive, tma_store
 from fla.kernels.recurrence.hopper.tiles import (
     CHUNK,
     NARROW,
@@ -54,10 +55,17 @@ def read_steps(gates, start, tokens, head, saved, HV: gl.constexpr, GATE: gl.con
 
 
 @gluon.jit
-def start_exponents(which, steps):
+def span_matrix(which):
     token, step = indices(CHUNK, CHUNK, NARROW)
-    span = gl.where(span_of(which, token, step, CHUNK), 1.0, 0.0).to(gl.float16)
-    return start_product(gl.convert_layout(span, gl.DotOperandLayout(0, NARROW, 2)), steps, NARROW)
+    return gl.where(span_of(which, token, step, CHUNK), 1.0, 0.0).to(gl.float16)
+
+
+@gluon.jit
+def exponents(which, steps):
+    """`which` must change with every loop around this: see `channel_pairs`."""
+    return finish(
+        start_product(gl.convert_layout(span_matrix(which), gl.DotOperandLayout(0, NARROW, 2)), steps, NARROW)
+    )
 
 
 @gluon.jit
@@ -85,11 +93,17 @@ def channel_pairs(all_queries, all_keys, all_steps, factors, scale, scaled, cell
     rows, columns = indices(CHUNK, CHUNK, NARROW)
     out = gl.allocate_shared_memory(gl.bfloat16, [3, CHUNK, 64], TILE)
     right = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, 64], TILE)
+    # Not in registers: ptxas overwrites a matmul's operand there if it is the same in every pass of a loop.
+    to_come_span = gl.allocate_shared_memory(gl.float16, [CHUNK, CHUNK], TILE)
+    so_far_span = gl.allocate_shared_memory(gl.float16, [CHUNK, CHUNK], TILE)
+    to_come_span.store(span_matrix(TO_COME))
+    so_far_span.store(span_matrix(SO_FAR))
+    publish()
     zeros = gl.zeros([CHUNK, CHUNK], gl.float32, NARROW)
     sums = zeros, zeros
     for half in range(2):
         queries, keys, steps = square(all_queries, half), square(all_keys, half), square(all_steps, half)
-        to_come, exponent = start_exponents(TO_COME, steps), start_exponents(SO_FAR, steps)
+        to_come, exponent = start_product(to_come_span, steps, NARROW), start_product(so_far_span, steps, NARROW)
         unit_keys = widen(keys.load(NARROW)) * by_row(table, tiles.KEY_NORM, NARROW)
         tma.store_wait(0)
         sync()
@@ -100,7 +114,7 @@ def channel_pairs(all_queries, all_keys, all_steps, factors, scale, scaled, cell
         out.index(0).store(narrow(widen(queries.load(NARROW)) * so_far * query_weight))
         publish()
         for side in gl.static_range(3):
-            tma.async_copy_shared_to_global(scaled, [(3 * cell + side) * CHUNK, 64 * half], out.index(side))
+            tma_store(scaled, [(3 * cell + side) * CHUNK, 64 * half], out.index(side))
         pending = ~fitting(exponent)
         later, earlier = facing(exponent)
         sums = add_pairs(sums, ~pending, queries, keys, later, earlier, right)  # `weigh_pairs` clears the upper part
@@ -108,15 +122,15 @@ def channel_pairs(all_queries, all_keys, all_steps, factors, scale, scaled, cell
         while (gl.max(gl.max(pending.to(gl.int32), 1), 0) > 0) & (bits > 0):
             smaller = gl.where(bits > BLOCK_BITS, BLOCK_BITS, 0)
             for bit in range(smaller, bits):
-                decay = gl.exp2(finish(start_exponents(FIRST_LEVEL + bit, steps)))
+                decay = gl.exp2(exponents(FIRST_LEVEL + bit, steps))
                 sums = add_pairs(sums, level_pairs(rows, columns, bit) & pending, queries, keys, decay, decay, right)
             bits = smaller
-            exponent = finish(start_exponents(gl.where(bits > 0, IN_BLOCK, NOTHING), steps))
+            exponent = exponents(gl.where(bits > 0, IN_BLOCK, NOTHING), steps)
             ready = pending & fitting(exponent)
             later, earlier = facing(exponent)
             sums = add_pairs(sums, (rows >> bits == columns >> bits) & ready, queries, keys, later, earlier, right)
             pending = pending & ~ready
     tma.store_wait(0)
     sync()
-    out._keep_alive()
+    keep_alive(out)
     return sums

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.kernels.common.gates import LOG2_E, NORM_EPS, log_decay, write_strength
-from fla.kernels.recurrence.hopper.tiles import CHUNK, PLAIN, SIZE, indices, widen
+from fla.kernels.recurrence.hopper.tiles import CHUNK, PLAIN, SIZE, fold_products, indices, widen
 from fla.kernels.recurrence.portable import tiles
 
 TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # every warp has them all
@@ -41,11 +41,12 @@ def activate_gates(gates, raw, tokens, head, GATE: gl.constexpr, BETA_RANGE: gl.
 
 @gluon.jit
 def inverse_lengths(tile):
-    total = gl.zeros([CHUNK], gl.float32, gl.SliceLayout(1, HALF_ROWS))
+    total = None
     for column in gl.static_range(0, SIZE, 64):
         rows = widen(tile.slice(column, 64, 1).load(HALF_ROWS))
-        total += gl.sum(rows * rows, 1)
-    return gl.convert_layout(gl.rsqrt(total + NORM_EPS), TOKENS)
+        rows = rows.reshape([CHUNK, 4, 2, 8]).permute(0, 2, 1, 3).reshape([2 * CHUNK, 32])  # one for each thread
+        total = fold_products(rows, rows, total, 2)
+    return gl.convert_layout(gl.rsqrt(gl.sum(total.reshape([CHUNK, 4]), 1) + NORM_EPS), TOKENS)
 
 
 @gluon.jit

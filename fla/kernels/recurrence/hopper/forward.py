@@ -6,8 +6,9 @@ each. A stage of shared memory belongs to one chunk from its load until the scan
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
+from fla.kernels.common.triton_internals import tma_store
 from fla.kernels.recurrence.hopper.factors import activate_gates, load_gates, new_table, write_factors
 from fla.kernels.recurrence.hopper.state_io import clear_unused, load_state, locate, store_state
 from fla.kernels.recurrence.hopper.tiles import (
@@ -22,6 +23,7 @@ from fla.kernels.recurrence.hopper.tiles import (
     factor_table,
     finish,
     flipped,
+    halves,
     narrow,
     new_squares,
     operand,
@@ -101,9 +103,23 @@ def prepare(pairs, scale, save, place, memory, scratch, barriers, HV: gl.constex
         arrive(barriers, SOLVED, chunk)
         if save != 0:
             row = ((slot + chunk) * HV + head) * (2 * CHUNK)
-            tma.async_copy_shared_to_global(pairs, [row, 0], solved)
-            tma.async_copy_shared_to_global(pairs, [row + CHUNK, 0], reads)
+            tma_store(pairs, [row, 0], solved)
+            tma_store(pairs, [row + CHUNK, 0], reads)
     tma.store_wait(0)
+
+
+@gluon.jit
+def read_state(state, keys, queries):
+    """S k^T and S q^T. The state is rounded half by half, as there are no registers for a whole copy."""
+    parts = halves(state)
+    left = operand(parts[0], NARROW)
+    by_key = start_product(left, flipped(square(keys, 0)), NARROW)
+    by_query = start_product(left, flipped(square(queries, 0)), NARROW)
+    by_key, by_query = warpgroup_mma_wait(0, deps=[by_key, by_query])
+    left = operand(parts[1], NARROW)
+    by_key = add_product(left, flipped(square(keys, 1)), by_key)
+    by_query = add_product(left, flipped(square(queries, 1)), by_query)
+    return warpgroup_mma_wait(0, deps=[by_key, by_query])
 
 
 @gluon.jit
@@ -114,23 +130,22 @@ def scan(o, ends, place, memory, outs, barriers, HALF: gl.constexpr, V_FIRST: gl
     for chunk in range(gl.cdiv(tokens, CHUNK)):
         queries, keys, values, factors = stage_of(memory, chunk)
         solved, reads = pairs_of(memory, chunk)
-        table, entering = factor_table(factors), operand(state, NARROW)
+        table = factor_table(factors)
         wait_for(barriers, FACTORED, chunk)
-        state *= carry(table, WIDE)
-        error = start_product(entering, flipped(keys), NARROW)
+        error, seen = read_state(state, keys, queries)
         wait_for(barriers, VALUES, chunk)
-        targets = flipped(square(values, HALF)).load(NARROW)
-        error = finish(error) * by_column(table, tiles.PROBE, NARROW) + widen(targets)
+        error = error * by_column(table, tiles.PROBE, NARROW) + widen(flipped(square(values, HALF)).load(NARROW))
+        seen *= by_column(table, tiles.READ, NARROW)
+        state *= carry(table, WIDE)
         written = operand(error * by_column(table, tiles.BETA, NARROW), NARROW)
         wait_for(barriers, SOLVED, chunk)
         error = finish(add_product(written, flipped(solved), error)) * by_column(table, tiles.BETA, NARROW)
         written, update = operand(error, NARROW), operand(error * by_column(table, tiles.WRITE, NARROW), WIDE)
-        state = finish(add_product(update, keys, state))
-        seen = start_product(entering, flipped(queries), NARROW)  # any sooner, there would be no registers for it
+        seen, state = add_product(written, flipped(reads), seen), add_product(update, keys, state)
         tma.store_wait(0)
         sync()
-        seen = add_product(written, flipped(reads), finish(seen) * by_column(table, tiles.READ, NARROW))
-        flipped(outs.index(HALF)).store(narrow(finish(seen)))
+        seen, state = warpgroup_mma_wait(0, deps=[seen, state])
+        flipped(outs.index(HALF)).store(narrow(seen))
         publish()
         arrive(barriers, FREE, chunk)
         send_tokens(o, start + chunk * CHUNK, tokens - chunk * CHUNK, head * SIZE + 64 * HALF, outs.index(HALF))
@@ -169,5 +184,5 @@ def fused_forward(
             (feed, (sources, gates, scale, save, place, memory, barriers, H, HV, NORMALIZE, GATE, BETA_RANGE)),
         ],
         [4, 4, 4],
-        [176, 128, 32],
+        [176, 136, 24],
     )

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from fla.kernels.common.triton_internals import tma_store
 from fla.kernels.common.varlen import locate_chunk
 from fla.kernels.recurrence.hopper.channel_decay import channel_pairs, read_steps
 from fla.kernels.recurrence.hopper.factors import activate_gates, load_gates, new_table, write_factors
@@ -51,7 +52,7 @@ def prepare_pairs(
     overlaps = weigh_pairs(products, table, scale, reads, scaled is None)
     solve(overlaps, table, (square(keys, 0), square(keys, 1), new_blocks()), solved)
     publish()
-    tma.async_copy_shared_to_global(pairs, [2 * cell * CHUNK, 0], solved)
-    tma.async_copy_shared_to_global(pairs, [(2 * cell + 1) * CHUNK, 0], reads)
+    tma_store(pairs, [2 * cell * CHUNK, 0], solved)
+    tma_store(pairs, [(2 * cell + 1) * CHUNK, 0], reads)
     tma.store_wait(0)
     mbarrier.invalidate(loaded)

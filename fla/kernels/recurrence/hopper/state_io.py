@@ -33,10 +33,13 @@ def clear_unused(o, offsets, sequences, length, WIDTH: gl.constexpr):
 
 @gluon.jit
 def state_pointers(base, index, row, V_FIRST: gl.constexpr):
-    """64 values, from `row` on, of a state as V x K."""
+    """64 values, from `row` on, of a state as V x K: one address for each thread, plus constants."""
+    VALUE_STRIDE: gl.constexpr = SIZE if V_FIRST else 1
+    KEY_STRIDE: gl.constexpr = 1 if V_FIRST else SIZE
     values, keys = indices(64, SIZE, WIDE)
-    within = (row + values) * SIZE + keys if V_FIRST else row + values + keys * SIZE
-    return base + index.to(gl.int64) * (SIZE * SIZE) + within
+    by_thread = (row + (values & ~8)) * VALUE_STRIDE + (keys & 6) * KEY_STRIDE + opaque_zero()
+    by_register = (values & 8) * VALUE_STRIDE + (keys & ~6) * KEY_STRIDE
+    return base + index.to(gl.int64) * (SIZE * SIZE) + by_thread + by_register
 
 
 @gluon.jit
@@ -47,4 +50,4 @@ def load_state(ends, HALF: gl.constexpr, V_FIRST: gl.constexpr):
 
 @gluon.jit
 def store_state(ends, state, HALF: gl.constexpr, V_FIRST: gl.constexpr):
-    gl.store(state_pointers(ends[3], ends[4], 64 * HALF + opaque_zero(), V_FIRST), state, ends[5])
+    gl.store(state_pointers(ends[3], ends[4], 64 * HALF, V_FIRST), state, ends[5])

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from fla.kernels.common.triton_internals import reinterpret
 from fla.kernels.recurrence.portable import tiles
 
 CHUNK = gl.constexpr(64)
@@ -22,7 +23,7 @@ PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 def square(tile, index):
     """The 64 x 64 part of a tile that one copy fills. They count down each column of squares in turn."""
     COUNT: gl.constexpr = tile.shape[0] * tile.shape[1] // (64 * 64)
-    return tile._reinterpret(tile.dtype, [COUNT, 64, 64], TILE).index(index)
+    return reinterpret(tile, tile.dtype, [COUNT, 64, 64], TILE).index(index)
 
 
 @gluon.jit
@@ -66,6 +67,27 @@ def finish(product):
 
 
 @gluon.jit
+def halves(x):
+    """The left and the right half of the columns. No data moves."""
+    return gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute(0, 2, 1))
+
+
+@gluon.jit
+def fold_products(a, b, total, WIDTH: gl.constexpr = 8):
+    """Adds a * b to `total`, which may be None, WIDTH columns at a time.
+
+    From Triton 3.8 on a plain sum is a tree, which holds every term in a register and cannot fuse the multiplications.
+    """
+    if a.shape[1] > WIDTH:
+        a_parts, b_parts = halves(a), halves(b)
+        return fold_products(a_parts[1], b_parts[1], fold_products(a_parts[0], b_parts[0], total, WIDTH), WIDTH)
+    elif total is None:
+        return a * b
+    else:
+        return gl.fma(a, b, total)
+
+
+@gluon.jit
 def opaque_zero():
     """What depends on it is not hoisted out of a loop, where it would hold registers."""
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
@@ -75,7 +97,7 @@ def opaque_zero():
 def afresh(buffers):
     """The same buffers, at addresses that are worked out anew."""
     zero = opaque_zero()
-    return [x._reinterpret(x.dtype, [1, x.shape[0], x.shape[1]], x.layout).index(zero) for x in buffers]
+    return [reinterpret(x, x.dtype, [1, x.shape[0], x.shape[1]], x.layout).index(zero) for x in buffers]
 
 
 @gluon.jit
@@ -85,7 +107,7 @@ def flipped(tile):
 
 @gluon.jit
 def factor_table(memory):
-    return memory._reinterpret(gl.float32, memory.shape, VECTOR)
+    return reinterpret(memory, gl.float32, memory.shape, VECTOR)
 
 
 @gluon.jit

@@ -9,10 +9,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    tma,
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from fla.kernels.common.triton_internals import reinterpret, thread_barrier, tma_load, tma_store
 from fla.kernels.recurrence.hopper.tiles import CHUNK, SIZE, TILE, square
 from fla.kernels.recurrence.portable import tiles
 
@@ -51,8 +51,8 @@ def token_box(start, tokens, column):
 
 @gluon.jit
 def fetch_tokens(source, start, tokens, column, barrier, target):
-    box = target._reinterpret(gl.bfloat16, [1, 1, 64, 64], TOKEN_BOX)
-    tma.async_copy_global_to_shared(source, token_box(start, tokens, column), barrier, box)
+    box = reinterpret(target, gl.bfloat16, [1, 1, 64, 64], TOKEN_BOX)
+    tma_load(source, token_box(start, tokens, column), barrier, box)
 
 
 @gluon.jit
@@ -63,8 +63,8 @@ def fetch_head(source, token, left, head, barrier, target):
 
 @gluon.jit
 def send_tokens(target, start, tokens, column, source):
-    box = source._reinterpret(gl.bfloat16, [1, 1, 64, 64], TOKEN_BOX)
-    tma.async_copy_shared_to_global(target, token_box(start, tokens, column), box)
+    box = reinterpret(source, gl.bfloat16, [1, 1, 64, 64], TOKEN_BOX)
+    tma_store(target, token_box(start, tokens, column), box)
 
 
 @gluon.jit
@@ -97,7 +97,7 @@ def arrive(barriers, EVENT: gl.constexpr, step):
 @gluon.jit
 def sync():
     """Waits for the partition's warps."""
-    gl.thread_barrier()
+    thread_barrier()
 
 
 @gluon.jit

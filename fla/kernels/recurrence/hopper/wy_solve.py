@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2, warpgroup_mma_wait
 
+from fla.kernels.common.triton_internals import reinterpret
 from fla.kernels.recurrence.hopper.tiles import (
     CHUNK,
     NARROW,
@@ -52,7 +53,7 @@ def joined(x):
 @gluon.jit
 def part_of(tile, ROWS: gl.constexpr, INDEX: gl.constexpr):
     """ROWS rows of a strip. They count down each strip in turn."""
-    return tile._reinterpret(gl.bfloat16, [BLOCKS * CHUNK // ROWS, ROWS, BLOCK], BY_STRIP).index(INDEX)
+    return reinterpret(tile, gl.bfloat16, [BLOCKS * CHUNK // ROWS, ROWS, BLOCK], BY_STRIP).index(INDEX)
 
 
 @gluon.jit
@@ -109,7 +110,7 @@ def invert_blocks(memory):
     rows, columns = indices(BLOCK, BLOCK, PLANE)
     rows, columns = rows[None, :, :] + opaque_zero(), columns[None, :, :]
     inverse = gl.where(rows == columns, 1.0, gl.zeros([BLOCKS, BLOCK, BLOCK], gl.float32, WHOLE_ROWS))
-    blocks = memory._reinterpret(gl.float32, [BLOCKS, BLOCK * BLOCK], PLAIN)
+    blocks = reinterpret(memory, gl.float32, [BLOCKS, BLOCK * BLOCK], PLAIN)
     for done in gl.static_range(1, BLOCK):
         step = blocks.slice((BLOCK - done) * BLOCK, BLOCK, 1).load(gl.SliceLayout(1, WHOLE_ROWS))[:, None, :]
         known = column_of(inverse, columns == BLOCK - done)
@@ -138,7 +139,7 @@ def solve(pairs, memory, scratch, solved):
     """
     overlaps, key_squares = pairs
     table, blocks = factor_table(memory), scratch[2]
-    scratch = [tile._reinterpret(gl.bfloat16, [CHUNK, CHUNK], BY_STRIP) for tile in scratch[:2]]
+    scratch = [reinterpret(tile, gl.bfloat16, [CHUNK, CHUNK], BY_STRIP) for tile in scratch[:2]]
     beta, block = by_row(table, tiles.BETA, STRIP), indices(CHUNK, BLOCK, STRIP)[0] // BLOCK
     own = overlaps[BLOCKS - 1]
     for strip in gl.static_range(BLOCKS - 1):

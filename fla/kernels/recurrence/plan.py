@@ -1,0 +1,67 @@
+"""The sizes of one call and of its workspaces."""
+
+import torch
+from torch import Tensor
+
+from fla.kernels.args import Inputs
+from fla.kernels.common import triton_internals
+from fla.kernels.common.launch import ceil_div
+from fla.kernels.common.varlen import count_slots
+from fla.kernels.recurrence.portable import tiles
+from fla.kernels.recurrence.tiling import Shape, tiling
+from fla.utils import hardware
+
+SEGMENT_CHUNKS = 32  # a shorter segment saves less than its extra launches cost
+
+
+class Plan:
+    """It never branches on a length, so one compiled graph serves them all. A cell is one chunk of one value head."""
+
+    def __init__(self, x: Inputs, erase: bool) -> None:
+        batch, self.length, heads, keys = x.q.shape
+        card = hardware.card(x.q.device)
+        self.writes = 1 if x.direction is None else 2
+        self.shape = shape = Shape(
+            dtype=x.q.dtype,
+            heads=int(heads),
+            value_heads=int(x.v.shape[2]),
+            key_size=int(keys),
+            value_size=int(x.v.shape[3]),
+            erase=erase,
+            by_channel=x.by_channel,
+            probe=x.probe is not None,
+            writes=self.writes,
+        )
+        self.tiling = tiling(card, shape)
+        sizes, rows, width = self.tiling.sizes, self.tiling.scan["BV"], self.tiling.scan["BK"]
+        self.heads, self.sequences, self.processors = sizes["HV"], x.sequences, card.processors
+        self.padded = (sizes["K"], sizes["V"]) != (shape.key_size, shape.value_size)
+
+        hopper = card.gluon and card.tile_kib >= 200 and triton_internals.has_gluon()
+        self.hopper_keys = hopper and shape.dtype == torch.bfloat16 and sizes["K"] == 128 and not shape.probe
+        self.hopper_heads = self.hopper_keys and sizes["V"] == 128 and not shape.by_channel
+
+        self.slots = count_slots(batch, self.length, x.offsets, sizes["CHUNK"])
+        self.cells = self.slots * self.heads
+        self.slices = self.tiling.rows // rows
+        self.map_slices = self.slices + ceil_div(width, rows)
+        self.factor_size = self.cells * tiles.FACTORS.value * tiles.PITCH.value
+        self.pair_size = self.cells * 2 * sizes["CHUNK"] ** 2
+        self.operand_size = self.writes * self.pair_size if erase or x.by_channel else 0
+        if x.by_channel:
+            self.operand_size += self.cells * (1 + erase + self.writes) * sizes["CHUNK"] * width
+
+        # Finding the segments' maps costs about a scan, so time is split only in three or more.
+        sequences = torch.sym_max(self.sequences, 1)
+        room, most = card.processors // (sequences * self.heads), self.slots // (sequences * SEGMENT_CHUNKS)
+        parts = torch.sym_min(room // self.slices, most)
+        split = torch.sym_min(parts // 3, 1) * int(self.tiling.may_split)
+        if self.hopper_heads and erase:  # their programs take a whole head, where a scan's take half
+            parts = torch.sym_min(room, most)
+        self.segments = 1 + split * (parts - 1)
+        self.map_size = split * parts * self.sequences * self.heads * self.map_slices * rows * width
+
+    def workspaces(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """What the forward pass keeps: pair matrices, then any decayed q and k; and factors, then any maps."""
+        pairs = like.new_empty(self.operand_size, dtype=self.tiling.operand)
+        return pairs, like.new_empty(self.factor_size + self.map_size, dtype=torch.float32)
