@@ -18,6 +18,8 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel file is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    if HAS_GPU:  # workers share it, and seldom peak together
+        torch.cuda.set_per_process_memory_fraction(min(1.0, 2 / int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
 
 
 def pytest_addoption(parser):

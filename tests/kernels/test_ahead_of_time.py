@@ -1,45 +1,67 @@
-"""Every kernel compiles for each supported kind of card, and fits its shared memory."""
+"""Every kernel compiles for each supported kind of GPU, and fits its shared and tensor memory."""
 
 import pytest
 
-from fla.utils import hardware
 from tests.support.ahead_of_time import CARDS, compile_workload
 
-EACH_KERNEL = [
-    "tests.kernels.workload_recurrence:run",
-    "tests.kernels.workload_nn:run",
-    "tests.modules.test_moe:workload",
-    "tests.kernels.workload_scan:run",
-    "tests.kernels.workload_slots:steps",
-    "tests.kernels.workload_around_passes:run",
-    "tests.kernels.workload_families:run",
-    "tests.kernels.workload_attention:run",
-]
-WORKLOADS = [
-    pytest.param([",".join(EACH_KERNEL), "--quick"], id="each kernel"),
-    pytest.param([",".join(EACH_KERNEL)], id="each variant", marks=pytest.mark.slow),
-    *(
-        pytest.param([f"tests.kernels.workload_recurrence:{n}"], id=n, marks=pytest.mark.slow)
-        for n in ("run_grid", "run_rest")
-    ),
-    pytest.param(["tests.kernels.workload_attention:run_rest"], id="attention", marks=pytest.mark.slow),
-]
+TENSOR_MEMORY_COLUMNS = 512
+EACH_KERNEL = ",".join(
+    [
+        "tests.kernels.workload_recurrence:run",
+        "tests.kernels.workload_nn:run",
+        "tests.modules.test_moe:workload",
+        "tests.kernels.workload_scan:run",
+        "tests.kernels.workload_slots:steps",
+        "tests.kernels.workload_around_passes:run",
+        "tests.kernels.workload_families:run",
+        "tests.kernels.workload_attention:run",
+    ]
+)
+EACH_VARIANT = {
+    "each kernel": EACH_KERNEL,
+    "update rules": "tests.kernels.workload_recurrence:run_grid",
+    "sizes and dtypes": "tests.kernels.workload_recurrence:run_rest",
+    "attention": "tests.kernels.workload_attention:run_rest",
+}
+MAIN_TARGETS = ["sm_80", "sm_86", "sm_90", "sm_100", "gfx942"]
 
 
-@pytest.mark.parametrize("target", CARDS)
-@pytest.mark.parametrize("workload", WORKLOADS)
-def test_compiles_and_fits(workload, target):
+def assert_all_fit(target, workload, *flags):
     pytest.importorskip("triton")
-    kernels = compile_workload(target, *workload)
+    kernels = compile_workload(target, workload, *flags)
     assert kernels
     assert [kernel for kernel in kernels if kernel["shared"] > CARDS[target].shared_bytes] == []
+    assert [kernel for kernel in kernels if kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS] == []
+    assert [kernel for kernel in kernels if kernel.get("clobbered")] == []
+    return kernels
+
+
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+def test_each_kernel(target):
+    assert_all_fit(target, EACH_KERNEL, "--quick")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize("workload", EACH_VARIANT)
+def test_each_variant(workload, target):
+    assert_all_fit(target, EACH_VARIANT[workload])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", CARDS)
+def test_every_model_type_at_its_default_heads(target):
+    assert_all_fit(target, "tests.kernels.workload_models:run")
+
+
+def test_the_widest_heads_fit_tensor_memory():
+    kernels = assert_all_fit("sm_100", "tests.kernels.workload_models:run_widest")
+    assert any(kernel["tensor_memory"] for kernel in kernels)
 
 
 @pytest.mark.gluon
-def test_the_hopper_kernels_compile_and_fit():
-    pytest.importorskip("triton")
-    if not hardware.runs_gluon(90):
-        pytest.skip("`make test-gluon` runs this on a release of Triton that takes them")
-    kernels = compile_workload("sm_90", "tests.kernels.workload_recurrence:run_hopper")
-    assert {"fused_forward", "fused_backward", "prepare_pairs"} <= {kernel["name"] for kernel in kernels}
-    assert [kernel for kernel in kernels if kernel["shared"] > CARDS["sm_90"].shared_bytes] == []
+def test_the_hopper_kernels():
+    kernels = assert_all_fit("sm_90", "tests.kernels.workload_recurrence:run_hopper", "--gluon")
+    assert {"fused_forward", "fused_backward", "prepare_pairs"} == {kernel["name"] for kernel in kernels}
+    # Spills that miss the small L1 cache cost a tenth of these kernels' time.
+    assert [kernel for kernel in kernels if kernel["stack"] > 200] == []

@@ -39,7 +39,7 @@ def run_rest():
 
 
 def run_hopper():
-    """With a release of Triton that runs the Gluon kernels: each of their arrangements."""
+    """Each arrangement of the Gluon kernels."""
     sizes = {"keys": 128, "values": 128, "offsets": [0, 70]}
     for kind in (DELTA, GRID["additive, head"]):
         launch(kind, heads=96, **sizes)

@@ -8,7 +8,8 @@ import torch
 
 @cache
 def prepare_interpreter():
-    mend_bfloat16()
+    fix_bfloat16()
+    fix_scalar_masks()
     spare_repeated_work()
     share_shapes()
     scan_by_slices()
@@ -78,7 +79,20 @@ def scan_by_slices():
     ScanOps.generic_scan = scan
 
 
-def mend_bfloat16():
+def fix_scalar_masks():
+    """It gives a comparison the type of its operands, so a scalar one is broadcast as integers, which 3.9 refuses."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def boolean_splat(self, shape, x):
+        return splat(self, shape, TensorHandle(x.data, tl.int1) if x.data.dtype == np.bool_ else x)
+
+    InterpreterBuilder.create_splat = boolean_splat
+
+
+def fix_bfloat16():
     """It multiplies the raw bits, and truncates where a GPU rounds."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder

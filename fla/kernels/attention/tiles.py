@@ -96,7 +96,8 @@ def _fitted(x: Problem, tile: Tile, held_width: int, streamed_width: int) -> Til
         stages = 2
         if x.gpu.arch >= 100 or x.gpu.arch == 0:  # tensor memory has 512 columns, and AMD's warps are twice as wide
             rows, warps = min(rows, 64), 4
-    room = (x.gpu.shared_bytes - _SPARE_BYTES) // x.q.element_size()
+    # Before Ampere, Triton multiplies without tensor cores and keeps the operands in float32.
+    room = (x.gpu.shared_bytes - _SPARE_BYTES) // (4 if 0 < x.gpu.arch < 80 else x.q.element_size())
     while rows * held_width + stages * keys * streamed_width > room:
         if stages > 2:
             stages -= 1
