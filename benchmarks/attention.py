@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.meters import card_ms, describe
+from benchmarks.meters import describe, gpu_ms
 from fla.ops.softmax import torch_varlen, triton_backend
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
@@ -34,7 +34,7 @@ def graph_ms(work: Callable[[], Any]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
-    return card_ms(graph.replay, wall=0.1)
+    return gpu_ms(graph.replay, wall=0.1)
 
 
 def copy_bandwidth() -> float:
@@ -87,7 +87,7 @@ def time_training(forward: Callable[[], Tensor], inputs: list[Tensor]) -> tuple[
         torch.autograd.grad(forward(), inputs, do)
 
     both()
-    return card_ms(forward, wall=0.5), card_ms(both, wall=1)
+    return gpu_ms(forward, wall=0.5), gpu_ms(both, wall=1)
 
 
 def main() -> None:

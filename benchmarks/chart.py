@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-BARS = {"on the card": "forward", "both on the card": "forward and backward"}
+BARS = {"on the GPU": "forward", "both on the GPU": "forward and backward"}
 
 
 def draw(figures: Path, picture: Path) -> None:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.meters import Work, back_end, peak_mib, summarise, wall_and_card_ms
+from benchmarks.meters import Work, back_end, peak_mib, summarise, wall_and_gpu_ms
 
 Passes = tuple[Work, Work]
 STATE: dict[str, Any] = {"output_final_state": True}
@@ -161,9 +161,9 @@ def measure(build: Callable[[], Passes]) -> dict[str, Any]:
     row: dict[str, Any] = {}
     try:
         forward, both = build()
-        row["forward ms"], row["on the card"] = wall_and_card_ms(forward)
+        row["forward ms"], row["on the GPU"] = wall_and_gpu_ms(forward)
         row["forward peak MiB"] = peak_mib(forward)
-        row["both ms"], row["both on the card"] = wall_and_card_ms(both)
+        row["both ms"], row["both on the GPU"] = wall_and_gpu_ms(both)
         row["peak MiB"], row["back end"] = peak_mib(both), back_end(both)
     except Exception as error:  # upstream FLA lacks some backward passes, or refuses them on some Triton releases
         row["error"] = summarise(error)

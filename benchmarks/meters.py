@@ -50,7 +50,7 @@ def wall_ms(work: Work, calls: int = 20, repeats: int = 7, device: str = "cuda")
     return median(times)
 
 
-def card_ms(work: Work, calls: int = 5, wall: float = 10) -> float:
+def gpu_ms(work: Work, calls: int = 5, wall: float = 10) -> float:
     """The GPU's share: the calls queue up behind a spinning kernel, which hides a host that needs `wall` ms a call."""
     times, spin = [], min(2 * calls * wall + 2, 100)
     for _ in range(3):
@@ -65,13 +65,13 @@ def card_ms(work: Work, calls: int = 5, wall: float = 10) -> float:
     return median(times)
 
 
-def wall_and_card_ms(work: Work) -> tuple[float, float]:
+def wall_and_gpu_ms(work: Work) -> tuple[float, float]:
     once = wall_ms(work, 1, 1)
     if WARMING:
         return once, once
     calls = max(1, min(20, int(100 / once)))  # a slow pass needs fewer
     wall = wall_ms(work, calls, 5 if calls > 1 else 3)
-    return wall, card_ms(work, min(calls, 5), wall)
+    return wall, gpu_ms(work, min(calls, 5), wall)
 
 
 def floor_ms(moved: int) -> float:
@@ -82,7 +82,7 @@ def floor_ms(moved: int) -> float:
 @cache
 def _bytes_a_ms() -> float:
     source, target = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
-    return 2 * source.nbytes / card_ms(lambda: target.copy_(source), wall=1)
+    return 2 * source.nbytes / gpu_ms(lambda: target.copy_(source), wall=1)
 
 
 def peak_mib(work: Work, device: str = "cuda") -> float:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.meters import card_ms, describe
+from benchmarks.meters import describe, gpu_ms
 from benchmarks.suites import decoder
 from fla.serving import Engine
 
@@ -78,8 +78,8 @@ def bandwidth(engine: Engine, running: int) -> str:
     engine.step()
     weights = sum(p.nbytes for name, p in engine.model.named_parameters() if "embeddings" not in name)
     block = torch.empty(2**30, dtype=torch.uint8, device="cuda")
-    floor = card_ms(block.clone) * (weights + 2 * running * 24 * 8 * 128 * 128 * 4) / (2 * block.nbytes)
-    return f"a step of {running} requests: {ms:.2f} ms, {floor / ms:.1%} of the card's copy bandwidth"
+    floor = gpu_ms(block.clone) * (weights + 2 * running * 24 * 8 * 128 * 128 * 4) / (2 * block.nbytes)
+    return f"a step of {running} requests: {ms:.2f} ms, {floor / ms:.1%} of the GPU's copy bandwidth"
 
 
 def scaling(engine: Engine, count: int) -> str:

@@ -183,7 +183,7 @@ def decode() -> Cases:
         weights = sum(p.nbytes for name, p in model.named_parameters() if "embeddings" not in name)
         ms = wall_ms(partial(generate, torch.randint(3, 32000, (batch, 128), device="cuda")), 1, 1) / 128
         moved = weights + 2 * batch * 24 * 8 * 128 * 128 * 4  # each state is read and written
-        return {"ms a token": ms, "share of the card's copy bandwidth": f"{floor_ms(moved) / ms:.1%}"}
+        return {"ms a token": ms, "share of the GPU's copy bandwidth": f"{floor_ms(moved) / ms:.1%}"}
 
     return ((f"batch {batch}", partial(row, batch)) for batch in (1, 64))
 

@@ -12,7 +12,7 @@ from benchmarks.pool import LARGE, Job, Row
 from fla.utils.files import atomic_write
 
 MEANS = {"gated delta rule": LARGE, "KDA": tuple(f"kda: {shape}" for shape in LARGE)}
-TIMES = ("forward ms", "on the card", "both ms", "both on the card")
+TIMES = ("forward ms", "on the GPU", "both ms", "both on the GPU")
 THEIRS = {"peer": "upstream FLA", "FlashQLA": "upstream FLA with FlashQLA"}
 Rows = dict[str, Row]
 

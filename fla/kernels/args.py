@@ -9,8 +9,8 @@ NORM_EPS = 1e-6  # inside the root of the L2 norm of q and k
 DECAY_FLOOR = -100.0  # its exponential is zero in float32, and unlike -inf it can be subtracted from itself
 
 
-def _count_sequences(q: Tensor, offsets: Tensor | None) -> int:
-    return q.shape[0] if offsets is None else offsets.shape[0] - 1
+def _count_sequences(q: Tensor, cu_seqlens: Tensor | None) -> int:
+    return q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 
 class Inputs(NamedTuple):
@@ -22,13 +22,13 @@ class Inputs(NamedTuple):
     A_log: Tensor | None = None
     dt_bias: Tensor | None = None
     state: Tensor | None = None
-    offsets: Tensor | None = None  # `cu_seqlens`
+    cu_seqlens: Tensor | None = None
     probe: Tensor | None = None  # reads the state for the erase, in k's place
     direction: Tensor | None = None  # the low-rank update: what the probe reads is added along this, and v along k
 
     @property
     def sequences(self) -> int:
-        return _count_sequences(self.q, self.offsets)
+        return _count_sequences(self.q, self.cu_seqlens)
 
     @property
     def by_channel(self) -> bool:
@@ -52,7 +52,7 @@ class Inputs(NamedTuple):
 
     def state_shape(self, v_first: bool) -> tuple[int, int, int, int]:
         heads, key_size, value_size = self.v.shape[2], self.q.shape[3], self.v.shape[3]
-        sequences = _count_sequences(self.q, self.offsets)  # torch 2.10 cannot compile a named tuple's property
+        sequences = _count_sequences(self.q, self.cu_seqlens)  # torch 2.10 cannot compile a named tuple's property
         return (sequences, heads, *((value_size, key_size) if v_first else (key_size, value_size)))
 
 

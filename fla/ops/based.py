@@ -79,7 +79,7 @@ def _as_linear_attention(
     q, k = scale * widen(x.q), widen(x.k)
     q2, k2 = squares(q, k)
     q, k = (torch.cat([torch.ones_like(t[..., :1]), t, t2], -1) for t, t2 in ((q, q2 / 2), (k, k2)))
-    sums, weights, state = sum_by_features(q, k, x.v, x.offsets, state, keep_state)
+    sums, weights, state = sum_by_features(q, k, x.v, x.cu_seqlens, state, keep_state)
     return (sums / (weights + _EPS) if use_norm else sums.contiguous()).to(x.v.dtype), state
 
 
@@ -113,7 +113,7 @@ def quadratic_attention(x: Inputs, terms: list[float], eps: float | None) -> tup
     """The weights are the polynomial `terms` of q^T k. Returns o, divided unless `eps` is None, and their sums."""
     group = x.v.shape[2] // x.q.shape[2]
     q, k = (t.repeat_interleave(group, dim=2) if group > 1 else t for t in (x.q, x.k))
-    return _FORWARD(q, k, x.v, x.offsets, terms, eps)
+    return _FORWARD(q, k, x.v, x.cu_seqlens, terms, eps)
 
 
 def _allocate_outputs(

@@ -229,7 +229,7 @@ def softmax_over_slots(spectrum: Tensor, clock: Tensor, reader: Tensor) -> Tenso
 @constant_when_compiled
 def _readable_slots(device: torch.device) -> int:
     """Three copies of a head's reader lie in shared memory."""
-    return _MOST_SLOTS if hardware.card(device).shared_bytes >= 160 * 1024 else _MOST_SLOTS // 2
+    return _MOST_SLOTS if hardware.gpu(device).shared_bytes >= 160 * 1024 else _MOST_SLOTS // 2
 
 
 def _phases(clock: Tensor, period: int) -> tuple[Tensor, Tensor]:
@@ -277,8 +277,8 @@ def _allocate_softmax_gradients(
     return allocate_like(spectrum), allocate_like(clock), allocate_like(reader)
 
 
-_CLOCK = KernelOp("cyfa_clock", "families.cyfa:wind", _allocate_clock)
-_CLOCK_BACKWARD = KernelOp("cyfa_clock_backward", "families.cyfa:unwind", _allocate_clock_gradients)
+_CLOCK = KernelOp("cyfa_clock", "families.cyfa:clock_forward", _allocate_clock)
+_CLOCK_BACKWARD = KernelOp("cyfa_clock_backward", "families.cyfa:clock_backward", _allocate_clock_gradients)
 _CLOCK.register_autograd(lambda ctx, *gradients: _CLOCK_BACKWARD(*gradients, *ctx.saved_tensors), _save_clock)
 _SOFTMAX = KernelOp("cyfa_softmax", "families.cyfa:read", _allocate_softmax)
 _SOFTMAX_BACKWARD = KernelOp("cyfa_softmax_backward", "families.cyfa:differentiate", _allocate_softmax_gradients)

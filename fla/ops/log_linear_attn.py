@@ -189,7 +189,7 @@ def _check_length(tokens: int | Tensor, levels: int) -> None:
 def _state_after(x: Inputs, inputs: _Tokens) -> LogLinearAttentionState:
     """Each slot sums one stretch of its sequence, so one packed scan finds them all."""
     rows, device = [t.flatten(0, 1) for t in inputs], x.q.device
-    edges = torch.arange(len(x.q) + 1, device=device) * x.q.shape[1] if x.offsets is None else x.offsets.long()
+    edges = torch.arange(len(x.q) + 1, device=device) * x.q.shape[1] if x.cu_seqlens is None else x.cu_seqlens.long()
     edges = edges.clamp(0, len(rows[0])).cummax(0).values
     shifts = _BITS + torch.arange(_count_slots(inputs.level_scales), -1, -1, device=device)
     cuts = edges[:-1, None] + (edges.diff()[:, None] >> shifts << shifts)

@@ -85,7 +85,7 @@ def chunk_mesa_net(
     if not has_own_kernels(q, v):
         q, k, v = widen(q), widen(k), widen(v)
     if cu_seqlens is not None:
-        sequences = Sequences(x.q, x.offsets)
+        sequences = Sequences(x.q, x.cu_seqlens)
         q, k, beta = sequences.used(q), sequences.used(k), sequences.used(beta[..., None])[..., 0]
     if use_qk_l2norm_in_kernel:
         q, k = l2_normalize(q), l2_normalize(k)

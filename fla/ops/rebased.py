@@ -60,12 +60,12 @@ def _as_linear_attention(x: Inputs, scale: float, state: Any, keep_state: bool) 
     # A small square is a sum of large features of both signs. So they stay in float32, and a token's own weight,
     # which is all that the first of a sequence divides by, is squared directly.
     earlier, last_k, last_v = state_parts(state, "sums", "k", "v")
-    sequences = Sequences(x.q, x.offsets)
+    sequences = Sequences(x.q, x.cu_seqlens)
     q, k, v = (sequences.used(widen(t)) for t in (x.q, x.k, x.v))
     own = (scale * (q * k).sum(-1, keepdim=True)).square().repeat_interleave(v.shape[2] // q.shape[2], dim=2)
     q_features, k_features = squares(scale * q, sequences.previous(k, last_k))
     previous_v = sequences.previous(v, last_v)
-    sums, weights, earlier = sum_by_features(q_features, k_features, previous_v, x.offsets, earlier, keep_state)
+    sums, weights, earlier = sum_by_features(q_features, k_features, previous_v, x.cu_seqlens, earlier, keep_state)
     if keep_state:
         if state is None:
             last_k, last_v = k.new_zeros(x.sequences, *k.shape[2:]), v.new_zeros(x.sequences, *v.shape[2:])

@@ -110,7 +110,7 @@ def _attend(
     flip = time_reversal(x) if reverse else lambda t: t
     r, k, v = map(flip, (x.q, x.k, x.v))
     fused = uses_kernels(r)
-    sequences: Any = None if fused and state is None else Sequences(x.q, x.offsets)
+    sequences: Any = None if fused and state is None else Sequences(x.q, x.cu_seqlens)
     if not fused:
         r, k, v = map(sequences.used, (r, k, v))
     # The state after one token is the one that the next reads.

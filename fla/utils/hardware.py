@@ -11,10 +11,10 @@ from torch import Tensor
 KERNEL_DEVICES: set[str] = {"cuda"} if find_spec("triton") else set()
 
 
-class Card(NamedTuple):
+class GPU(NamedTuple):
     """What the tile rules need to know."""
 
-    processors: int
+    sms: int  # streaming multiprocessors
     shared_bytes: int
     arch: int  # NVIDIA's compute capability, such as 90; 0 for other makers
     gluon: bool = False  # whether it can run the Hopper kernels, given a checked release of Triton
@@ -34,11 +34,11 @@ def uses_kernels(x: Tensor) -> bool:
 
 
 @cache
-def card(device: torch.device) -> Card:
+def gpu(device: torch.device) -> GPU:
     if device.type != "cuda":  # Triton's interpreter
-        return Card(processors=4, shared_bytes=227 * 1024, arch=90)
+        return GPU(sms=4, shared_bytes=227 * 1024, arch=90)
     facts: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Card(facts.multi_processor_count, facts.shared_memory_per_block, 0)
+        return GPU(facts.multi_processor_count, facts.shared_memory_per_block, 0)
     arch = 10 * facts.major + facts.minor
-    return Card(facts.multi_processor_count, facts.shared_memory_per_block_optin, arch, gluon=arch == 90)
+    return GPU(facts.multi_processor_count, facts.shared_memory_per_block_optin, arch, gluon=arch == 90)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.ahead_of_time import CARDS, compile_workload
+from tests.support.ahead_of_time import GPUS, compile_workload
 
 TENSOR_MEMORY_COLUMNS = 512
 EACH_KERNEL = ",".join(
@@ -30,7 +30,7 @@ def assert_all_fit(target, workload, *flags):
     pytest.importorskip("triton")
     kernels = compile_workload(target, workload, *flags)
     assert kernels
-    assert [kernel for kernel in kernels if kernel["shared"] > CARDS[target].shared_bytes] == []
+    assert [kernel for kernel in kernels if kernel["shared"] > GPUS[target].shared_bytes] == []
     assert [kernel for kernel in kernels if kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS] == []
     assert [kernel for kernel in kernels if kernel.get("clobbered")] == []
     return kernels
@@ -49,7 +49,7 @@ def test_each_variant(workload, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", CARDS)
+@pytest.mark.parametrize("target", GPUS)
 def test_every_model_type_at_its_default_heads(target):
     assert_all_fit(target, "tests.kernels.workload_models:run")
 

@@ -30,20 +30,20 @@ heads_of_128 = partial(make, heads=1, keys=128, values=128)
 
 
 @pytest.fixture(params=["gluon", "plain"])
-def card(request, kernel_device, monkeypatch):
-    """`card(processors)` picks the kernels, and returns the device. The Hopper launches are listed in `card.seen`."""
-    passes, real = pytest.importorskip("fla.kernels.recurrence.hopper.passes"), hardware.card(kernel_device)
+def gpu(request, kernel_device, monkeypatch):
+    """`gpu(sms)` picks the kernels, and returns the device. The Hopper launches are listed in `gpu.seen`."""
+    passes, real = pytest.importorskip("fla.kernels.recurrence.hopper.passes"), hardware.gpu(kernel_device)
     gluon, on_gpu = request.param == "gluon", kernel_device.type == "cuda"
     if gluon and on_gpu and not (real.gluon and triton_internals.has_gluon()):
-        pytest.skip("needs a Hopper card and a checked release of Triton")
+        pytest.skip("needs a Hopper GPU and a checked release of Triton")
     launch = passes.launch if on_gpu else gluon_emulator.launch
 
     def listed(kernel, *arguments, **constants):
         choose.seen.append(kernel.__name__)
         launch(kernel, *arguments, **constants)
 
-    def choose(processors):
-        monkeypatch.setattr(hardware, "card", lambda device: real._replace(processors=processors, gluon=gluon))
+    def choose(sms):
+        monkeypatch.setattr(hardware, "gpu", lambda device: real._replace(sms=sms, gluon=gluon))
         return kernel_device
 
     choose.seen = []
@@ -71,24 +71,24 @@ SHAPES = {
 
 @pytest.mark.parametrize("kind", [DELTA, ADDITIVE], ids=["delta", "additive"])
 @pytest.mark.parametrize("name", SHAPES)
-def test_each_arrangement(card, kind, name, monkeypatch):
-    (processors, shape), split = SHAPES[name], name.startswith("split")
+def test_each_arrangement(gpu, kind, name, monkeypatch):
+    (sms, shape), split = SHAPES[name], name.startswith("split")
     monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1 if split else 32)
-    arguments = for_kind(kind, heads_of_128(card(processors), **shape))
+    arguments = for_kind(kind, heads_of_128(gpu(sms), **shape))
     assert (count_segments(arguments, kind.erase) > 1) == split
     assert_matches_token_loop(partial(run_by_name, kind), arguments, reference=partial(token_loop, erase=kind.erase))
 
 
 @pytest.mark.parametrize("options", [{}, {"allow_neg_eigval": True, "lower_bound": -4.0}], ids=str)
 @pytest.mark.parametrize("value_heads", [1, 2])
-def test_fused_activations(card, options, value_heads):
-    assert_matches_token_loop(delta, as_a_layer_calls(heads_of_128(card(1), value_heads=value_heads), **options))
+def test_fused_activations(gpu, options, value_heads):
+    assert_matches_token_loop(delta, as_a_layer_calls(heads_of_128(gpu(1), value_heads=value_heads), **options))
 
 
 @pytest.mark.parametrize("shape", [{}, {"value_heads": 2, "values": 64, "offsets": [0, 1, 1, 70, 130]}], ids=str)
 @pytest.mark.parametrize("fused_gate", [False, True])
-def test_a_decay_by_channel(card, shape, fused_gate):
-    arguments = heads_of_128(card(1), **shape)
+def test_a_decay_by_channel(gpu, shape, fused_gate):
+    arguments = heads_of_128(gpu(1), **shape)
     assert_matches_token_loop(
         partial(run_by_name, KDA), for_kind(KDA, as_a_layer_calls(arguments) if fused_gate else arguments)
     )
@@ -96,28 +96,28 @@ def test_a_decay_by_channel(card, shape, fused_gate):
 
 @pytest.mark.parametrize("step", [-2.0, -30.0, -torch.inf])
 @pytest.mark.parametrize("channels", [slice(6, 36), slice(70, 100)], ids=["first half", "second half"])
-def test_steep_channels_change_no_earlier_bit(card, step, channels):
+def test_steep_channels_change_no_earlier_bit(gpu, step, channels):
     """The kernel takes 64 channels at a time. Steep ones enter loops that must leave the next 64 right."""
-    arguments = for_kind(KDA, heads_of_128(card(1)))
+    arguments = for_kind(KDA, heads_of_128(gpu(1)))
     gentle = run_by_name(KDA, **arguments)[0]
     arguments["g"][:, 20:, :, channels] = step
     assert torch.equal(assert_matches_token_loop(partial(run_by_name, KDA), arguments)["o"][:, :20], gentle[:, :20])
 
 
-def test_absent_gates(card):
-    assert_matches_token_loop(delta, heads_of_128(card(1)) | {"g": None, "beta": None})
+def test_absent_gates(gpu):
+    assert_matches_token_loop(delta, heads_of_128(gpu(1)) | {"g": None, "beta": None})
 
 
-@pytest.mark.parametrize("processors", [1, 3])
-def test_strong_decay_and_no_write(card, processors):
-    arguments = heads_of_128(card(processors))
+@pytest.mark.parametrize("sms", [1, 3])
+def test_strong_decay_and_no_write(gpu, sms):
+    arguments = heads_of_128(gpu(sms))
     arguments["g"] -= 20
     arguments["g"][:, 70], arguments["beta"][:, ::3] = -torch.inf, 0
     assert_matches_token_loop(delta, arguments)
 
 
-def test_repeated_keys(card):
-    arguments = heads_of_128(card(1), 256, state=False)
+def test_repeated_keys(gpu):
+    arguments = heads_of_128(gpu(1), 256, state=False)
     key = F.normalize(torch.randn(128), dim=0).to(arguments["k"]).expand_as(arguments["k"])
     arguments |= {"q": key, "k": key, "scale": 1.0}
     arguments["g"].fill_(-0.001), arguments["beta"].fill_(0.85)
@@ -127,9 +127,9 @@ def test_repeated_keys(card):
         assert_near(value, wanted[name], 3e-2, name)
 
 
-@pytest.mark.parametrize("processors", [1, 7])
-def test_nan_reaches_no_other_sequence(card, processors, monkeypatch):
-    arguments, empty_like = heads_of_128(card(processors), 200, offsets=[0, 70, 150]), torch.empty_like
+@pytest.mark.parametrize("sms", [1, 7])
+def test_nan_reaches_no_other_sequence(gpu, sms, monkeypatch):
+    arguments, empty_like = heads_of_128(gpu(sms), 200, offsets=[0, 70, 150]), torch.empty_like
     clean = results(delta, arguments)
     for name in ("q", "k", "v", "g", "beta"):
         arguments[name][:, 70:] = torch.nan
@@ -140,17 +140,17 @@ def test_nan_reaches_no_other_sequence(card, processors, monkeypatch):
         assert not found[name][:, 150:].any(), name
 
 
-def test_the_output_is_the_same_without_gradients(card):
-    arguments = heads_of_128(card(1))
+def test_the_output_is_the_same_without_gradients(gpu):
+    arguments = heads_of_128(gpu(1))
     trained = results(delta, arguments)["o"]
     assert torch.equal(delta(**arguments)[0], trained)
 
 
-def test_a_graph_traced_without_gradients_has_them(card):
-    arguments = heads_of_128(card(1), 70)
+def test_a_graph_traced_without_gradients_has_them(gpu):
+    arguments = heads_of_128(gpu(1), 70)
     traced = make_fx(lambda given: delta(**given, output_final_state=True))(arguments)
     assert_matches_token_loop(lambda output_final_state, **given: traced(given), arguments)
 
 
-def test_the_recurrent_form_makes_its_own_workspaces(card):
-    assert_matches_token_loop(partial(run_by_name, DELTA._replace(stepwise=True)), heads_of_128(card(1), 9))
+def test_the_recurrent_form_makes_its_own_workspaces(gpu):
+    assert_matches_token_loop(partial(run_by_name, DELTA._replace(stepwise=True)), heads_of_128(gpu(1), 9))

@@ -27,10 +27,10 @@ def ring(x, gates):
     writes, out, d_spectrum = (torch.empty_like(x) for _ in range(3))
     clock, d_clock, d_delta, d_beta = (torch.empty_like(gates) for _ in range(4))
     start, last, d_start = gates.new_zeros(3, batch, heads).unbind()
-    module.wind(gates, gates, start, None, slots - 1, x.dtype, writes, clock, last)
+    module.clock_forward(gates, gates, start, None, slots - 1, x.dtype, writes, clock, last)
     module.read(x, clock, reader, out)
     module.differentiate(out, x, clock, reader, d_spectrum, d_clock, torch.empty_like(reader))
-    module.unwind(x, d_clock, last, clock, gates, None, d_delta, d_beta, d_start)
+    module.clock_backward(x, d_clock, last, clock, gates, None, d_delta, d_beta, d_start)
     return writes, out, d_spectrum, last, d_delta, d_beta, d_start
 
 

@@ -8,7 +8,7 @@ from tests.support.default_heads import VOCABULARY, build_model
 
 
 def launch(model_type):
-    without_bfloat16 = hardware.card(torch.device("cpu")).arch == 75
+    without_bfloat16 = hardware.gpu(torch.device("cpu")).arch == 75
     model = build_model(model_type).to(torch.float16 if without_bfloat16 else torch.bfloat16)
     ids = torch.randint(3, VOCABULARY, (2, 80))
     model(ids, labels=ids, use_cache=False).loss.backward()

@@ -1,4 +1,4 @@
-"""Compiles kernels for cards that are not here.
+"""Compiles kernels for GPUs that are not here.
 
     python -m tests.support.ahead_of_time sm_90 tests.some_module:workload
 
@@ -17,18 +17,18 @@ import time
 from pathlib import Path
 
 from fla.utils import hardware
-from fla.utils.hardware import Card
+from fla.utils.hardware import GPU
 from tests.support.machine_code import clobbered_operands, inspect_cubin
 
-CARDS = {
-    "sm_75": Card(40, 64 * 1024, 75),
-    "sm_80": Card(108, 163 * 1024, 80),
-    "sm_86": Card(82, 99 * 1024, 86),
-    "sm_89": Card(128, 99 * 1024, 89),
-    "sm_90": Card(132, 227 * 1024, 90, gluon=True),
-    "sm_100": Card(148, 227 * 1024, 100),
-    "sm_120": Card(170, 99 * 1024, 120),
-    "gfx942": Card(304, 64 * 1024, 0),
+GPUS = {
+    "sm_75": GPU(40, 64 * 1024, 75),
+    "sm_80": GPU(108, 163 * 1024, 80),
+    "sm_86": GPU(82, 99 * 1024, 86),
+    "sm_89": GPU(128, 99 * 1024, 89),
+    "sm_90": GPU(132, 227 * 1024, 90, gluon=True),
+    "sm_100": GPU(148, 227 * 1024, 100),
+    "sm_120": GPU(170, 99 * 1024, 120),
+    "gfx942": GPU(304, 64 * 1024, 0),
 }
 
 
@@ -54,7 +54,7 @@ def pretend(target, report, quick=False, gluon_only=False):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    card = CARDS[target]
+    gpu = GPUS[target]
 
     class Driver:
         def get_current_device(self):
@@ -64,7 +64,7 @@ def pretend(target, report, quick=False, gluon_only=False):
             return 0
 
         def get_current_target(self):
-            return GPUTarget("cuda", card.arch, 32) if card.arch else GPUTarget("hip", target, 64)
+            return GPUTarget("cuda", gpu.arch, 32) if gpu.arch else GPUTarget("hip", target, 64)
 
     run, seen = triton.JITFunction.run, set()
 
@@ -80,7 +80,7 @@ def pretend(target, report, quick=False, gluon_only=False):
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.run = compile_only
     hardware.KERNEL_DEVICES = {"cpu"}
-    hardware.card = lambda device: card
+    hardware.gpu = lambda device: gpu
 
 
 def print_resources(kernel, seconds):

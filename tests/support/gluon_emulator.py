@@ -1,7 +1,7 @@
 """Runs Gluon kernels on the CPU, which Triton's interpreter cannot.
 
 A kernel's Python runs on torch tensors, with layouts ignored and a thread for each partition. What is asynchronous
-happens as late as the card may do it, and its target holds NaN until then. So a missing wait gives a wrong result,
+happens as late as the GPU may do it, and its target holds NaN until then. So a missing wait gives a wrong result,
 and a wrong phase a deadlock, which raises. Races between the warps of one partition go unseen.
 """
 

@@ -1,4 +1,4 @@
-"""Triton's NVIDIA driver with no card: kernels compile for sm_90, and only its C functions are replaced.
+"""Triton's NVIDIA driver with no GPU: kernels compile for sm_90, and only its C functions are replaced.
 
     python -m tests.support.stub_driver
 
@@ -15,17 +15,17 @@ from triton.backends.nvidia import driver
 from fla.kernels.common import launch
 from fla.ops import chunk_gated_delta_rule
 from fla.utils import hardware
-from tests.support.ahead_of_time import CARDS
+from tests.support.ahead_of_time import GPUS
 
 
 def install(receive):
     """From here on, `receive` stands for the C launcher, and CPU tensors go to the kernels."""
-    card = CARDS["sm_90"]
+    gpu = GPUS["sm_90"]
     utils = SimpleNamespace(
         launch=receive,
         load_binary=lambda name, *_: (1, name, 0, 0, 1024),
         unload_module=lambda module: None,
-        get_device_properties=lambda device: {"max_shared_mem": card.shared_bytes},
+        get_device_properties=lambda device: {"max_shared_mem": gpu.shared_bytes},
         build_signature_metadata=tuple,
         fill_tma_descriptor=lambda *fields: fields,
         fill_tma_descriptor_tiled=lambda *fields: fields,
@@ -40,7 +40,7 @@ def install(receive):
     driver.compile_module_from_src, driver.library_dirs = lambda **_: utils, list
     driver.PyKernelArg = dict
     triton.runtime.driver.set_active(active)
-    hardware.KERNEL_DEVICES, hardware.card = {"cpu"}, lambda device: card
+    hardware.KERNEL_DEVICES, hardware.gpu = {"cpu"}, lambda device: gpu
 
 
 def as_c_reads(value):

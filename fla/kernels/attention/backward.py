@@ -193,7 +193,7 @@ def backward(
     tile = tiles.key_gradients_tile(x)
     slots = count_slots(len(k), k.shape[1], cu_keys, tile.keys)
     # Too few programs would leave SMs idle. Each query head then gets its own, and their results are summed.
-    heads = x.group if totals is None and slots * k.shape[2] >= 3 * x.gpu.processors else 1
+    heads = x.group if totals is None and slots * k.shape[2] >= 3 * x.gpu.sms else 1
     dk_parts, dv_parts = dk, dv
     if heads < x.group:
         allocate = q.new_empty if cu_keys is None else q.new_zeros

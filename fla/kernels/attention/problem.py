@@ -32,7 +32,7 @@ class Problem:
         self.layout = [None if x is None else x.contiguous() for x in (cu_queries, cu_keys, lengths)]
         self.page_table = None if page_table is None else _with_unit_stride(page_table)
         self.scale, self.window, self.ahead = scale, min(window or _UNLIMITED, _UNLIMITED), 0 if causal else _UNLIMITED
-        self.gpu = hardware.card(q.device)
+        self.gpu = hardware.gpu(q.device)
         self.heads, self.key_width, self.value_width = q.shape[2], q.shape[3], v.shape[3]
         self.group = self.heads // k.shape[2]
         self.sequences = q.shape[0] if cu_queries is None else cu_queries.shape[0] - 1

@@ -83,10 +83,10 @@ def split_budget(x: Problem, tile: Tile, slots: int, head_blocks: int) -> int:
     else:
         history = x.k.shape[1] * x.page_table.shape[1]
     is_decode = tile.rows == _DECODE_ROWS
-    is_full = slots * head_blocks >= (32 if is_decode else 2) * x.gpu.processors
+    is_full = slots * head_blocks >= (32 if is_decode else 2) * x.gpu.sms
     if is_full or min(history, x.window) < 2 * FEWEST_KEYS_IN_SPLIT:
         return 0
-    return max((DECODE_PROGRAMS_PER_SM if is_decode else 2) * x.gpu.processors // head_blocks, 1)
+    return max((DECODE_PROGRAMS_PER_SM if is_decode else 2) * x.gpu.sms // head_blocks, 1)
 
 
 def _fitted(x: Problem, tile: Tile, held_width: int, streamed_width: int) -> Tile:

@@ -23,23 +23,25 @@ def tile_width(size: int) -> int:
     return max(64, power_of_two(size))
 
 
-def extent(x: Tensor, offsets: Tensor | None) -> tuple[Tensor | None, int, int]:
-    """The arguments `offsets, sequences, length` of a kernel."""
-    return (None, len(x), x.shape[1]) if offsets is None else (offsets.contiguous(), len(offsets) - 1, x.shape[1])
+def extent(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor | None, int, int]:
+    """The arguments `cu_seqlens, sequences, length` of a kernel."""
+    return (
+        (None, len(x), x.shape[1]) if cu_seqlens is None else (cu_seqlens.contiguous(), len(cu_seqlens) - 1, x.shape[1])
+    )
 
 
-def running_decays(g: Tensor, offsets: Tensor | None) -> Tensor:
+def running_decays(g: Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """[slots, heads, 64]: the log2 decay summed from the start of each chunk. It stays level past a sequence's end."""
-    slots, heads = count_slots(len(g), g.shape[1], offsets, CHUNK.value), g.shape[2]
+    slots, heads = count_slots(len(g), g.shape[1], cu_seqlens, CHUNK.value), g.shape[2]
     totals = g.new_empty(slots, heads, CHUNK.value, dtype=torch.float32)
-    launch(sum_decays, slots * heads, g.contiguous(), totals, *extent(g, offsets), H=heads, num_warps=1)
+    launch(sum_decays, slots * heads, g.contiguous(), totals, *extent(g, cu_seqlens), H=heads, num_warps=1)
     return totals
 
 
 @triton.jit(do_not_specialize=RUNTIME)
-def sum_decays(g, totals, offsets, sequences, length, H: tl.constexpr):
+def sum_decays(g, totals, cu_seqlens, sequences, length, H: tl.constexpr):
     cell, token = tl.program_id(0), tl.arange(0, CHUNK)
-    _, start, _, tokens = locate_chunk(offsets, cell // H, sequences, length, CHUNK)
+    _, start, _, tokens = locate_chunk(cu_seqlens, cell // H, sequences, length, CHUNK)
     steps = tl.load(g + (start + token) * H + cell % H, token < tokens, 0).to(tl.float32)
     steps = tl.where(steps < DECAY_FLOOR, DECAY_FLOOR, steps)
     tl.store(totals + cell.to(tl.int64) * CHUNK + token, tl.cumsum(steps * LOG2_E, 0))

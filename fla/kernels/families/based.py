@@ -11,33 +11,35 @@ from torch import Tensor
 from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, dense, extent, tile_width
 from fla.kernels.common.launch import launch
 from fla.kernels.common.varlen import count_slots, locate_chunk
-from fla.kernels.recurrence.portable.tiles import load_tokens, product, store_tokens
+from fla.kernels.recurrence.portable.tiles import load_tokens, matmul, store_tokens
 from fla.utils import hardware
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, terms: Sequence[float], eps: float | None, o: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, terms: Sequence[float], eps: float | None, o: Tensor,
     totals: Tensor,
 ) -> None:  # fmt: skip
-    _run(*dense(q, k, None, v), o, None, totals, None, None, None, offsets=offsets, terms=terms, eps=eps, role="o")
+    _run(
+        *dense(q, k, None, v), o, None, totals, None, None, None, cu_seqlens=cu_seqlens, terms=terms, eps=eps, role="o"
+    )
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, o: Tensor, totals: Tensor, do: Tensor, d_totals: Tensor,
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, o: Tensor, totals: Tensor, do: Tensor, d_totals: Tensor,
     terms: Sequence[float], eps: float | None, dq: Tensor, dk: Tensor, dv: Tensor,
 ) -> None:  # fmt: skip
     q, k, v, o, totals, do, d_totals = dense(q, k, v, o, totals, do, d_totals)
     rows = totals, d_totals, torch.empty_like(totals), torch.empty_like(totals)
-    _run(q, k, do, v, o, dq, *rows, offsets=offsets, terms=terms, eps=eps, role="dq")
-    _run(k, q, v, do, dv, dk, *rows, offsets=offsets, terms=terms, eps=eps, role="dk")
+    _run(q, k, do, v, o, dq, *rows, cu_seqlens=cu_seqlens, terms=terms, eps=eps, role="dq")
+    _run(k, q, v, do, dv, dk, *rows, cu_seqlens=cu_seqlens, terms=terms, eps=eps, role="dk")
 
 
-def _run(*tensors: Any, offsets: Tensor | None, terms: Sequence[float], eps: float | None, role: str) -> None:
+def _run(*tensors: Any, cu_seqlens: Tensor | None, terms: Sequence[float], eps: float | None, role: str) -> None:
     (batch, length, heads, keys), values = tensors[0].shape, tensors[3].shape[3]
-    kib = hardware.card(tensors[0].device).tile_kib
+    kib = hardware.gpu(tensors[0].device).tile_kib
     launch(
-        sum_pairs, count_slots(batch, length, offsets, CHUNK.value) * heads, *tensors, *terms, eps,
-        *extent(tensors[0], offsets), H=heads, K=keys, V=values, BK=16 if keys <= 16 else tile_width(keys),
+        sum_pairs, count_slots(batch, length, cu_seqlens, CHUNK.value) * heads, *tensors, *terms, eps,
+        *extent(tensors[0], cu_seqlens), H=heads, K=keys, V=values, BK=16 if keys <= 16 else tile_width(keys),
         BV=tile_width(values), ROLE=role, num_stages=3 if kib > 200 else 2 if kib > 160 else 1,
     )  # fmt: skip
 
@@ -45,7 +47,7 @@ def _run(*tensors: Any, offsets: Tensor | None, terms: Sequence[float], eps: flo
 @triton.jit(do_not_specialize=RUNTIME)
 def sum_pairs(
     own, other, own_values, other_values, out, d_own, totals, d_totals, inverses, shifts, constant, linear, square,
-    eps, offsets, sequences, length,
+    eps, cu_seqlens, sequences, length,
     H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, ROLE: tl.constexpr,
 ):  # fmt: skip
     """A chunk meets the other chunks of its sequence, and then itself. Without `eps` nothing is divided.
@@ -60,11 +62,11 @@ def sum_pairs(
     slots = tl.num_programs(0) // H
     head, slot = tl.program_id(0) // slots, tl.program_id(0) % slots
     slot = slot if ROLE == "dk" else slots - 1 - slot  # the longest start first
-    _, start, before, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
+    _, start, before, tokens = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     if tokens <= 0:
         return
     row, column, first = tl.arange(0, CHUNK), tl.arange(0, CHUNK), start * H + head
-    by_token = head.to(tl.int64) * length * (sequences if offsets is None else 1) + start
+    by_token = head.to(tl.int64) * length * (sequences if cu_seqlens is None else 1) + start
     mine = load_tokens(own + first * K, tokens, 0, H, K, CHUNK, BK)
     if ROLE != "o":
         my_values = load_tokens(own_values + first * V, tokens, 0, H, V, CHUNK, BV)
@@ -89,7 +91,7 @@ def sum_pairs(
         for gap in tl.range(begin, end, CHUNK, num_stages=1 if diagonal else None):
             theirs = load_tokens(other + (start + gap) * H * K + head * K, tokens - gap, 0, H, K, CHUNK, BK)
             values = load_tokens(other_values + (start + gap) * H * V + head * V, tokens - gap, 0, H, V, CHUNK, BV)
-            c = product(mine, tl.trans(theirs), None, "bf16")
+            c = matmul(mine, tl.trans(theirs), None, "bf16")
             causal = gap + column[None, :] >= row[:, None] if ROLE == "dk" else gap + column[None, :] <= row[:, None]
             if ROLE == "dk":
                 scales = tl.load(inverses + by_token + gap + column, column < tokens - gap, 0)[None, :]
@@ -97,13 +99,13 @@ def sum_pairs(
             elif ROLE == "dq":
                 scales, added = inverse[:, None], shift[:, None]
             if ROLE != "o":
-                dc = (product(my_values, tl.trans(values), None, "bf16") * scales + added) * (linear + 2 * square * c)
-                gradient = product(tl.where(causal, dc, 0) if diagonal else dc, theirs, gradient, "bf16")
+                dc = (matmul(my_values, tl.trans(values), None, "bf16") * scales + added) * (linear + 2 * square * c)
+                gradient = matmul(tl.where(causal, dc, 0) if diagonal else dc, theirs, gradient, "bf16")
             if ROLE != "dq":
                 weights = constant + c * (linear + square * c)
                 weights = weights * scales if ROLE == "dk" else weights
                 weights = (tl.where(causal, weights, 0) if diagonal else weights).to(tl.bfloat16)
-                sums = product(weights, values, sums, "bf16")
+                sums = matmul(weights, values, sums, "bf16")
                 if ROLE == "o":
                     total += tl.sum(weights.to(tl.float32), 1)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from fla.kernels.common.launch import ceil_div, launch, power_of_two
 from fla.kernels.common.rowwise import dense, load_float
 from fla.kernels.common.varlen import locate_sequence
-from fla.kernels.recurrence.portable.tiles import load_rows, product, store_rows
+from fla.kernels.recurrence.portable.tiles import load_rows, matmul, store_rows
 from fla.utils import hardware
 
 TURN = tl.constexpr(2 * math.pi)
@@ -53,7 +53,7 @@ def turn(x, cos, sin):
 
 
 @triton.jit
-def torque(even, odd, gradient, P: tl.constexpr):
+def angle_gradient(even, odd, gradient, P: tl.constexpr):
     """The gradient of the clock that has turned the pairs (even, odd), from theirs."""
     d_even, d_odd = halves(gradient)
     return tl.sum((d_odd * even - d_even * odd) * tl.arange(0, d_odd.shape[1])[None, :], 1) * (TURN / P)
@@ -67,11 +67,11 @@ def features(gates, real, P: tl.constexpr, BM: tl.constexpr):
 
 @triton.jit(do_not_specialize=["length"])
 def wind_clock(
-    delta, beta, start, offsets, writes, clock, last, length,
+    delta, beta, start, cu_seqlens, writes, clock, last, length,
     H: tl.constexpr, P: tl.constexpr, BM: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     run = tl.program_id(0)
-    first, tokens, _ = locate_sequence(offsets, run // H, length, 1)
+    first, tokens, _ = locate_sequence(cu_seqlens, run // H, length, 1)
     now = tl.load(start + run).to(tl.float64)  # a long float32 sum would blur the phase
     for done in range(0, tokens, TOKENS):
         token = done + tl.arange(0, TOKENS)
@@ -90,11 +90,11 @@ def wind_clock(
 
 @triton.jit(do_not_specialize=["length"])
 def unwind_clock(
-    d_writes, d_clock, d_last, clock, beta, offsets, d_delta, d_beta, d_start, length,
+    d_writes, d_clock, d_last, clock, beta, cu_seqlens, d_delta, d_beta, d_start, length,
     H: tl.constexpr, P: tl.constexpr, BM: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     run = tl.program_id(0)
-    first, tokens, _ = locate_sequence(offsets, run // H, length, 1)
+    first, tokens, _ = locate_sequence(cu_seqlens, run // H, length, 1)
     later = tl.load(d_last + run)
     for done in range(0, tokens, TOKENS):
         token = tokens - 1 - done - tl.arange(0, TOKENS)
@@ -103,7 +103,7 @@ def unwind_clock(
         cos, sin = phases(load_float(clock + gates, real), P, BM)
         gradient = turn(load_float(d_writes + index, mask), cos, sin)
         tl.store(d_beta + gates, tl.sum(halves(gradient)[0] * amplitudes(P, BM), 1), real)
-        by_writes = load_float(beta + gates, real) * torque(amplitudes(P, BM), 0.0, gradient, P)
+        by_writes = load_float(beta + gates, real) * angle_gradient(amplitudes(P, BM), 0.0, gradient, P)
         own = load_float(d_clock + gates, real) - by_writes
         tl.store(d_delta + gates, later + tl.cumsum(own, 0), real)
         later += tl.sum(own)
@@ -112,7 +112,7 @@ def unwind_clock(
 
 @triton.jit
 def slot_weights(turned, slots, P: tl.constexpr):
-    logits = product(turned, tl.trans(slots), None, "bf16")
+    logits = matmul(turned, tl.trans(slots), None, "bf16")
     logits = tl.where(tl.arange(0, slots.shape[0])[None, :] < P, logits, -float("inf"))
     weights = tl.exp(logits - tl.max(logits, 1)[:, None])
     return weights * (1 / tl.sum(weights, 1))[:, None]
@@ -128,7 +128,7 @@ def read_ring(
     slots = load_rows(reader, head, 0, P, P + 1, BM, BM).to(tl.bfloat16)
     cos, sin = phases(load_float(clock + gates, real), P, BM)
     weights = slot_weights(turn(load_float(spectrum + index, mask), cos, sin), slots, P)
-    tl.store(out + index, turn(product(weights, slots, None, "bf16"), cos, -sin), mask)
+    tl.store(out + index, turn(matmul(weights, slots, None, "bf16"), cos, -sin), mask)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -148,15 +148,15 @@ def ring_gradients(
         turned = turn(load_float(spectrum + index, mask), cos, sin).to(tl.bfloat16)
         d_mixed = turn(load_float(d_out + index, mask), cos, sin).to(tl.bfloat16)
         weights = slot_weights(turned, slots, P)
-        even, odd = halves(product(weights, slots, None, "bf16"))
-        backwards = torque(even, odd, d_mixed.to(tl.float32), P)
-        d_slots = product(tl.trans(d_mixed), weights, d_slots, "bf16")
-        d_weights = product(d_mixed, tl.trans(slots), None, "bf16")
+        even, odd = halves(matmul(weights, slots, None, "bf16"))
+        backwards = angle_gradient(even, odd, d_mixed.to(tl.float32), P)
+        d_slots = matmul(tl.trans(d_mixed), weights, d_slots, "bf16")
+        d_weights = matmul(d_mixed, tl.trans(slots), None, "bf16")
         d_logits = weights * (d_weights - tl.sum(weights * d_weights, 1)[:, None])
-        d_slots = product(tl.trans(turned), d_logits, d_slots, "bf16")
-        d_turned = product(d_logits, slots, None, "bf16")
+        d_slots = matmul(tl.trans(turned), d_logits, d_slots, "bf16")
+        d_turned = matmul(d_logits, slots, None, "bf16")
         even, odd = halves(turned.to(tl.float32))
-        tl.store(d_clock + gates, torque(even, odd, d_turned, P) - backwards, real)
+        tl.store(d_clock + gates, angle_gradient(even, odd, d_turned, P) - backwards, real)
         tl.store(d_spectrum + index, turn(d_turned, cos, -sin), mask)
     store_rows(sums, tl.program_id(0), d_slots, 0, P + 1, P, False)
 
@@ -164,7 +164,7 @@ def ring_gradients(
 def _sizes(like: Tensor) -> dict[str, Any]:
     heads, slots = map(int, like.shape[2:])
     width = max(64, power_of_two(slots))
-    tokens = 64 if hardware.card(like.device).arch == 90 else 2048 // width
+    tokens = 64 if hardware.gpu(like.device).arch == 90 else 2048 // width
     return {"H": heads, "P": slots - 1, "BM": width, "TOKENS": tokens, "num_warps": width // 16}
 
 
@@ -174,15 +174,15 @@ def _clock_sizes(like: Tensor) -> dict[str, Any]:
     return sizes | {"TOKENS": 16384 // sizes["BM"], "num_warps": 16}
 
 
-def wind(
-    delta: Tensor, beta: Tensor, start: Tensor, offsets: Tensor | None, period: int, dtype: Any, writes: Tensor,
+def clock_forward(
+    delta: Tensor, beta: Tensor, start: Tensor, cu_seqlens: Tensor | None, period: int, dtype: Any, writes: Tensor,
     clock: Tensor, last: Tensor,
 ) -> None:  # fmt: skip
-    inputs = map(dense, (delta, beta, start, offsets))
+    inputs = map(dense, (delta, beta, start, cu_seqlens))
     launch(wind_clock, last.numel(), *inputs, writes, clock, last, delta.shape[1], **_clock_sizes(writes))
 
 
-def unwind(*tensors: Any) -> None:
+def clock_backward(*tensors: Any) -> None:
     d_writes, d_start = tensors[0], tensors[-1]
     launch(unwind_clock, d_start.numel(), *map(dense, tensors), d_writes.shape[1], **_clock_sizes(d_writes))
 
@@ -196,7 +196,7 @@ def read(spectrum: Tensor, clock: Tensor, reader: Tensor, out: Tensor) -> None:
 def differentiate(*arguments: Tensor) -> None:
     *tensors, d_reader = arguments
     (batch, length, heads, _), sizes = tensors[0].shape, _sizes(tensors[0])
-    shares = max(1, hardware.card(d_reader.device).processors * 8 // sizes["num_warps"] // heads)
+    shares = max(1, hardware.gpu(d_reader.device).sms * 8 // sizes["num_warps"] // heads)
     sums = d_reader.new_empty(min(shares, ceil_div(batch * length, sizes["TOKENS"])), *d_reader.shape)
     launch(ring_gradients, len(sums) * heads, *map(dense, tensors), sums, batch * length, **sizes, num_stages=1)
     torch.sum(sums, 0, out=d_reader)

@@ -21,7 +21,7 @@ from fla.utils import hardware
 RUN, WARPS, THREAD_CHANNELS = 8, 8, 4
 PIPELINE_BYTES = 160 * 1024  # of shared memory, to fetch two tiles of four inputs ahead
 NARROWEST = 16  # channels: a whole sector of memory
-BUSY_LANES = 1024  # channels times runs that keep a processor busy
+BUSY_LANES = 1024  # channels times runs that keep an SM busy
 LOGIT_FLOOR = tl.constexpr(-1e30)  # stands for -inf, which cannot be subtracted from itself
 LOG2_E = tl.constexpr(1.4426950408889634)
 NOTHING = tl.constexpr(-1e38)  # the log of an empty sum
@@ -41,12 +41,14 @@ def reciprocal(x):
 
 
 @triton.jit
-def locate_lanes(offsets, length, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr):
+def locate_lanes(
+    cu_seqlens, length, WIDTH: tl.constexpr, CHUNK: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr
+):
     """Returns the places of the program's state and first step, which channels exist, and the number of steps."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     sequence = tl.program_id(0) // blocks
     column = (tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]).broadcast_to(GROUPS, BLOCK)
-    start, tokens, slot = locate_sequence(offsets, sequence, length, CHUNK)
+    start, tokens, slot = locate_sequence(cu_seqlens, sequence, length, CHUNK)
     if CHUNK > 1:
         start = slot.to(tl.int64)
     return sequence.to(tl.int64) * WIDTH + column, start * WIDTH + column, column < WIDTH, tl.cdiv(tokens, CHUNK)
@@ -83,7 +85,7 @@ def hand_on(ends, carry, group):
 
 @triton.jit(do_not_specialize=["length"])
 def scan_kernel(
-    x, g, saved, g_gradient, initial, first, out, last, offsets, length,
+    x, g, saved, g_gradient, initial, first, out, last, cu_seqlens, length,
     MODE: tl.constexpr, REVERSE: tl.constexpr, WIDTH: tl.constexpr, CHUNK: tl.constexpr,
     RUN: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -91,7 +93,7 @@ def scan_kernel(
 
     For "gradients" and "softmax gradients", `x` is the gradient of the result, and `saved` is that result.
     """
-    row, base, inside, steps = locate_lanes(offsets, length, WIDTH, CHUNK, GROUPS, BLOCK)
+    row, base, inside, steps = locate_lanes(cu_seqlens, length, WIDTH, CHUNK, GROUPS, BLOCK)
     group = tl.arange(0, GROUPS)[:, None]
     carry = load_state(first, row, inside)
     for done in tl.range(0, steps, GROUPS * RUN, num_stages=STAGES):
@@ -135,11 +137,11 @@ def scan_kernel(
 
 @triton.jit(do_not_specialize=["length"])
 def softmax_kernel(
-    x, first, weights, decays, last, offsets, length,
+    x, first, weights, decays, last, cu_seqlens, length,
     WIDTH: tl.constexpr, RUN: tl.constexpr, GROUPS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """The state is z, the log of the denominator."""
-    row, base, inside, steps = locate_lanes(offsets, length, WIDTH, 1, GROUPS, BLOCK)
+    row, base, inside, steps = locate_lanes(cu_seqlens, length, WIDTH, 1, GROUPS, BLOCK)
     group = tl.arange(0, GROUPS)[:, None]
     carry = load_state(first, row, inside)
     carry = tl.where((carry < NOTHING) | (first is None), NOTHING, carry)
@@ -172,8 +174,8 @@ def softmax_kernel(
 
 
 @triton.jit(do_not_specialize=["sequences", "length"])
-def clear_kernel(x, offsets, sequences, length, width, CHUNK: tl.constexpr, BLOCK: tl.constexpr):
-    found, start, unused = unused_tokens(offsets, tl.program_id(0), sequences, length, CHUNK)
+def clear_kernel(x, cu_seqlens, sequences, length, width, CHUNK: tl.constexpr, BLOCK: tl.constexpr):
+    found, start, unused = unused_tokens(cu_seqlens, tl.program_id(0), sequences, length, CHUNK)
     if found:
         rows = x + (start + tl.arange(0, CHUNK)[:, None]) * width
         for first in range(0, width, BLOCK):
@@ -181,85 +183,89 @@ def clear_kernel(x, offsets, sequences, length, width, CHUNK: tl.constexpr, BLOC
             tl.store(rows + column, 0.0, unused[:, None] & (column < width))
 
 
-def clear_unused(offsets: Tensor | None, *outputs: Tensor | None) -> None:
+def clear_unused(cu_seqlens: Tensor | None, *outputs: Tensor | None) -> None:
     """Zeroes the tokens of each output [1, T, ...] that are in no sequence."""
     for x in outputs:
-        if x is not None and offsets is not None:
-            length, sequences = x.shape[1], offsets.shape[0] - 1
-            operands = (x, dense(offsets), sequences, length, x.numel() // length)
+        if x is not None and cu_seqlens is not None:
+            length, sequences = x.shape[1], cu_seqlens.shape[0] - 1
+            operands = (x, dense(cu_seqlens), sequences, length, x.numel() // length)
             launch(clear_kernel, ceil_div(length, 16), *operands, CHUNK=16, BLOCK=256)
 
 
-def _launch(kernel: Any, *tensors: Tensor | None, offsets: Tensor | None, length: int, **constants: Any) -> None:
+def _launch(kernel: Any, *tensors: Tensor | None, cu_seqlens: Tensor | None, length: int, **constants: Any) -> None:
     """The last tensor is the final state. The fewer channels there are, the more threads share their tokens."""
     last: Any = tensors[-1]
     sequences, lanes = last.shape[0], 32 * WARPS * THREAD_CHANNELS
     width = last.numel() // sequences
-    groups, rows = 1, sequences if offsets is None else 1  # one packed sequence may hold nearly all the tokens
-    card, chunk = hardware.card(last.device), constants.get("CHUNK", 1)
+    groups, rows = 1, sequences if cu_seqlens is None else 1  # one packed sequence may hold nearly all the tokens
+    gpu, chunk = hardware.gpu(last.device), constants.get("CHUNK", 1)
     runs = rows * length / (sequences * RUN * chunk)
-    while groups < min(runs, lanes // NARROWEST, card.processors * BUSY_LANES / (rows * width)):
+    while groups < min(runs, lanes // NARROWEST, gpu.sms * BUSY_LANES / (rows * width)):
         groups *= 4
     block = min(max(lanes // groups, NARROWEST), power_of_two(width))
     warps = ceil_div(WARPS * groups * block, lanes)  # no two warps may hold one element: `chain` works in place
     # Fetching ahead slows the narrowest tiles, and the widest have enough programs to hide the wait.
-    ahead = chunk == 1 and groups > 1 and block > NARROWEST and card.shared_bytes >= PIPELINE_BYTES
+    ahead = chunk == 1 and groups > 1 and block > NARROWEST and gpu.shared_bytes >= PIPELINE_BYTES
     run, stages = (RUN // 2, 3) if ahead else (RUN, 1)
     launch(
-        kernel, sequences * ceil_div(width, block), *map(dense, tensors), dense(offsets), length, **constants,
+        kernel, sequences * ceil_div(width, block), *map(dense, tensors), dense(cu_seqlens), length, **constants,
         WIDTH=width, RUN=run, GROUPS=groups, BLOCK=block, STAGES=stages, num_warps=warps,
     )  # fmt: skip
 
 
-def forward(x: Tensor, g: Tensor, state: Tensor | None, offsets: Tensor | None, h: Tensor, final: Tensor) -> None:
+def forward(x: Tensor, g: Tensor, state: Tensor | None, cu_seqlens: Tensor | None, h: Tensor, final: Tensor) -> None:
     tensors = (x, g, None, None, None, state, h, final)
-    _launch(scan_kernel, *tensors, offsets=offsets, length=x.shape[1], MODE="after", REVERSE=False, CHUNK=1)
-    clear_unused(offsets, h)
+    _launch(scan_kernel, *tensors, cu_seqlens=cu_seqlens, length=x.shape[1], MODE="after", REVERSE=False, CHUNK=1)
+    clear_unused(cu_seqlens, h)
 
 
 def backward(
-    dh: Tensor, d_final: Tensor | None, h: Tensor, g: Tensor, state: Tensor | None, offsets: Tensor | None,
+    dh: Tensor, d_final: Tensor | None, h: Tensor, g: Tensor, state: Tensor | None, cu_seqlens: Tensor | None,
     dx: Tensor, dg: Tensor, d_state: Tensor,
 ) -> None:  # fmt: skip
     tensors = (dh, g, h, dg, state, d_final, dx, d_state)
-    _launch(scan_kernel, *tensors, offsets=offsets, length=h.shape[1], MODE="gradients", REVERSE=True, CHUNK=1)
-    clear_unused(offsets, dx, dg)
+    _launch(scan_kernel, *tensors, cu_seqlens=cu_seqlens, length=h.shape[1], MODE="gradients", REVERSE=True, CHUNK=1)
+    clear_unused(cu_seqlens, dx, dg)
 
 
-def softmax(x: Tensor, start: Tensor | None, offsets: Tensor | None, w: Tensor, g: Tensor, final: Tensor) -> None:
-    _launch(softmax_kernel, x, start, w, g, final, offsets=offsets, length=x.shape[1])
-    clear_unused(offsets, w, g)
+def softmax(x: Tensor, start: Tensor | None, cu_seqlens: Tensor | None, w: Tensor, g: Tensor, final: Tensor) -> None:
+    _launch(softmax_kernel, x, start, w, g, final, cu_seqlens=cu_seqlens, length=x.shape[1])
+    clear_unused(cu_seqlens, w, g)
 
 
 def softmax_backward(
-    dw: Tensor, dg: Tensor, d_final: Tensor | None, w: Tensor, g: Tensor, offsets: Tensor | None,
+    dw: Tensor, dg: Tensor, d_final: Tensor | None, w: Tensor, g: Tensor, cu_seqlens: Tensor | None,
     dx: Tensor, d_start: Tensor,
 ) -> None:  # fmt: skip
     tensors = (dw, g, w, dg, None, d_final, dx, d_start)
-    _launch(scan_kernel, *tensors, offsets=offsets, length=w.shape[1], MODE="softmax gradients", REVERSE=True, CHUNK=1)
-    clear_unused(offsets, dx)
+    _launch(
+        scan_kernel, *tensors, cu_seqlens=cu_seqlens, length=w.shape[1], MODE="softmax gradients", REVERSE=True, CHUNK=1
+    )
+    clear_unused(cu_seqlens, dx)
 
 
-def chunk_states(x: Tensor, offsets: Tensor | None, chunk: int, *shape: int) -> Tensor:
-    return x.new_empty(count_slots(x.shape[0], x.shape[1], offsets, chunk), *shape, dtype=torch.float32)
+def chunk_states(x: Tensor, cu_seqlens: Tensor | None, chunk: int, *shape: int) -> Tensor:
+    return x.new_empty(count_slots(x.shape[0], x.shape[1], cu_seqlens, chunk), *shape, dtype=torch.float32)
 
 
-def allocate_entering(x: Tensor, offsets: Tensor | None, chunk: int, *shape: int) -> Tensor:
+def allocate_entering(x: Tensor, cu_seqlens: Tensor | None, chunk: int, *shape: int) -> Tensor:
     """For `by_chunks`. With less than a chunk of tokens each sequence is one slot, which its initial state enters."""
-    return chunk_states(x[:0], None, chunk, *shape) if x.shape[1] < chunk else chunk_states(x, offsets, chunk, *shape)
+    return (
+        chunk_states(x[:0], None, chunk, *shape) if x.shape[1] < chunk else chunk_states(x, cu_seqlens, chunk, *shape)
+    )
 
 
 def chain(
-    sums: Tensor, decays: Tensor, first: Tensor | None, last: Tensor, offsets: Tensor | None, length: int, chunk: int,
-    reverse: bool,
+    sums: Tensor, decays: Tensor, first: Tensor | None, last: Tensor, cu_seqlens: Tensor | None, length: int,
+    chunk: int, reverse: bool,
 ) -> None:  # fmt: skip
     """Replaces what each chunk adds to the state by the state that enters that chunk."""
     tensors = (sums, decays, None, None, None, first, sums, last)
-    _launch(scan_kernel, *tensors, offsets=offsets, length=length, MODE="before", REVERSE=reverse, CHUNK=chunk)
+    _launch(scan_kernel, *tensors, cu_seqlens=cu_seqlens, length=length, MODE="before", REVERSE=reverse, CHUNK=chunk)
 
 
 def by_chunks(
-    sweep: Callable[..., None], entering: Tensor, state: Tensor | None, final: Tensor, offsets: Tensor | None,
+    sweep: Callable[..., None], entering: Tensor, state: Tensor | None, final: Tensor, cu_seqlens: Tensor | None,
     length: int, chunk: int,
 ) -> None:  # fmt: skip
     """`sweep(entering, leaving, decays)` runs every chunk. With `decays` it only sums up, and writes no tokens."""
@@ -267,5 +273,5 @@ def by_chunks(
         return sweep(dense(state), final, None)
     decays = torch.empty_like(entering)
     sweep(None, entering, decays)
-    chain(entering, decays, state, final, offsets, length, chunk, reverse=False)
+    chain(entering, decays, state, final, cu_seqlens, length, chunk, reverse=False)
     sweep(entering, None, None)

@@ -18,7 +18,7 @@ from fla.kernels.recurrence.portable.tiles import (
     decay_between,
     load_rows,
     load_tokens,
-    product,
+    matmul,
     store_rows,
     store_tokens,
 )
@@ -29,39 +29,41 @@ BITS = tl.constexpr(32)
 MEMBERS = 8  # heads whose dq or dk one program sums
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, offsets: Tensor | None, scale: float) -> Tensor:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, cu_seqlens: Tensor | None, scale: float
+) -> Tensor:
     q, k, v, scales = dense(q, k, v, scales)
-    o = allocate_tokens(v, offsets)
-    _run("o", q, k, None, v, scales, running_decays(g, offsets), offsets, scale, o, None, None, None)
+    o = allocate_tokens(v, cu_seqlens)
+    _run("o", q, k, None, v, scales, running_decays(g, cu_seqlens), cu_seqlens, scale, o, None, None, None)
     return o
 
 
 def backward(
-    do: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, offsets: Tensor | None, scale: float
+    do: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, cu_seqlens: Tensor | None, scale: float
 ) -> list[Tensor]:
     q, k, v, scales, do = dense(q, k, v, scales, do)
-    dv, dg, d_scales = allocate_tokens(v, offsets), allocate_tokens(g, offsets), scales.new_zeros(scales.shape)
-    totals, groups, heads = running_decays(g, offsets), q.shape[2], v.shape[2]
+    dv, dg, d_scales = allocate_tokens(v, cu_seqlens), allocate_tokens(g, cu_seqlens), scales.new_zeros(scales.shape)
+    totals, groups, heads = running_decays(g, cu_seqlens), q.shape[2], v.shape[2]
     terms, crossings = (
         totals.new_empty(*totals.shape[:2], 2, CHUNK.value),
         totals.new_zeros(*totals.shape[:2], BITS.value),
     )
     parts = totals.new_zeros(*q.shape[:3], heads // groups // gcd(heads // groups, MEMBERS), q.shape[3])
-    _run("dq", q, k, do, v, scales, totals, offsets, scale, d_scales, parts, terms, crossings)
+    _run("dq", q, k, do, v, scales, totals, cu_seqlens, scale, d_scales, parts, terms, crossings)
     dq = parts.sum(3).to(q.dtype)
-    _run("dk", k, q, v, do, scales, totals, offsets, scale, dv, parts, terms, crossings)
-    launch(decay_gradients, len(totals) * heads, terms, crossings, dg, *extent(q, offsets), H=heads, num_warps=1)
+    _run("dk", k, q, v, do, scales, totals, cu_seqlens, scale, dv, parts, terms, crossings)
+    launch(decay_gradients, len(totals) * heads, terms, crossings, dg, *extent(q, cu_seqlens), H=heads, num_warps=1)
     return [dq, parts.sum(3).to(k.dtype), dv, dg, d_scales]
 
 
 def _run(
     role: str, own: Tensor, other: Tensor, own_values: Tensor | None, values: Tensor, scales: Tensor, totals: Tensor,
-    offsets: Tensor | None, scale: float, *results: Tensor | None,
+    cu_seqlens: Tensor | None, scale: float, *results: Tensor | None,
 ) -> None:  # fmt: skip
     (groups, keys), (heads, size) = own.shape[2:], values.shape[2:]
     cells, members = len(totals) * heads, 1 if role == "o" else gcd(heads // groups, MEMBERS)
     nodes, spans = own.new_empty(cells, size, keys), totals.new_empty(cells)
-    shared = (other, values, scales, totals, nodes, spans, scale, *extent(own, offsets))
+    shared = (other, values, scales, totals, nodes, spans, scale, *extent(own, cu_seqlens))
     sizes = {"G": groups, "H": heads, "K": keys, "V": size, "BK": tile_width(keys), "BV": tile_width(size)}
     sizes["LEVELS"] = scales.shape[3]
     launch(sum_nodes, cells, *shared, **sizes, MIRROR=role == "dk", num_stages=2)
@@ -86,13 +88,13 @@ def load_level(scales, level, tokens, scale, H: tl.constexpr, LEVELS: tl.constex
 
 @triton.jit(do_not_specialize=RUNTIME)
 def sum_nodes(
-    other, values, scales, totals, nodes, spans, scale, offsets, sequences, length,
+    other, values, scales, totals, nodes, spans, scale, cu_seqlens, sequences, length,
     G: tl.constexpr, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     LEVELS: tl.constexpr, MIRROR: tl.constexpr,
 ):  # fmt: skip
     """Writes a node from k and v, or its gradient from q and do; and in `spans` the log decay over those chunks."""
     cell, head = tl.program_id(0), tl.program_id(0) % H
-    _, start, before, tokens = locate_chunk(offsets, cell // H, sequences, length, CHUNK)
+    _, start, before, tokens = locate_chunk(cu_seqlens, cell // H, sequences, length, CHUNK)
     if tokens <= 0 or before == 0:
         return
     count = before // CHUNK & -(before // CHUNK)
@@ -107,7 +109,7 @@ def sum_nodes(
             weight *= load_level(scales + (token * H + head) * LEVELS, level, left, scale, H, LEVELS)
         written = tl.trans(load_tokens(values + (token * H + head) * V, left, 0, H, V, CHUNK, BV))
         keys = load_tokens(other + (token * G + head // (H // G)) * K, left, 0, G, K, CHUNK, BK)
-        node = product(written.to(tl.float32) * weight[None, :], keys, node, "bf16")
+        node = matmul(written.to(tl.float32) * weight[None, :], keys, node, "bf16")
         since += whole
     store_rows(nodes, cell, node, 0, V, K)
     tl.store(spans + cell, since)
@@ -116,7 +118,7 @@ def sum_nodes(
 @triton.jit(do_not_specialize=RUNTIME)
 def read_nodes(
     own, own_values, out, d_own, terms, crossings, other, values, scales, totals, nodes, spans, scale,
-    offsets, sequences, length,
+    cu_seqlens, sequences, length,
     G: tl.constexpr, H: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     LEVELS: tl.constexpr, MEMBERS: tl.constexpr, ROLE: tl.constexpr,
 ):  # fmt: skip
@@ -132,7 +134,7 @@ def read_nodes(
     MIRROR: tl.constexpr = ROLE == "dk"
     PARTS: tl.constexpr = H // MEMBERS
     slot, part, token = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS, tl.arange(0, CHUNK)
-    _, start, before, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
+    _, start, before, tokens = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     if tokens <= 0:
         return
     number, chunks, group = before // CHUNK, tl.cdiv(before + tokens, CHUNK), (start * G + part // (PARTS // G)) * K
@@ -154,12 +156,12 @@ def read_nodes(
                 if not MIRROR:
                     weight *= load_level(scales + head * LEVELS, INNER + bit, tokens, scale, H, LEVELS)
                 since += tl.load(spans + cell + (place - number) * H)
-                seen = product(mine, tl.trans(node), None, "bf16")
+                seen = matmul(mine, tl.trans(node), None, "bf16")
                 if ROLE != "dq":
                     sums += seen * weight[:, None]
                 if ROLE != "o":
                     met = tl.sum(seen * my_values.to(tl.float32), 1)
-                    gradient = product(my_values.to(tl.float32) * weight[:, None], node, gradient, "bf16")
+                    gradient = matmul(my_values.to(tl.float32) * weight[:, None], node, gradient, "bf16")
                     term += met * weight
                     tl.store(crossings + cell * BITS + bit, tl.sum(met * weight))
                     if ROLE == "dq":
@@ -174,12 +176,12 @@ def read_nodes(
         for level in tl.static_range(INNER):
             vector = load_level(scales + head * LEVELS, level, tokens, scale, H, LEVELS)
             weights = tl.where(apart >= (1 << level) // 2, vector[None, :] if MIRROR else vector[:, None], weights)
-        pairs = product(mine, tl.trans(theirs), None, "bf16") * between
+        pairs = matmul(mine, tl.trans(theirs), None, "bf16") * between
         if ROLE != "dq":
-            store_tokens(out + head * V, product(pairs * weights, their_values, sums, "bf16"), tokens, 0, H, V)
+            store_tokens(out + head * V, matmul(pairs * weights, their_values, sums, "bf16"), tokens, 0, H, V)
         if ROLE != "o":
-            d_pairs = product(my_values, tl.trans(their_values), None, "bf16")
-            gradient = product(d_pairs * between * weights, theirs, gradient, "bf16")
+            d_pairs = matmul(my_values, tl.trans(their_values), None, "bf16")
+            gradient = matmul(d_pairs * between * weights, theirs, gradient, "bf16")
             if ROLE == "dq":
                 pairs *= d_pairs
                 for level in tl.static_range(min(INNER, LEVELS)):
@@ -193,10 +195,10 @@ def read_nodes(
 
 
 @triton.jit(do_not_specialize=RUNTIME)
-def decay_gradients(terms, crossings, dg, offsets, sequences, length, H: tl.constexpr):
+def decay_gradients(terms, crossings, dg, cu_seqlens, sequences, length, H: tl.constexpr):
     """Sums the pairs of tokens that lie on both sides of each step. Between chunks, nothing has to cancel."""
     cell, token, bit = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK), tl.arange(0, BITS)[None, :]
-    _, start, before, tokens = locate_chunk(offsets, tl.program_id(0) // H, sequences, length, CHUNK)
+    _, start, before, tokens = locate_chunk(cu_seqlens, tl.program_id(0) // H, sequences, length, CHUNK)
     if tokens <= 0:
         return
     # A pair passes over this chunk if it shares a run with the pair's reader, and is earlier, or with its writer.

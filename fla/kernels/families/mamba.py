@@ -24,13 +24,13 @@ TILE, WARPS = 512, 1  # states for each program
 
 @triton.jit
 def locate(
-    A, offsets, sequences, length,
+    A, cu_seqlens, sequences, length,
     WIDTH: tl.constexpr, STATES: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, BLOCK_STATES: tl.constexpr,
 ):  # fmt: skip
     """Returns the chunk's slot, first token and size, the channels and states, their places in a state, and A."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     slot = tl.program_id(0) // blocks
-    _, start, _, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
+    _, start, _, tokens = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     channel, j = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK_STATES)[None, :]
     place, mask, slot = channel * STATES + j, (channel < WIDTH) & (j < STATES), slot.to(tl.int64)
     rate = load_float(A + place, mask) * LOG2_E
@@ -62,12 +62,12 @@ def widened(x):
 @triton.jit(do_not_specialize=["sequences", "length"])
 def replay_kernel(
     u, delta, B, C, D, entering, leaving, decays, y, dy, d_entering, slopes, gains, dA, dC,
-    A, offsets, sequences, length,
+    A, cu_seqlens, sequences, length,
     WIDTH: tl.constexpr, STATES: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, BLOCK_STATES: tl.constexpr,
 ):  # fmt: skip
     """The forward pass, or with `dy` the first half of the backward pass, whose `leaving` lacks the last write."""
     _, start, tokens, channel, j, state, mask, rate = locate(
-        A, offsets, sequences, length, WIDTH, STATES, CHUNK, BLOCK, BLOCK_STATES
+        A, cu_seqlens, sequences, length, WIDTH, STATES, CHUNK, BLOCK, BLOCK_STATES
     )
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     h, skip = load_state(entering, state, mask), load_state(D, channel, channel < WIDTH)
@@ -105,11 +105,11 @@ def replay_kernel(
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def gradients_kernel(
-    u, delta, B, C, D, leaving, dy, d_leaving, gains, du, d_delta, dB, dD, A, offsets, sequences, length,
+    u, delta, B, C, D, leaving, dy, d_leaving, gains, du, d_delta, dB, dD, A, cu_seqlens, sequences, length,
     WIDTH: tl.constexpr, STATES: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr, BLOCK_STATES: tl.constexpr,
 ):  # fmt: skip
     slot, start, tokens, channel, j, state, mask, rate = locate(
-        A, offsets, sequences, length, WIDTH, STATES, CHUNK, BLOCK, BLOCK_STATES
+        A, cu_seqlens, sequences, length, WIDTH, STATES, CHUNK, BLOCK, BLOCK_STATES
     )
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     dh, skip = load_float(d_leaving + state, mask), load_state(D, channel, channel < WIDTH)
@@ -138,43 +138,44 @@ def _block(A: Tensor) -> int:
     return min(max(TILE // power_of_two(A.shape[1]), 32), power_of_two(A.shape[0]))
 
 
-def _launch(kernel: Any, *tensors: Any, A: Tensor, offsets: Tensor | None) -> None:
+def _launch(kernel: Any, *tensors: Any, A: Tensor, cu_seqlens: Tensor | None) -> None:
     (batch, length, width), block, states = tensors[0].shape, _block(A), power_of_two(A.shape[1])
     launch(
-        kernel, count_slots(batch, length, offsets, CHUNK) * ceil_div(width, block), *tensors, dense(A), dense(offsets),
-        batch if offsets is None else offsets.shape[0] - 1, length, WIDTH=width, STATES=A.shape[1], CHUNK=CHUNK,
-        BLOCK=block, BLOCK_STATES=states, num_warps=min(WARPS * ceil_div(block * states, TILE), 16),
+        kernel, count_slots(batch, length, cu_seqlens, CHUNK) * ceil_div(width, block), *tensors, dense(A),
+        dense(cu_seqlens), batch if cu_seqlens is None else cu_seqlens.shape[0] - 1, length, WIDTH=width,
+        STATES=A.shape[1], CHUNK=CHUNK, BLOCK=block, BLOCK_STATES=states,
+        num_warps=min(WARPS * ceil_div(block * states, TILE), 16),
     )  # fmt: skip
 
 
 def forward(
     u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
-    offsets: Tensor | None, y: Tensor, final: Tensor, entering: Tensor,
+    cu_seqlens: Tensor | None, y: Tensor, final: Tensor, entering: Tensor,
 ) -> None:  # fmt: skip
     inputs = tuple(map(dense, (u, delta, B, C, D)))
 
     def sweep(first: Tensor | None, leaving: Tensor | None, decays: Tensor | None) -> None:
         outputs = (leaving, decays, y if decays is None else None)
-        _launch(replay_kernel, *inputs, first, *outputs, *[None] * 6, A=A, offsets=offsets)
+        _launch(replay_kernel, *inputs, first, *outputs, *[None] * 6, A=A, cu_seqlens=cu_seqlens)
 
-    by_chunks(sweep, entering, state, final, offsets, u.shape[1], CHUNK)
-    clear_unused(offsets, y)
+    by_chunks(sweep, entering, state, final, cu_seqlens, u.shape[1], CHUNK)
+    clear_unused(cu_seqlens, y)
 
 
 def backward(
     dy: Tensor, d_final: Tensor | None, entering: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor,
-    D: Tensor | None, state: Tensor | None, offsets: Tensor | None,
+    D: Tensor | None, state: Tensor | None, cu_seqlens: Tensor | None,
     du: Tensor, d_delta: Tensor, dA: Tensor, dB: Tensor, dC: Tensor, dD: Tensor, d_state: Tensor,
 ) -> None:  # fmt: skip
     inputs, dy, first = tuple(map(dense, (u, delta, B, C, D))), dy.contiguous(), entering if len(entering) else state
-    leaving, decays, sums, slopes, rates = (chunk_states(u, offsets, CHUNK, *A.shape) for _ in range(5))
+    leaving, decays, sums, slopes, rates = (chunk_states(u, cu_seqlens, CHUNK, *A.shape) for _ in range(5))
     gains, skips = sums.new_empty(u.shape), sums.new_empty(sums.shape[:2])
     shares = sums.new_empty(*u.shape[:2], ceil_div(u.shape[2], _block(A)), A.shape[1])  # of dC, and then of dB
     tensors = (dense(first), leaving, decays, None, dy, sums, slopes, gains, rates, shares)
-    _launch(replay_kernel, *inputs, *tensors, A=A, offsets=offsets)
+    _launch(replay_kernel, *inputs, *tensors, A=A, cu_seqlens=cu_seqlens)
     torch.sum(shares, 2, out=dC)
-    chain(sums, decays, d_final, d_state, offsets, u.shape[1], CHUNK, reverse=True)
-    _launch(gradients_kernel, *inputs, leaving, dy, sums, gains, du, d_delta, shares, skips, A=A, offsets=offsets)
+    chain(sums, decays, d_final, d_state, cu_seqlens, u.shape[1], CHUNK, reverse=True)
+    _launch(gradients_kernel, *inputs, leaving, dy, sums, gains, du, d_delta, shares, skips, A=A, cu_seqlens=cu_seqlens)
     for parts, axis, total in ((shares, 2, dB), (rates.addcmul_(sums, slopes), 0, dA), (skips, 0, dD)):
         torch.sum(parts, axis, out=total)
-    clear_unused(offsets, du, d_delta, dB, dC)
+    clear_unused(cu_seqlens, du, d_delta, dB, dC)

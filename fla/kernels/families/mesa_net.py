@@ -12,7 +12,7 @@ from fla.kernels.recurrence.portable.tiles import (
     decay_between,
     load_rows,
     load_tokens,
-    product,
+    matmul,
     store_rows,
     store_tokens,
 )
@@ -20,21 +20,21 @@ from fla.utils.allocation import allocate_tokens
 
 
 def solve(
-    target: Tensor, k: Tensor, g: Tensor, beta: Tensor, lamb: Tensor, first: Tensor | None, offsets: Tensor | None,
+    target: Tensor, k: Tensor, g: Tensor, beta: Tensor, lamb: Tensor, first: Tensor | None, cu_seqlens: Tensor | None,
     steps: int, damping: float, relative: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     target, k, beta, lamb, first = dense(target, k, beta, lamb, first)
-    totals, (heads, size) = running_decays(g, offsets), k.shape[2:]
-    x, last = allocate_tokens(k, offsets), totals.new_empty(extent(k, offsets)[1], heads, size, size)
+    totals, (heads, size) = running_decays(g, cu_seqlens), k.shape[2:]
+    x, last = allocate_tokens(k, cu_seqlens), totals.new_empty(extent(k, cu_seqlens)[1], heads, size, size)
     sizes = {"H": heads, "K": size, "BK": tile_width(size)}
     cells, states = len(totals) * heads, totals.new_empty(len(totals), heads, size, size)
     launch(
-        sum_keys, len(last) * heads * sizes["BK"] // 64, k, beta, totals, first, states, last, *extent(k, offsets),
+        sum_keys, len(last) * heads * sizes["BK"] // 64, k, beta, totals, first, states, last, *extent(k, cu_seqlens),
         **sizes, num_stages=1 if torch.version.hip else 3,
     )  # fmt: skip
     launch(
         descend_chunks, cells, target, k, beta, lamb, totals, states, x, steps, damping, float(relative),
-        *extent(k, offsets), **sizes,
+        *extent(k, cu_seqlens), **sizes,
     )  # fmt: skip
     return x, last
 
@@ -46,11 +46,22 @@ def step(system: Tensor, residual: Tensor, steps: int, damping: float, x: Tensor
 
 @triton.jit(do_not_specialize=RUNTIME)
 def sum_keys(
-    k, beta, totals, first, states, last, offsets, sequences, length, H: tl.constexpr, K: tl.constexpr, BK: tl.constexpr
+    k,
+    beta,
+    totals,
+    first,
+    states,
+    last,
+    cu_seqlens,
+    sequences,
+    length,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    BK: tl.constexpr,
 ):
     """64 rows of the C that enters each chunk. It is inverted, so it needs more digits than the shared scan keeps."""
     row, owner = tl.program_id(0) % (BK // 64) * 64, tl.program_id(0) // (BK // 64)
-    start, tokens, slot = locate_sequence(offsets, owner // H, length, CHUNK)
+    start, tokens, slot = locate_sequence(cu_seqlens, owner // H, length, CHUNK)
     state = tl.zeros([64, BK], tl.float32)
     if first is not None:
         state = load_rows(first, owner, row, K, K, 64, BK).to(tl.float32)
@@ -62,8 +73,8 @@ def sum_keys(
         weight = tl.load(beta + head + token * H, token < left, 0).to(tl.float32) * tl.exp2(whole - total)
         written = tl.trans(load_tokens(k + head * K, left, row, H, K, CHUNK, 64)).to(tl.float32) * weight[None, :]
         keys = load_tokens(k + head * K, left, 0, H, K, CHUNK, BK)
-        state = product(written, keys, state * tl.exp2(whole), "bf16")
-        state = product(written - written.to(tl.bfloat16).to(tl.float32), keys, state, "bf16")
+        state = matmul(written, keys, state * tl.exp2(whole), "bf16")
+        state = matmul(written - written.to(tl.bfloat16).to(tl.float32), keys, state, "bf16")
     store_rows(last, owner, state, row, K, K)
 
 
@@ -76,12 +87,12 @@ def bound(x, AXIS: tl.constexpr = None):
 
 @triton.jit(do_not_specialize=[*RUNTIME, "steps"])
 def descend_chunks(
-    target, k, beta, lamb, totals, states, solution, steps, damping, relative, offsets, sequences, length,
+    target, k, beta, lamb, totals, states, solution, steps, damping, relative, cu_seqlens, sequences, length,
     H: tl.constexpr, K: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """Each row is one token's system. Operands are float16, each scaled to at most 1; the rest is float32."""
     cell, token, channel = tl.program_id(0), tl.arange(0, CHUNK), tl.arange(0, BK)
-    _, start, _, tokens = locate_chunk(offsets, cell // H, sequences, length, CHUNK)
+    _, start, _, tokens = locate_chunk(cu_seqlens, cell // H, sequences, length, CHUNK)
     if tokens <= 0:
         return
     head = start * H + cell % H
@@ -105,9 +116,9 @@ def descend_chunks(
     floor = tl.maximum(tl.where(relative != 0, damping, damping / reach / reach), 1e-10)
     x, direction, size = tl.zeros([CHUNK, BK], tl.float32), residual.to(tl.float16), tl.sum(residual * residual, 1)
     for _step in range(steps):
-        pairs = product(direction, tl.trans(keys), None, "fp16").to(tl.float16) * between
-        image = product(direction, state, None, "fp16") * carried[:, None] + direction.to(tl.float32) * ridge[None, :]
-        image = product(pairs, keys, image, "fp16")
+        pairs = matmul(direction, tl.trans(keys), None, "fp16").to(tl.float16) * between
+        image = matmul(direction, state, None, "fp16") * carried[:, None] + direction.to(tl.float32) * ridge[None, :]
+        image = matmul(pairs, keys, image, "fp16")
         rate = size / (unit * tl.sum(direction.to(tl.float32) * image, 1) + floor)
         x += rate[:, None] * direction.to(tl.float32)
         residual -= (unit * rate)[:, None] * image

@@ -44,13 +44,13 @@ def balance(a, b):
 
 @triton.jit(do_not_specialize=["length"])
 def rwkv4_kernel(
-    w, u, k, v, state, final, entering, o, do, d_final, dw, du, dk, dv, d_state, offsets, length,
+    w, u, k, v, state, final, entering, o, do, d_final, dw, du, dk, dv, d_state, cu_seqlens, length,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """With `do` and `d_final` it is the backward pass."""
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     sequence, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    start, tokens, slot = locate_sequence(offsets, sequence, length, CHUNK)
+    start, tokens, slot = locate_sequence(cu_seqlens, sequence, length, CHUNK)
     inside, row, chunks = column < WIDTH, sequence.to(tl.int64) * WIDTH, tl.cdiv(tokens, CHUNK)
     rate, bonus = exp(load_float(w + column, inside)), load_float(u + column, inside)
     p, q, m = load_three(state + 3 * row + column, inside, WIDTH)
@@ -114,16 +114,16 @@ def _launch(sequences: int, k: Tensor, *tensors: Tensor | None) -> None:
 
 
 def forward(
-    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, offsets: Tensor | None,
+    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, cu_seqlens: Tensor | None,
     o: Tensor, final: Tensor, entering: Tensor,
 ) -> None:  # fmt: skip
-    _launch(len(state), k, w, u, k, v, state, final, entering, o, *[None] * 7, offsets)
-    clear_unused(offsets, o)
+    _launch(len(state), k, w, u, k, v, state, final, entering, o, *[None] * 7, cu_seqlens)
+    clear_unused(cu_seqlens, o)
 
 
 def backward(
     do: Tensor, d_final: Tensor, final: Tensor, entering: Tensor, w: Tensor, u: Tensor, k: Tensor, v: Tensor,
-    offsets: Tensor | None, dw: Tensor, du: Tensor, dk: Tensor, dv: Tensor, d_state: Tensor,
+    cu_seqlens: Tensor | None, dw: Tensor, du: Tensor, dk: Tensor, dv: Tensor, d_state: Tensor,
 ) -> None:  # fmt: skip
-    _launch(len(final), k, w, u, k, v, final, None, entering, None, do, d_final, dw, du, dk, dv, d_state, offsets)
-    clear_unused(offsets, dk, dv)
+    _launch(len(final), k, w, u, k, v, final, None, entering, None, do, d_final, dw, du, dk, dv, d_state, cu_seqlens)
+    clear_unused(cu_seqlens, dk, dv)

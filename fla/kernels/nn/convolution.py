@@ -79,9 +79,9 @@ def weigh(total, window, taps, W: tl.constexpr, REVERSED: tl.constexpr = False):
 
 
 @triton.jit
-def zero_unused(out, offsets, slot, sequences, length, stride, channel, live, CHUNK: tl.constexpr):
-    if offsets is not None:
-        found, start, unused = unused_tokens(offsets, slot, sequences, length, CHUNK)
+def zero_unused(out, cu_seqlens, slot, sequences, length, stride, channel, live, CHUNK: tl.constexpr):
+    if cu_seqlens is not None:
+        found, start, unused = unused_tokens(cu_seqlens, slot, sequences, length, CHUNK)
         if found:
             rows = (start + tl.arange(0, CHUNK))[:, None] * stride
             tl.store(out + rows + channel[None, :], 0, unused[:, None] & live[None, :])
@@ -89,12 +89,12 @@ def zero_unused(out, offsets, slot, sequences, length, stride, channel, live, CH
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def convolution_forward_kernel(
-    x, x_stride, residual, residual_stride, weight, bias, state, offsets, y, final, sequences, length, channels,
+    x, x_stride, residual, residual_stride, weight, bias, state, cu_seqlens, y, final, sequences, length, channels,
     SILU: tl.constexpr, W: tl.constexpr, CHUNK: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     slot, channel, live = split_program(channels, BLOCK)
-    zero_unused(y, offsets, slot, sequences, length, channels, channel, live, CHUNK)
-    sequence, start, before, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
+    zero_unused(y, cu_seqlens, slot, sequences, length, channels, channel, live, CHUNK)
+    sequence, start, before, tokens = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     x += start * x_stride
     if final is not None:  # noqa: SIM102
         if before == 0:  # even an empty sequence has such a slot
@@ -122,7 +122,7 @@ def convolution_forward_kernel(
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def convolution_backward_kernel(
-    x, x_stride, dy, dy_stride, weight, bias, state, offsets, dfinal, dx, dx_stride, dstate, sums, sequences, length,
+    x, x_stride, dy, dy_stride, weight, bias, state, cu_seqlens, dfinal, dx, dx_stride, dstate, sums, sequences, length,
     channels, SILU: tl.constexpr, W: tl.constexpr, CHUNK: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """An input's gradient is whole W - 1 tokens after it, so the walk goes that far past the chunk.
@@ -130,8 +130,8 @@ def convolution_backward_kernel(
     `dfinal` and `dstate` are [N, W, C]. Each slot leaves its share of the gradients of the taps and bias in `sums`.
     """
     slot, channel, live = split_program(channels, BLOCK)
-    zero_unused(dx, offsets, slot, sequences, length, dx_stride, channel, live, CHUNK)
-    sequence, start, before, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
+    zero_unused(dx, cu_seqlens, slot, sequences, length, dx_stride, channel, live, CHUNK)
+    sequence, start, before, tokens = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     x += start * x_stride
     columns = sequence.to(tl.int64) * W * channels + channel
     zeros = tl.zeros((BLOCK,), tl.float32)
@@ -206,36 +206,36 @@ def convolution_step_kernel(
 
 def forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, state: Tensor | None,
-    offsets: Tensor | None, silu: bool, keep_state: bool, y: Tensor, final: Tensor | None,
+    cu_seqlens: Tensor | None, silu: bool, keep_state: bool, y: Tensor, final: Tensor | None,
 ) -> None:  # fmt: skip
     batch, length, channels = x.shape
     launch(
         convolution_forward_kernel,
-        count_slots(batch, length, offsets, FORWARD["CHUNK"]) * ceil_div(channels, FORWARD["BLOCK"]),
-        *as_rows(x), *as_rows(residual), dense(weight), dense(bias), dense(state), dense(offsets), y, final,
-        batch if offsets is None else offsets.shape[0] - 1, length, channels,
+        count_slots(batch, length, cu_seqlens, FORWARD["CHUNK"]) * ceil_div(channels, FORWARD["BLOCK"]),
+        *as_rows(x), *as_rows(residual), dense(weight), dense(bias), dense(state), dense(cu_seqlens), y, final,
+        batch if cu_seqlens is None else cu_seqlens.shape[0] - 1, length, channels,
         SILU=silu, W=weight.shape[1], **FORWARD,
     )  # fmt: skip
 
 
 def backward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, offsets: Tensor | None,
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, cu_seqlens: Tensor | None,
     dy: Tensor, dfinal: Tensor | None, silu: bool, dx: Tensor, dparameters: Tensor, dstate: Tensor | None,
 ) -> None:  # fmt: skip
     batch, length, channels = x.shape
-    slots = count_slots(batch, length, offsets, BACKWARD["CHUNK"])
+    slots = count_slots(batch, length, cu_seqlens, BACKWARD["CHUNK"])
     sums = dparameters.new_empty(slots, *dparameters.shape)
     launch(
         convolution_backward_kernel, slots * ceil_div(channels, BACKWARD["BLOCK"]),
-        *as_rows(x), *as_rows(dy), dense(weight), dense(bias), dense(state), dense(offsets), dense(dfinal),
-        dx, dx.stride(1), dstate, sums, batch if offsets is None else offsets.shape[0] - 1, length, channels,
+        *as_rows(x), *as_rows(dy), dense(weight), dense(bias), dense(state), dense(cu_seqlens), dense(dfinal),
+        dx, dx.stride(1), dstate, sums, batch if cu_seqlens is None else cu_seqlens.shape[0] - 1, length, channels,
         SILU=silu, W=weight.shape[1], **BACKWARD,
     )  # fmt: skip
     sum_rows(sums, dparameters)
 
 
 def join_gradients(
-    like: Tensor, gradients: list[Tensor], inputs: list[Tensor], taps: list[Tensor], offsets: Tensor | None,
+    like: Tensor, gradients: list[Tensor], inputs: list[Tensor], taps: list[Tensor], cu_seqlens: Tensor | None,
     silu: list[bool], joined: Tensor, dtaps: Tensor,
 ) -> None:  # fmt: skip
     """Lays the gradients side by side, then zeros. The first go back through the convolutions of `inputs`."""
@@ -244,7 +244,7 @@ def join_gradients(
     for x, weight, dy, activated, dx, dweight in zip(
         inputs, taps, gradients, silu, places, dtaps.split([weight.numel() for weight in taps]), strict=False
     ):
-        backward(x, weight, None, None, offsets, dy, None, activated, dx, dweight, None)
+        backward(x, weight, None, None, cu_seqlens, dy, None, activated, dx, dweight, None)
     for gradient, place in list(zip(gradients, places, strict=True))[len(inputs) :]:
         copy_rows(gradient, place)
     padding.zero_()

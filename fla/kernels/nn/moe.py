@@ -36,7 +36,7 @@ def spread_kernel(x, places, weights, rows, out, dots, width, CHOICES: tl.conste
 
 
 @triton.jit(do_not_specialize=["rows"])
-def product_kernel(
+def matmul_kernel(
     x, weight, ends, out, rows, experts, inputs, outputs, input_stride, output_stride, EXPERTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -92,14 +92,14 @@ def spread(x: Tensor, places: Tensor, weights: Tensor | None, rows: Tensor | Non
     launch(spread_kernel, len(x), *operands, CHOICES=places.shape[1], BLOCK=block, num_warps=4 if block <= 2048 else 8)
 
 
-def product(x: Tensor, weight: Tensor, ends: Tensor, out: Tensor) -> None:
+def matmul(x: Tensor, weight: Tensor, ends: Tensor, out: Tensor) -> None:
     (experts, outputs, inputs), rows = weight.shape, len(x)
     weight = weight if weight.mT.is_contiguous() else weight.contiguous()
     # A decode step only streams weights, so it wants many narrow programs with long loads.
     tall, wide, deep = (16, 32, 128) if rows <= 16 * experts else (64, 128, 64)
     programs = min(rows, rows // tall + experts) * ceil_div(outputs, wide)
     launch(
-        product_kernel, programs, dense(x), weight, ends, out, rows, experts, inputs, outputs, weight.stride(2),
+        matmul_kernel, programs, dense(x), weight, ends, out, rows, experts, inputs, outputs, weight.stride(2),
         weight.stride(1), EXPERTS=power_of_two(experts), ROWS=tall, COLUMNS=wide,
         DEPTH=deep // 4 if x.dtype == torch.float32 else deep,
     )  # fmt: skip

@@ -11,7 +11,7 @@ from fla.utils import hardware
 
 TILE = 2048  # narrower rows share a program
 WARP_ELEMENTS = 512  # two 16-byte loads of each operand for each thread
-BACKWARD_WARPS = 16  # for each processor: as many as its registers hold
+BACKWARD_WARPS = 16  # for each SM: as many as its registers hold
 
 
 def choose_tile(width: int) -> tuple[int, int, int]:
@@ -151,7 +151,7 @@ def backward(
     channels = total.shape[-1]
     rows, width = total.numel() // channels, channels // groups
     tile_rows, block, warps = choose_tile(width)
-    resident = hardware.card(total.device).processors * BACKWARD_WARPS // warps
+    resident = hardware.gpu(total.device).sms * BACKWARD_WARPS // warps
     shares = min(ceil_div(rows, tile_rows), max(resident // groups, 1))
     weight_sums = None if dweight is None else dweight.new_empty(shares, channels, dtype=torch.float32)
     bias_sums = None if dbias is None else dbias.new_empty(shares, channels, dtype=torch.float32)

@@ -16,7 +16,7 @@ ROWS = 16  # whatever the batch, so that a sequence gets the same bits alone and
 
 @triton.jit(do_not_specialize=["length", "has_first", "has_last"])
 def step_tokens(
-    q, k, v, g, beta, A_log, dt_bias, first_state, offsets, p, b, gk, gv, o, last_state, slots, scale, lower_bound,
+    q, k, v, g, beta, A_log, dt_bias, first_state, cu_seqlens, p, b, gk, gv, o, last_state, slots, scale, lower_bound,
     length, has_first, has_last,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
     NORMALIZE: tl.constexpr, GATE: tl.constexpr, BETA_RANGE: tl.constexpr, WIDE_BETA: tl.constexpr,
@@ -25,7 +25,7 @@ def step_tokens(
     SLICES: tl.constexpr = (V + BV - 1) // BV
     row, owner = tl.program_id(0) % SLICES * BV, tl.program_id(0) // SLICES
     head = owner % HV
-    start, tokens, _ = locate_sequence(offsets, owner // HV, length, 1)
+    start, tokens, _ = locate_sequence(cu_seqlens, owner // HV, length, 1)
     if slots is not None:
         owner = tl.load(slots + owner // HV).to(tl.int32) * HV + head
     rows, columns = row + tl.arange(0, BV), tl.arange(0, BK)
@@ -81,14 +81,14 @@ def run(
 
     With contiguous `slots` [N], both states are pools, of which sequence n uses entry `slots[n]`.
     """
-    *tensors, state, offsets, p, b, gk, gv = (None if t is None else t.contiguous() for t in (*x, gk, gv))
+    *tensors, state, cu_seqlens, p, b, gk, gv = (None if t is None else t.contiguous() for t in (*x, gk, gv))
     (_, length, heads, keys), (value_heads, values) = x.q.shape, x.v.shape[2:]
-    o = (torch.empty if offsets is None else torch.zeros)(x.v.shape, dtype=x.v.dtype, device=x.v.device)
+    o = (torch.empty if cu_seqlens is None else torch.zeros)(x.v.shape, dtype=x.v.dtype, device=x.v.device)
     width = power_of_two(keys)
     last_state = o.new_empty(0, dtype=torch.float32) if last_state is None else last_state
     launch(
         step_tokens, x.sequences * value_heads * ceil_div(values, ROWS), *tensors,
-        last_state if state is None else state, offsets, p, b, gk, gv, o, last_state, slots, options.scale,
+        last_state if state is None else state, cu_seqlens, p, b, gk, gv, o, last_state, slots, options.scale,
         options.lower_bound, length, int(state is not None), int(options.keep_state),
         H=heads, HV=value_heads, K=keys, V=values, BK=width, BV=ROWS, NORMALIZE=options.normalize, GATE=options.gate,
         BETA_RANGE=options.beta_range, WIDE_BETA=x.beta is not None and x.beta.dim() == 4, V_FIRST=options.v_first,

@@ -31,7 +31,7 @@ def pad_inputs(x: Inputs, sizes: Sizes, v_first: bool) -> Inputs:
         A_log=dense(x.A_log),
         dt_bias=dense(bias),
         state=None,
-        offsets=dense(x.offsets),
+        cu_seqlens=dense(x.cu_seqlens),
         probe=pad(x.probe, key_shape),
         direction=pad(x.direction, key_shape),
     )

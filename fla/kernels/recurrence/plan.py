@@ -19,7 +19,7 @@ class Plan:
 
     def __init__(self, x: Inputs, erase: bool) -> None:
         batch, self.length, heads, keys = x.q.shape
-        card = hardware.card(x.q.device)
+        gpu = hardware.gpu(x.q.device)
         self.writes = 1 if x.direction is None else 2
         self.shape = shape = Shape(
             dtype=x.q.dtype,
@@ -32,16 +32,16 @@ class Plan:
             probe=x.probe is not None,
             writes=self.writes,
         )
-        self.tiling = tiling(card, shape)
+        self.tiling = tiling(gpu, shape)
         sizes, rows, width = self.tiling.sizes, self.tiling.scan["BV"], self.tiling.scan["BK"]
-        self.heads, self.sequences, self.processors = sizes["HV"], x.sequences, card.processors
+        self.heads, self.sequences, self.sms = sizes["HV"], x.sequences, gpu.sms
         self.padded = (sizes["K"], sizes["V"]) != (shape.key_size, shape.value_size)
 
-        hopper = card.gluon and card.tile_kib >= 200 and triton_internals.has_gluon()
+        hopper = gpu.gluon and gpu.tile_kib >= 200 and triton_internals.has_gluon()
         self.hopper_keys = hopper and shape.dtype == torch.bfloat16 and sizes["K"] == 128 and not shape.probe
         self.hopper_heads = self.hopper_keys and sizes["V"] == 128 and not shape.by_channel
 
-        self.slots = count_slots(batch, self.length, x.offsets, sizes["CHUNK"])
+        self.slots = count_slots(batch, self.length, x.cu_seqlens, sizes["CHUNK"])
         self.cells = self.slots * self.heads
         self.slices = self.tiling.rows // rows
         self.map_slices = self.slices + ceil_div(width, rows)
@@ -53,7 +53,7 @@ class Plan:
 
         # Finding the segments' maps costs about a scan, so time is split only in three or more.
         sequences = torch.sym_max(self.sequences, 1)
-        room, most = card.processors // (sequences * self.heads), self.slots // (sequences * SEGMENT_CHUNKS)
+        room, most = gpu.sms // (sequences * self.heads), self.slots // (sequences * SEGMENT_CHUNKS)
         parts = torch.sym_min(room // self.slices, most)
         split = torch.sym_min(parts // 3, 1) * int(self.tiling.may_split)
         if self.hopper_heads and erase:  # their programs take a whole head, where a scan's take half

@@ -28,7 +28,7 @@ class Schedule(NamedTuple):
 
 def occupancy(sizes: plan.Plan) -> float:
     """The fused kernels' programs, one for each sequence, segment and head, over the number of SMs."""
-    return sizes.sequences * sizes.segments * sizes.heads / sizes.processors
+    return sizes.sequences * sizes.segments * sizes.heads / sizes.sms
 
 
 def schedule(sizes: plan.Plan) -> Schedule:
@@ -52,12 +52,12 @@ def plan_and_schedule(x: Inputs, erase: bool) -> tuple[plan.Plan, Schedule]:
         x.q.shape,
         x.v.shape,
         x.q.dtype,
-        None if x.offsets is None else x.offsets.shape,
+        None if x.cu_seqlens is None else x.cu_seqlens.shape,
         erase,
         x.by_channel,
         x.probe is None,
         x.direction is None,
-        hardware.card(x.q.device),
+        hardware.gpu(x.q.device),
         plan.SEGMENT_CHUNKS,
     )
     if (found := _known.get(key)) is None:

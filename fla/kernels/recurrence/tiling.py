@@ -98,20 +98,20 @@ CHUNK_RULES = {
 }
 
 
-def matmul_precision(card: hardware.Card, dtype: torch.dtype) -> str:
+def matmul_precision(gpu: hardware.GPU, dtype: torch.dtype) -> str:
     if dtype == torch.bfloat16:
         return "bf16"
-    if 0 < card.arch < 80:  # its tensor cores take neither bfloat16 nor TF32
+    if 0 < gpu.arch < 80:  # its tensor cores take neither bfloat16 nor TF32
         return "ieee"
     if dtype == torch.float16:  # it cannot hold a state's range, so each matmul is three in bfloat16
         return "bf16x3"
-    return "tf32x3" if card.arch else "ieee"
+    return "tf32x3" if gpu.arch else "ieee"
 
 
 @cache
-def tiling(card: hardware.Card, shape: Shape) -> Tiling:
+def tiling(gpu: hardware.GPU, shape: Shape) -> Tiling:
     keys, values = (ceil_div(size, ROW_MULTIPLE) * ROW_MULTIPLE for size in (shape.key_size, shape.value_size))
-    width, kib, precision = max(64, power_of_two(keys)), card.tile_kib, matmul_precision(card, shape.dtype)
+    width, kib, precision = max(64, power_of_two(keys)), gpu.tile_kib, matmul_precision(gpu, shape.dtype)
     fast, roomy = precision == "bf16", precision == "bf16" and kib >= 200
     rule = next(rule for rule in CHUNK_RULES[precision] if kib >= rule.least_kib)
     chunk = rule.chunk if width <= 128 else rule.wide_chunk
@@ -156,7 +156,7 @@ def tiling(card: hardware.Card, shape: Shape) -> Tiling:
     )
     if fast:
         _fit_scan(scan, shape, chunk, kib)
-    three_to_an_sm = fast and shape.erase and not shape.by_channel and card.arch == 90
+    three_to_an_sm = fast and shape.erase and not shape.by_channel and gpu.arch == 90
     return Tiling(
         operand=torch.bfloat16 if fast else torch.float32,
         may_split=fast and width <= 128 and kib >= 96,

@@ -98,7 +98,7 @@ def parse_qkv(
 ) -> tuple[Inputs, float]:
     """Checks q, k, v and `cu_seqlens` for an op that has work to do before `run`. Also returns the scale."""
     q, k, v = autocast(q, k, v)
-    x, options = parse(RecurrenceVariant(name), Inputs(q, k, v, offsets=cu_seqlens), **keywords)
+    x, options = parse(RecurrenceVariant(name), Inputs(q, k, v, cu_seqlens=cu_seqlens), **keywords)
     return x, options.scale
 
 
@@ -149,7 +149,7 @@ def _check_tensors(variant: RecurrenceVariant, x: Inputs, v_first: bool, cu_seql
         raise ValueError(f"`q` and `v` need heads and channels, got shapes {list(x.q.shape)} and {list(x.v.shape)}")
     if heads % key_heads:
         raise ValueError(f"`v` has {heads} heads, which is no multiple of the {key_heads} heads of `q` and `k`")
-    check_cu_seqlens(x.offsets, x.q, cu_seqlens_cpu)
+    check_cu_seqlens(x.cu_seqlens, x.q, cu_seqlens_cpu)
     channels = (key_size,) if variant.by_channel else ()
     wide_beta = variant.stepwise and isinstance(x.beta, Tensor) and x.beta.dim() == 4
     for name, tensor, shape in (
@@ -195,10 +195,10 @@ def time_reversal(x: Inputs) -> Callable[[Any], Any]:
     """A function that flips each sequence of a per-token tensor, and so undoes itself."""
     length = x.q.shape[1]
     source = torch.arange(length, device=x.q.device)
-    if x.offsets is None:
+    if x.cu_seqlens is None:
         source = length - 1 - source
     else:
-        edges = x.offsets.long().clamp(0, length)
+        edges = x.cu_seqlens.long().clamp(0, length)
         owner = (torch.searchsorted(edges, source, right=True) - 1).clamp(0, x.sequences - 1)
         flipped = (edges[owner] + edges[owner + 1] - 1 - source).clamp(0, length - 1)
         source = flipped.where(source < edges[-1], source)

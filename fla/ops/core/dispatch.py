@@ -100,7 +100,7 @@ def _from_earlier_ranks(
         identity = identity.new_ones(keys, 0 if context.reach == 1 else 16)
     start = F.pad(identity, (values, 0)).repeat(1, heads, 1, 1)
     tail = x.map_tokens(context.tail)
-    tail = tail._replace(v=F.pad(tail.v, (0, identity.shape[1])), state=start, offsets=None)
+    tail = tail._replace(v=F.pad(tail.v, (0, identity.shape[1])), state=start, cu_seqlens=None)
     _, maps = _advance(variant, tail, options._replace(v_first=False, keep_state=True), context.tail(gk), None)
     states = entering_states(maps if variant.erase else maps[..., : values + 1], values, context)
     return (states.mT if options.v_first else states).contiguous()

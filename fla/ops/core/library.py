@@ -105,7 +105,7 @@ def _backward(
 
     def run(*present: Tensor) -> tuple[Tensor, Tensor]:
         gk_, gv_, *rest = _fill((gk, gv, *x), present)
-        return torch_backend.recur(Inputs._make(rest)._replace(offsets=x.offsets), options, gk_, gv_)
+        return torch_backend.recur(Inputs._make(rest)._replace(cu_seqlens=x.cu_seqlens), options, gk_, gv_)
 
     return gradients_inside_op(run, _present((gk, gv, *x)), (do, d_state))
 

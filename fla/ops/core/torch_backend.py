@@ -34,8 +34,8 @@ def recur(
 ) -> tuple[Tensor, Tensor]:
     """Returns the output and the final state. The states that enter the chunks are appended to `entering`."""
     batch, length, heads, value_size = x.v.shape
-    dtype, spans = torch.promote_types(x.v.dtype, torch.float32), sequence_spans(x.offsets, batch, length)
-    if x.offsets is not None and (end := spans[-1][1]) < length:
+    dtype, spans = torch.promote_types(x.v.dtype, torch.float32), sequence_spans(x.cu_seqlens, batch, length)
+    if x.cu_seqlens is not None and (end := spans[-1][1]) < length:
         # Unused rows may hold NaN, which an activation's gradient would spread.
         x = x._replace(g=_zero_from(x.g, end), beta=_zero_from(x.beta, end))
     g = x.v.new_zeros(batch, length, heads, dtype=dtype) if x.g is None else x.g.to(dtype)

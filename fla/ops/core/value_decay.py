@@ -30,7 +30,7 @@ def _transposed(
         v_first=True,
         keep_state=True,
     )
-    return Inputs(q=v, k=v, v=k, g=gv, beta=beta, state=state, offsets=cu_seqlens), options
+    return Inputs(q=v, k=v, v=k, g=gv, beta=beta, state=state, cu_seqlens=cu_seqlens), options
 
 
 def _forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -39,7 +39,7 @@ def _forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         from fla.kernels.families import value_decay
 
         return value_decay.forward(q, x, options)
-    dtype, spans = torch.promote_types(q.dtype, torch.float32), torch_backend.sequence_spans(x.offsets, *q.shape[:2])
+    dtype, spans = torch.promote_types(q.dtype, torch.float32), torch_backend.sequence_spans(x.cu_seqlens, *q.shape[:2])
     state = q.new_zeros(x.state_shape(True), dtype=dtype) if x.state is None else x.state.to(dtype)
     tensors = tuple(t for t in (q, x.v, x.k, x.g, None if x.beta is None else x.beta[..., None]) if t is not None)
     with torch.autocast(q.device.type, enabled=False):

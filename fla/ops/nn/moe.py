@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.core.custom_op import KernelOp, Op
-from fla.utils.hardware import card, uses_kernels
+from fla.utils.hardware import gpu, uses_kernels
 from fla.utils.precision import widen
 
 
@@ -46,7 +46,7 @@ def _pytorch_serves(x: Tensor, experts: int, outputs: int) -> bool:
         return False
     if not x.is_cuda:
         return x.is_cpu and not uses_kernels(x)
-    return x.dtype == torch.bfloat16 and card(x.device).arch in (90, 100) and experts < min(len(x) / 16, 1024)
+    return x.dtype == torch.bfloat16 and gpu(x.device).arch in (90, 100) and experts < min(len(x) / 16, 1024)
 
 
 def _allocate_matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def _matmul(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         return F.grouped_mm(x.contiguous(), weight.mT, offs=ends)
     if not uses_kernels(x):
         return torch.cat([F.linear(*pair) for pair in zip(x.tensor_split(ends[:-1].tolist()), weight, strict=True)])
-    import_module("fla.kernels.nn.moe").product(x, weight, ends, out := _allocate_matmul(x, weight, ends))
+    import_module("fla.kernels.nn.moe").matmul(x, weight, ends, out := _allocate_matmul(x, weight, ends))
     return out
 
 

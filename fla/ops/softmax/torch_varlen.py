@@ -17,7 +17,7 @@ def supports(q: Tensor, kv: PackedKV) -> bool:
     if not (_TAKES_WINDOWS and q.is_cuda and q.dtype in (torch.bfloat16, torch.float16) and q.numel() > 0):
         return False
     is_one_width = kv.values.shape == kv.keys.shape and q.shape[3] % 8 == 0 and q.shape[3] <= 256
-    return is_one_width and hardware.card(q.device).arch >= 80
+    return is_one_width and hardware.gpu(q.device).arch >= 80
 
 
 def attend(q: Tensor, kv: PackedKV, window: int | None, scale: float) -> Tensor:

@@ -9,7 +9,7 @@ from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gat
 from fla.utils import hardware
 from tests.ops.core.cases import FORMS, as_a_layer_calls, assert_matches_token_loop, count_segments, make
 from tests.ops.core.reference import expected, results
-from tests.support.ahead_of_time import CARDS
+from tests.support.ahead_of_time import GPUS
 from tests.support.compare import assert_near
 from tests.support.tolerances import OP_TOLERANCE
 
@@ -100,8 +100,8 @@ def test_sizes_that_compilers_have_got_wrong(device, size, value_heads):
 @pytest.mark.parametrize("size", [128, 256])
 @pytest.mark.parametrize("kib", [163, 99, 64])
 def test_small_shared_memory(kernel_device, monkeypatch, kib, size):
-    card = hardware.card(kernel_device)._replace(shared_bytes=kib * 1024)
-    monkeypatch.setattr(hardware, "card", lambda device: card)
+    gpu = hardware.gpu(kernel_device)._replace(shared_bytes=kib * 1024)
+    monkeypatch.setattr(hardware, "gpu", lambda device: gpu)
     arguments = make(kernel_device, heads=1, keys=size, values=size)
     assert_matches_token_loop(chunk_gated_delta_rule, arguments | {"use_qk_l2norm_in_kernel": True})
 
@@ -109,7 +109,7 @@ def test_small_shared_memory(kernel_device, monkeypatch, kib, size):
 @pytest.mark.parametrize(("size", "offsets"), [(128, None), (72, [0, 20, 20, 500])], ids=["dense", "packed"])
 def test_time_split(kernel_device, monkeypatch, size, offsets):
     monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
-    monkeypatch.setattr(hardware, "card", lambda device: CARDS["sm_90"]._replace(processors=18))
+    monkeypatch.setattr(hardware, "gpu", lambda device: GPUS["sm_90"]._replace(sms=18))
     arguments = make(kernel_device, 520, heads=1, keys=size, values=size, offsets=offsets)
     arguments["g"] *= 0.1  # so that every segment still remembers the first
     assert count_segments(arguments) >= 3

@@ -14,7 +14,7 @@ from tests.support.tolerances import OP_TOLERANCE
 
 pytestmark = pytest.mark.gpu
 PER_TOKEN = ("q", "k", "v", "g", "beta")
-SHAPES = [{}, {"keys": 128, "values": 128}, {"heads": 48, "keys": 128, "values": 128}]  # the last fills a card
+SHAPES = [{}, {"keys": 128, "values": 128}, {"heads": 48, "keys": 128, "values": 128}]  # the last fills a GPU
 
 
 def large(batch, length, heads):
@@ -33,7 +33,7 @@ def run(inputs, do=None, **options):
 @pytest.mark.parametrize("share", [0, 1], ids=["apart", "fused"])
 def test_a_batch_past_2_31_elements(monkeypatch, share):
     inputs = large(2049, 512, 16)
-    if hardware.card(inputs[0].device).gluon:  # there the batch would choose other kernels than the row
+    if hardware.gpu(inputs[0].device).gluon:  # there the batch would choose other kernels than the row
         monkeypatch.setattr("fla.kernels.recurrence.schedule.occupancy", lambda plan: share)
         monkeypatch.setattr("fla.kernels.recurrence.schedule._known", {})
     last = [found[-1:].clone() for found in run(inputs, inputs[2])]
@@ -125,7 +125,7 @@ def test_bad_offsets_stay_in_bounds(function, bad, shape):
 
 
 @pytest.mark.parametrize("shape", [(8, 1024, 16), (2, 1024, 16), (1, 16384, 16)], ids=["whole", "apart", "split"])
-def test_same_bits_on_a_full_card(shape):
+def test_same_bits_on_a_full_gpu(shape):
     inputs = large(*shape)
     first = run(inputs, inputs[2])
     for _ in range(10):

@@ -17,7 +17,7 @@ from tests.ops.core.cases import (
     run_by_name,
 )
 from tests.ops.core.reference import results, token_loop
-from tests.support.ahead_of_time import CARDS
+from tests.support.ahead_of_time import GPUS
 
 each_kind = pytest.mark.parametrize("kind", GRID.values(), ids=GRID)
 # On the CPU, the kinds that share most of their code with another go through the longer tests only among the slow ones.
@@ -110,7 +110,7 @@ def test_later_gates_change_no_bit_of_earlier_outputs(kernel_device, kind):
 @main_kinds
 def test_time_split(kernel_device, monkeypatch, kind):
     monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
-    monkeypatch.setattr(hardware, "card", lambda device: CARDS["sm_90"]._replace(processors=6))
+    monkeypatch.setattr(hardware, "gpu", lambda device: GPUS["sm_90"]._replace(sms=6))
     arguments = for_kind(kind, make(kernel_device, 300, heads=1, keys=128, values=128))
     assert count_segments(arguments, kind.erase) > 1
     check_kind(kind, arguments | {"g": 0.1 * arguments["g"]})
@@ -118,7 +118,7 @@ def test_time_split(kernel_device, monkeypatch, kind):
 
 @pytest.mark.gpu
 @each_kind
-def test_same_bits_on_a_full_card(kind):
+def test_same_bits_on_a_full_gpu(kind):
     arguments = for_kind(kind, make("cuda", 512, batch=64, heads=1, keys=128, values=128))
     first = results(partial(run_by_name, kind), arguments)
     for _ in range(5):

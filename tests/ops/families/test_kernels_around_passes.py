@@ -60,7 +60,7 @@ def op_calls(device):
     x, g, offsets, clock = x / 3, -g.abs(), torch.tensor([0, 2, 4], device=device), x[..., 0].float()
     return {
         "by_column": (decay_by_column, x[..., 1:], x[..., 1:], x, g, g[..., 0] / -4, None, offsets, 0.5),
-        "wind": (cyfa._CLOCK, clock, g[..., 0], clock[0, :2], offsets, 5, x.dtype),
+        "clock_forward": (cyfa._CLOCK, clock, g[..., 0], clock[0, :2], offsets, 5, x.dtype),
         "read": (cyfa._SOFTMAX, x, clock, x[0].transpose(0, 1).float()),
         "shift": (rwkv6._SHIFT, x, offsets, 1),
         "bonus": (rwkv6._BONUS, x, x, g, x, x[0, 0], offsets, 0.5),

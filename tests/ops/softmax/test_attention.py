@@ -164,15 +164,15 @@ def test_gradients_in_each_dtype(device, dtype):
 
 def test_key_gradients_summed_on_chip(kernel_device, monkeypatch):
     """With enough programs to fill the GPU, one takes all query heads of a group."""
-    gpu = hardware.card(kernel_device)._replace(processors=1)
-    monkeypatch.setattr(hardware, "card", lambda device: gpu)
+    gpu = hardware.gpu(kernel_device)._replace(sms=1)
+    monkeypatch.setattr(hardware, "gpu", lambda device: gpu)
     check_gradients(kernel_device, HALF, PackedKV, [1, 0, 70])
 
 
 @pytest.mark.parametrize("sequences", cases([130], slow=[130]))
 def test_more_sequences_than_one_scan_of_the_lengths(kernel_device, monkeypatch, sequences):
-    gpu = hardware.card(kernel_device)._replace(processors=100)
-    monkeypatch.setattr(hardware, "card", lambda device: gpu)
+    gpu = hardware.gpu(kernel_device)._replace(sms=100)
+    monkeypatch.setattr(hardware, "gpu", lambda device: gpu)
     check_paged(kernel_device, HALF, [0] * (sequences - 2) + [5, 700], 1, 16, heads=(2, 1))
 
 

@@ -16,7 +16,7 @@ from fla.kernels.recurrence.hopper.tiles import (
     SIZE,
     TILE,
     WIDE,
-    add_product,
+    add_matmul,
     afresh,
     by_column,
     by_row,
@@ -31,7 +31,7 @@ from fla.kernels.recurrence.hopper.tiles import (
     on_diagonal,
     operand,
     square,
-    start_product,
+    start_matmul,
     triangle,
     widen,
 )
@@ -132,7 +132,7 @@ def scan_step(state, chunk, memory, pairs, barriers, step, scale, HALF: gl.const
     d_out, _, _, d_state, d_target, d_pairs = afresh(memory)
     leaving = operand(state, NARROW)
     state *= carry(table, WIDE)
-    total = start_product(leaving, flipped(keys), NARROW)
+    total = start_matmul(leaving, flipped(keys), NARROW)
     tma.store_wait(0)  # dq or dk has left
     sync()
     d_state.slice(64 * HALF, 64).store(leaving)
@@ -141,21 +141,21 @@ def scan_step(state, chunk, memory, pairs, barriers, step, scale, HALF: gl.const
     if ERASE:
         wait_for(barriers, WITH_PAIRS, step)
     else:
-        raw = start_product(queries, flipped(keys), NARROW)
+        raw = start_matmul(queries, flipped(keys), NARROW)
         weights = decays_between(table) * (scale * by_row(table, tiles.QUERY_NORM, NARROW))
         reads.store(narrow(finish(raw) * weights))
         publish()
     wait_for(barriers, WITH_D_OUT, step)
     own_d_out = flipped(square(d_out, HALF)).load(NARROW)
-    total = add_product(operand(own_d_out, NARROW), reads, total)
-    state = add_product(operand(widen(own_d_out) * by_column(table, tiles.READ, NARROW), WIDE), queries, state)
+    total = add_matmul(operand(own_d_out, NARROW), reads, total)
+    state = add_matmul(operand(widen(own_d_out) * by_column(table, tiles.READ, NARROW), WIDE), queries, state)
     total = warpgroup_mma_wait(1, deps=[total])
     if ERASE:
-        total = add_product(operand(total * by_column(table, tiles.BETA, NARROW), NARROW), square(pairs, 0), total)
+        total = add_matmul(operand(total * by_column(table, tiles.BETA, NARROW), NARROW), square(pairs, 0), total)
         total, state = warpgroup_mma_wait(0, deps=[total, state])
         target = narrow(total)
         total *= by_column(table, tiles.BETA, NARROW)
-        state = add_product(operand(total * by_column(table, tiles.PROBE, NARROW), WIDE), keys, state)
+        state = add_matmul(operand(total * by_column(table, tiles.PROBE, NARROW), WIDE), keys, state)
     wait_for(barriers, DONE, step - 1)
     if ERASE:
         square(d_target, HALF).store(target)
@@ -189,9 +189,9 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
     table = chunk[2]
     d_out, state, error, _, d_target, d_pairs = afresh(memory)
     written = error if ERASE else flipped(error)
-    d_reads = start_product(d_out, written, NARROW)
+    d_reads = start_matmul(d_out, written, NARROW)
     if ERASE:
-        d_overlaps = start_product(flipped(d_target), written, NARROW)
+        d_overlaps = start_matmul(flipped(d_target), written, NARROW)
     between = decays_between(table) * by_column(table, tiles.BETA, NARROW)
     row, column = triangle(CHUNK, NARROW)
     own = on_diagonal(row, column)
@@ -211,16 +211,16 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
     arrive(barriers, PAIRED, step)
 
     # A pair counts for the decays from its earlier token's next to its later token's own.
-    reads = start_product(queries, flipped(keys), NARROW)
+    reads = start_matmul(queries, flipped(keys), NARROW)
     if ERASE:
-        reads, overlaps = warpgroup_mma_wait(0, deps=[reads, start_product(keys, flipped(keys), NARROW)])
+        reads, overlaps = warpgroup_mma_wait(0, deps=[reads, start_matmul(keys, flipped(keys), NARROW)])
         by_decay = gl.where(own, 0.0, d_reads * reads) + d_overlaps * overlaps
     else:
         by_decay = gl.where(own, 0.0, d_reads * finish(reads))
     read = gl.sum(by_decay, 1)
     if ERASE:  # a store here also keeps the assembler from starting dq before that sum has freed its registers
         store_term(terms, BETA_TERM, d_beta)
-    dq = start_product(d_out, state, WIDE)
+    dq = start_matmul(d_out, state, WIDE)
     earlier = -gl.sum(by_decay.reshape([WARPS, CHUNK // WARPS, CHUNK]), 1)
     dq = finish(dq)
     sync()
@@ -229,7 +229,7 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
     gl.store(terms + (2 * GROUP + warp) * CHUNK + token, gl.convert_layout(earlier, BY_WARP, assert_trivial=True))
     dq *= by_row(table, tiles.READ, WIDE)
     store_term(terms, READ_TERM, read + gl.convert_layout(along(dq, queries), BY_TOKEN))
-    return finish(add_product(square(d_pairs, 0), keys, dq))
+    return finish(add_matmul(square(d_pairs, 0), keys, dq))
 
 
 @gluon.jit
@@ -238,7 +238,7 @@ def key_share(chunk, memory, barriers, step, terms, ERASE: gl.constexpr):
     queries, keys = afresh(chunk[:2])
     table = chunk[2]
     _, state, error, d_state, d_target, d_pairs = afresh(memory)
-    dk = start_product(flipped(error) if ERASE else error, d_state, WIDE)
+    dk = start_matmul(flipped(error) if ERASE else error, d_state, WIDE)
     carried = gl.zeros([16, 64], gl.float32, ROWS)
     for index in gl.static_range(4):
         for row in gl.static_range(0, 64, 16):
@@ -247,7 +247,7 @@ def key_share(chunk, memory, barriers, step, terms, ERASE: gl.constexpr):
             carried = gl.fma(widen(part), widen(d_part), carried)
     carried = gl.sum(carried.reshape([16 * 64]), 0)
     if ERASE:  # only now are there registers for it
-        dk, dp = warpgroup_mma_wait(0, deps=[dk, start_product(flipped(d_target), state, WIDE)])
+        dk, dp = warpgroup_mma_wait(0, deps=[dk, start_matmul(flipped(d_target), state, WIDE)])
     else:
         dk = finish(dk)
     sync()
@@ -263,9 +263,9 @@ def key_share(chunk, memory, barriers, step, terms, ERASE: gl.constexpr):
     store_term(terms, GROUP + WRITE_TERM, written)
     store_term(terms, GROUP + READ_TERM, read)
     wait_for(barriers, PAIRED, step)
-    dk = add_product(flipped(square(d_pairs, 0)), queries, dk)
+    dk = add_matmul(flipped(square(d_pairs, 0)), queries, dk)
     if ERASE:
-        dk = add_product(flipped(square(d_pairs, 1)), keys, add_product(square(d_pairs, 1), keys, dk))
+        dk = add_matmul(flipped(square(d_pairs, 1)), keys, add_matmul(square(d_pairs, 1), keys, dk))
     return finish(dk)
 
 
@@ -331,14 +331,14 @@ def compute(
 
 @gluon.jit(do_not_specialize=["sequences", "length", "segments", "has_first", "has_last"])
 def fused_backward(
-    terms, q, k, v, do, dq, dk, dv, pairs, factors, states, errors, d_states, d_written, offsets, first_state,
+    terms, q, k, v, do, dq, dk, dv, pairs, factors, states, errors, d_states, d_written, cu_seqlens, first_state,
     last_state, has_first, has_last, scale, sequences, length, segments,
     H: gl.constexpr, HV: gl.constexpr, NORMALIZE: gl.constexpr, V_FIRST: gl.constexpr,
 ):  # fmt: skip
     """Without `d_states` it carries them itself, and then takes no grouped heads."""
     ERASE: gl.constexpr = errors is not None
     FUSED: gl.constexpr = d_states is None
-    head, sequence, segment, start, tokens, slot = locate(offsets, sequences, length, segments, H)
+    head, sequence, segment, start, tokens, slot = locate(cu_seqlens, sequences, length, segments, H)
     place = head, start, tokens, slot, gl.cdiv(tokens, CHUNK) * (HV // H)  # and the number of steps
     run, is_last = (sequence * segments + segment) * H + head, (has_last != 0) & (segment == 0)
     ends = first_state, run, has_first != 0, last_state, sequence * H + head, is_last

@@ -19,7 +19,7 @@ from fla.kernels.recurrence.hopper.tiles import (
     narrow,
     operand,
     square,
-    start_product,
+    start_matmul,
     widen,
 )
 from fla.kernels.recurrence.hopper.tma import publish, sync
@@ -63,9 +63,7 @@ def span_matrix(which):
 @gluon.jit
 def exponents(which, steps):
     """`which` must change with every loop around this: see `channel_pairs`."""
-    return finish(
-        start_product(gl.convert_layout(span_matrix(which), gl.DotOperandLayout(0, NARROW, 2)), steps, NARROW)
-    )
+    return finish(start_matmul(gl.convert_layout(span_matrix(which), gl.DotOperandLayout(0, NARROW, 2)), steps, NARROW))
 
 
 @gluon.jit
@@ -80,8 +78,8 @@ def add_pairs(sums, mask, queries, keys, later, earlier, right):
     sync()
     right.store(narrow(own_keys * earlier))
     publish()
-    overlaps = start_product(operand(own_keys * later, NARROW), flipped(right), NARROW)
-    reads = start_product(operand(widen(queries.load(NARROW)) * later, NARROW), flipped(right), NARROW)
+    overlaps = start_matmul(operand(own_keys * later, NARROW), flipped(right), NARROW)
+    reads = start_matmul(operand(widen(queries.load(NARROW)) * later, NARROW), flipped(right), NARROW)
     overlaps, reads = warpgroup_mma_wait(0, deps=[overlaps, reads])
     return gl.where(mask, sums[0] + overlaps, sums[0]), gl.where(mask, sums[1] + reads, sums[1])
 
@@ -103,7 +101,7 @@ def channel_pairs(all_queries, all_keys, all_steps, factors, scale, scaled, cell
     sums = zeros, zeros
     for half in range(2):
         queries, keys, steps = square(all_queries, half), square(all_keys, half), square(all_steps, half)
-        to_come, exponent = start_product(to_come_span, steps, NARROW), start_product(so_far_span, steps, NARROW)
+        to_come, exponent = start_matmul(to_come_span, steps, NARROW), start_matmul(so_far_span, steps, NARROW)
         unit_keys = widen(keys.load(NARROW)) * by_row(table, tiles.KEY_NORM, NARROW)
         tma.store_wait(0)
         sync()

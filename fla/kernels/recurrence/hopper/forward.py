@@ -17,7 +17,7 @@ from fla.kernels.recurrence.hopper.tiles import (
     SIZE,
     TILE,
     WIDE,
-    add_product,
+    add_matmul,
     by_column,
     carry,
     factor_table,
@@ -28,7 +28,7 @@ from fla.kernels.recurrence.hopper.tiles import (
     new_squares,
     operand,
     square,
-    start_product,
+    start_matmul,
     widen,
 )
 from fla.kernels.recurrence.hopper.tma import (
@@ -113,12 +113,12 @@ def read_state(state, keys, queries):
     """S k^T and S q^T. The state is rounded half by half, as there are no registers for a whole copy."""
     parts = halves(state)
     left = operand(parts[0], NARROW)
-    by_key = start_product(left, flipped(square(keys, 0)), NARROW)
-    by_query = start_product(left, flipped(square(queries, 0)), NARROW)
+    by_key = start_matmul(left, flipped(square(keys, 0)), NARROW)
+    by_query = start_matmul(left, flipped(square(queries, 0)), NARROW)
     by_key, by_query = warpgroup_mma_wait(0, deps=[by_key, by_query])
     left = operand(parts[1], NARROW)
-    by_key = add_product(left, flipped(square(keys, 1)), by_key)
-    by_query = add_product(left, flipped(square(queries, 1)), by_query)
+    by_key = add_matmul(left, flipped(square(keys, 1)), by_key)
+    by_query = add_matmul(left, flipped(square(queries, 1)), by_query)
     return warpgroup_mma_wait(0, deps=[by_key, by_query])
 
 
@@ -139,9 +139,9 @@ def scan(o, ends, place, memory, outs, barriers, HALF: gl.constexpr, V_FIRST: gl
         state *= carry(table, WIDE)
         written = operand(error * by_column(table, tiles.BETA, NARROW), NARROW)
         wait_for(barriers, SOLVED, chunk)
-        error = finish(add_product(written, flipped(solved), error)) * by_column(table, tiles.BETA, NARROW)
+        error = finish(add_matmul(written, flipped(solved), error)) * by_column(table, tiles.BETA, NARROW)
         written, update = operand(error, NARROW), operand(error * by_column(table, tiles.WRITE, NARROW), WIDE)
-        seen, state = add_product(written, flipped(reads), seen), add_product(update, keys, state)
+        seen, state = add_matmul(written, flipped(reads), seen), add_matmul(update, keys, state)
         tma.store_wait(0)
         sync()
         seen, state = warpgroup_mma_wait(0, deps=[seen, state])
@@ -155,14 +155,14 @@ def scan(o, ends, place, memory, outs, barriers, HALF: gl.constexpr, V_FIRST: gl
 
 @gluon.jit(do_not_specialize=["sequences", "length", "has_first", "has_last", "save"])
 def fused_forward(
-    output, q, k, v, o, pairs, g, beta, A_log, dt_bias, offsets, factors, first_state, last_state, has_first, has_last,
-    scale, lower_bound, sequences, length, save, H: gl.constexpr, HV: gl.constexpr, NORMALIZE: gl.constexpr,
+    output, q, k, v, o, pairs, g, beta, A_log, dt_bias, cu_seqlens, factors, first_state, last_state, has_first,
+    has_last, scale, lower_bound, sequences, length, save, H: gl.constexpr, HV: gl.constexpr, NORMALIZE: gl.constexpr,
     GATE: gl.constexpr, BETA_RANGE: gl.constexpr, V_FIRST: gl.constexpr,
 ):  # fmt: skip
     """Writes `output`, which `o` describes, and if `save`, the workspaces."""
-    head, sequence, _, start, tokens, slot = locate(offsets, sequences, length, 1, HV)
-    if offsets is not None:
-        clear_unused(output, offsets, sequences, length, HV * SIZE)
+    head, sequence, _, start, tokens, slot = locate(cu_seqlens, sequences, length, 1, HV)
+    if cu_seqlens is not None:
+        clear_unused(output, cu_seqlens, sequences, length, HV * SIZE)
     place, owner = (head, start, tokens, slot), sequence * HV + head
     ends = first_state, owner, has_first != 0, last_state, owner, has_last != 0
     memory = (

@@ -16,7 +16,7 @@ def forward(run: Run, o: Tensor, last: Tensor | None) -> None:
     x, plan, options = run.x, run.plan, run.options
     launch(
         fused_forward, plan.sequences * plan.heads, o, *map(token_descriptor, (x.q, x.k, x.v, o)),
-        workspace_descriptor(run.pairs, 64), x.g, x.beta, x.A_log, x.dt_bias, x.offsets, run.factors,
+        workspace_descriptor(run.pairs, 64), x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, run.factors,
         *run.ends(x.state, last), options.scale, options.lower_bound, plan.sequences, plan.length,
         int(options.keep_work), H=plan.tiling.sizes["H"], HV=plan.heads, NORMALIZE=options.normalize, GATE=options.gate,
         BETA_RANGE=options.beta_range, V_FIRST=options.v_first,
@@ -28,7 +28,7 @@ def prepare(run: Run, o: Tensor | None) -> None:
     scaled = None if run.scaled is None else workspace_descriptor(run.scaled, 128)
     launch(
         prepare_pairs, plan.cells, run.factors, o, token_descriptor(x.q), token_descriptor(x.k),
-        workspace_descriptor(run.pairs, 64), scaled, x.g, x.beta, x.A_log, x.dt_bias, x.offsets, options.scale,
+        workspace_descriptor(run.pairs, 64), scaled, x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, options.scale,
         options.lower_bound, plan.sequences, plan.length, H=plan.tiling.sizes["H"], HV=plan.heads,
         V=plan.tiling.sizes["V"], NORMALIZE=options.normalize, GATE=options.gate, BETA_RANGE=options.beta_range,
         maxnreg=None if x.by_channel else 128,
@@ -40,7 +40,7 @@ def gradients(run: Run, do: Tensor, scans: Scans, starts: Tensor | None, d: Grad
     x, plan, options = run.x, run.plan, run.options
     heads, segments = plan.tiling.sizes["H"], plan.segments
     if scans.d_states is not None:
-        segments = max(WAVES * plan.processors // (plan.sequences * heads), 1)
+        segments = max(WAVES * plan.sms // (plan.sequences * heads), 1)
         segments = min(segments, ceil_div(plan.slots, plan.sequences))
     stacks = (
         (run.pairs, 64),
@@ -53,7 +53,7 @@ def gradients(run: Run, do: Tensor, scans: Scans, starts: Tensor | None, d: Grad
     workspaces = [None if t is None or not t.numel() else workspace_descriptor(t, columns) for t, columns in stacks]
     tokens = map(token_descriptor, (x.q, x.k, x.v, do, d.q, d.k, d.v))
     launch(
-        fused_backward, plan.sequences * segments * heads, d.terms, *tokens, *workspaces, x.offsets,
+        fused_backward, plan.sequences * segments * heads, d.terms, *tokens, *workspaces, x.cu_seqlens,
         *run.ends(starts, d.state), options.scale, plan.sequences, plan.length, segments, H=heads, HV=plan.heads,
         NORMALIZE=options.normalize, V_FIRST=options.v_first,
     )  # fmt: skip

@@ -17,14 +17,14 @@ from fla.kernels.recurrence.portable import tiles
 
 @gluon.jit(do_not_specialize=["sequences", "length"])
 def prepare_pairs(
-    factors, o, q, k, pairs, scaled, g, beta, A_log, dt_bias, offsets, scale, lower_bound, sequences, length,
+    factors, o, q, k, pairs, scaled, g, beta, A_log, dt_bias, cu_seqlens, scale, lower_bound, sequences, length,
     H: gl.constexpr, HV: gl.constexpr, V: gl.constexpr, NORMALIZE: gl.constexpr, GATE: gl.constexpr,
     BETA_RANGE: gl.constexpr,
 ):  # fmt: skip
     cell, head = gl.program_id(0), gl.program_id(0) % HV
-    if offsets is not None and o is not None:
-        clear_unused(o, offsets, sequences, length, HV * V)
-    _, start, _, tokens = locate_chunk(offsets, cell // HV, sequences, length, CHUNK, gl.arange(0, 128, LINE))
+    if cu_seqlens is not None and o is not None:
+        clear_unused(o, cu_seqlens, sequences, length, HV * V)
+    _, start, _, tokens = locate_chunk(cu_seqlens, cell // HV, sequences, length, CHUNK, gl.arange(0, 128, LINE))
     if tokens <= 0:
         return
     queries = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SIZE], TILE)
@@ -44,12 +44,12 @@ def prepare_pairs(
     write_factors(queries, keys, decays, scale, table, saved, SAVED_ROWS, NORMALIZE)
     publish()
     if scaled is None:
-        products = raw_pairs(queries, keys)
+        matmuls = raw_pairs(queries, keys)
     else:
-        products = channel_pairs(queries, keys, steps, table, scale, scaled, cell)
+        matmuls = channel_pairs(queries, keys, steps, table, scale, scaled, cell)
     sync()  # the results and the solver take the places of q and k
     solved, reads = square(queries, 0), square(queries, 1)
-    overlaps = weigh_pairs(products, table, scale, reads, scaled is None)
+    overlaps = weigh_pairs(matmuls, table, scale, reads, scaled is None)
     solve(overlaps, table, (square(keys, 0), square(keys, 1), new_blocks()), solved)
     publish()
     tma_store(pairs, [2 * cell * CHUNK, 0], solved)

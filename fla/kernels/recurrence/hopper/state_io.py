@@ -11,19 +11,19 @@ LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
-def locate(offsets, sequences, length, segments, HEADS: gl.constexpr):
-    """As `locate_segment`, with a first token of 32 bits, which the copy engine takes."""
+def locate(cu_seqlens, sequences, length, segments, HEADS: gl.constexpr):
+    """As `locate_segment`, with a first token of 32 bits, which the TMA unit takes."""
     places = indices(64, 64, NARROW)
     _, head, sequence, segment, start, tokens, slot = locate_segment(
-        offsets, sequences, length, segments, HEADS, 1, CHUNK, places
+        cu_seqlens, sequences, length, segments, HEADS, 1, CHUNK, places
     )
     return head, sequence, segment, start.to(gl.int32), tokens, slot
 
 
 @gluon.jit
-def clear_unused(o, offsets, sequences, length, WIDTH: gl.constexpr):
+def clear_unused(o, cu_seqlens, sequences, length, WIDTH: gl.constexpr):
     """Zeroes the output of the tokens outside every packed sequence."""
-    first, end = read_offset(offsets, 0, length), read_offset(offsets, sequences, length)
+    first, end = read_offset(cu_seqlens, 0, length), read_offset(cu_seqlens, sequences, length)
     end, columns = gl.maximum(first, end), gl.arange(0, 128, LINE)
     for unused in range(gl.program_id(0), length - (end - first), gl.num_programs(0)):
         token = gl.where(unused < first, unused, unused + end - first).to(gl.int64)

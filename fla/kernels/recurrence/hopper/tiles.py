@@ -1,4 +1,4 @@
-"""Layouts, views of shared memory, and products, for a group of four warps."""
+"""Layouts, views of shared memory, and matmuls, for a group of four warps."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,7 +14,7 @@ CHUNK = gl.constexpr(64)
 SIZE = gl.constexpr(128)  # K and V
 TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # 64 columns of all rows, then the next 64
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-NARROW = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # of a product with 64 columns
+NARROW = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # of a matmul with 64 columns
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
@@ -45,25 +45,25 @@ def widen(x):
 
 @gluon.jit
 def operand(x, LAYOUT: gl.constexpr):
-    """Rounds `x` to be the left side of a product that has LAYOUT."""
+    """Rounds `x` to be the left side of a matmul that has LAYOUT."""
     rounded = x if x.dtype == gl.bfloat16 else narrow(x)
     return gl.convert_layout(rounded, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
 
 
 @gluon.jit
-def start_product(left, right, LAYOUT: gl.constexpr):
+def start_matmul(left, right, LAYOUT: gl.constexpr):
     unused = gl.full([left.shape[0], right.shape[1]], 0, gl.float32, LAYOUT)
     return warpgroup_mma(left, right, unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def add_product(left, right, total):
+def add_matmul(left, right, total):
     return warpgroup_mma(left, right, total, is_async=True)
 
 
 @gluon.jit
-def finish(product):
-    return warpgroup_mma_wait(0, deps=[product])
+def finish(matmul):
+    return warpgroup_mma_wait(0, deps=[matmul])
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""The copy engine, and the barriers that wait for it and for other warps.
+"""The TMA unit, and the barriers that wait for it and for other warps.
 
 Gluon orders nothing that is asynchronous. A buffer is handed on only after `sync`, since one thread signals for all.
 """
@@ -29,7 +29,7 @@ class Descriptor(TensorDescriptor):
 
 
 def token_descriptor(x: Tensor) -> Descriptor:
-    """Squares of a [B, T, heads, 128] tensor. The card reads zeros past a chunk's last token, and writes nothing.
+    """Squares of a [B, T, heads, 128] tensor. The GPU reads zeros past a chunk's last token, and writes nothing.
 
     For that, `token_box` puts the last token at the end of the third axis. The first two undo the shift, modulo 2^64.
     """
@@ -102,6 +102,6 @@ def sync():
 
 @gluon.jit
 def publish():
-    """Shows what the partition stored to the tensor cores and the copy engine."""
+    """Shows what the partition stored to the tensor cores and the TMA unit."""
     fence_async_shared()
     sync()

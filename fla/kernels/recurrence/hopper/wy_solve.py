@@ -19,7 +19,7 @@ from fla.kernels.recurrence.hopper.tiles import (
     narrow,
     on_diagonal,
     opaque_zero,
-    start_product,
+    start_matmul,
     triangle,
     widen,
 )
@@ -59,8 +59,8 @@ def part_of(tile, ROWS: gl.constexpr, INDEX: gl.constexpr):
 @gluon.jit
 def raw_pairs(queries, keys):
     """k k^T and q k^T."""
-    products = start_product(keys, flipped(keys), NARROW), start_product(queries, flipped(keys), NARROW)
-    return warpgroup_mma_wait(0, deps=products)
+    matmuls = start_matmul(keys, flipped(keys), NARROW), start_matmul(queries, flipped(keys), NARROW)
+    return warpgroup_mma_wait(0, deps=matmuls)
 
 
 @gluon.jit
@@ -93,7 +93,7 @@ def in_two(x):
 
 
 @gluon.jit
-def exact_product(high, low, scratch, ROW: gl.constexpr, COLUMN: gl.constexpr, total):
+def exact_matmul(high, low, scratch, ROW: gl.constexpr, COLUMN: gl.constexpr, total):
     """Adds (high + low) times a block of `scratch`, to 16 bits. Nearly parallel keys amplify any less."""
     LEFT: gl.constexpr = gl.DotOperandLayout(0, STRIP, 2)
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, STRIP, 2)
@@ -158,11 +158,11 @@ def solve(pairs, memory, scratch, solved):
     pending, finished, lost = overlaps, (), zeros
     for strip in gl.static_range(BLOCKS - 1, -1, -1):
         high, low = in_two(pending[strip])
-        result = exact_product(high, low, scratch, strip, BLOCKS - 1, zeros)
+        result = exact_matmul(high, low, scratch, strip, BLOCKS - 1, zeros)
         high, low = in_two(result)
         earlier = ()
         for other in gl.static_range(strip):
-            earlier += (exact_product(high, low, scratch, strip, other, pending[other]),)
+            earlier += (exact_matmul(high, low, scratch, strip, other, pending[other]),)
         pending, finished = earlier, (high,) + finished  # noqa: RUF005
         lost -= low * overlaps[strip] * by_column(table, tiles.BETA, STRIP, strip * BLOCK, BLOCK)
     correction = balance(gl.sum(lost, 1)[:, None], beta * key_squares)

@@ -1,7 +1,7 @@
 """A decay for each key channel, which sits inside the sum over channels and so has to go into the operands.
 
 Within a block of tokens whose whole decay fits the range of a float, the decay between two of them factors through
-the block's start: one product serves all its pairs. Blocks are a chunk, or else 16 tokens, or else one.
+the block's start: one matmul serves all its pairs. Blocks are a chunk, or else 16 tokens, or else one.
 Tokens of different blocks belong to one level: the highest bit in which their places differ. There the decay factors
 through the boundary between them, and both factors are at most 1, whatever the gates.
 Every exponent is a sum of steps, taken on the tensor cores, so none is a difference that could cancel.
@@ -15,7 +15,7 @@ from torch import Tensor
 from fla.kernels.common.gates import LOG2_E, log_decay
 from fla.kernels.common.launch import launch
 from fla.kernels.recurrence.portable import tiles
-from fla.kernels.recurrence.portable.tiles import load_pairs, load_tokens, product, store_rows
+from fla.kernels.recurrence.portable.tiles import load_pairs, load_tokens, matmul, store_rows
 
 # A span is a 0/1 matrix whose row i marks the steps that one of token i's exponents sums.
 SO_FAR = tl.constexpr(0)
@@ -71,7 +71,7 @@ def load_gate(
 def exponents(spans, which, steps, PRECISION: tl.constexpr):
     """Steps in float16 are off by less than the bfloat16 that a decay goes into, until that falls below 2^-11."""
     span = load_pairs(spans, tl.cast(which, tl.int32), steps.shape[0])
-    return product(span, steps, None, "fp16" if PRECISION == "bf16" else PRECISION)
+    return matmul(span, steps, None, "fp16" if PRECISION == "bf16" else PRECISION)
 
 
 @triton.jit
@@ -112,9 +112,9 @@ def add_pairs(
     overlaps, reads, mask, queries, probes, keys, query_factor, probe_factor, key_factor, PRECISION: tl.constexpr
 ):
     right = tl.trans(keys * key_factor)
-    reads += tl.where(mask, product(queries * query_factor, right, None, PRECISION), 0)
+    reads += tl.where(mask, matmul(queries * query_factor, right, None, PRECISION), 0)
     if probes is not None:
-        overlaps += tl.where(mask, product(probes * probe_factor, right, None, PRECISION), 0)
+        overlaps += tl.where(mask, matmul(probes * probe_factor, right, None, PRECISION), 0)
     return overlaps, reads
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from fla.kernels.recurrence.portable import channel_decay, tiles
 from fla.kernels.recurrence.portable.channel_decay import MIDDLE, decay_over, exponents, facing, level_pairs, load_gate
-from fla.kernels.recurrence.portable.tiles import load_factor, load_pairs, load_tokens, product, store_tokens
+from fla.kernels.recurrence.portable.tiles import load_factor, load_pairs, load_tokens, matmul, store_tokens
 
 
 @triton.jit
@@ -16,8 +16,8 @@ def spread_over(spans_t, which, by_exponent, total, PRECISION: tl.constexpr, CAN
     """Adds the gradients of exponents to those of the steps that they sum. Terms that cancel need twice the digits."""
     span = load_pairs(spans_t, tl.cast(which, tl.int32), by_exponent.shape[0])
     if CANCELS and PRECISION == "bf16":
-        total = product(span, by_exponent - by_exponent.to(tl.bfloat16).to(tl.float32), total, PRECISION)
-    return product(span, by_exponent, total, PRECISION)
+        total = matmul(span, by_exponent - by_exponent.to(tl.bfloat16).to(tl.float32), total, PRECISION)
+    return matmul(span, by_exponent, total, PRECISION)
 
 
 @triton.jit
@@ -33,15 +33,15 @@ def gentle_gradients(
     later, earlier = facing(exponents(spans, which, steps, PRECISION))
     left, right = (queries * later).to(d_reads.dtype), (keys * earlier).to(d_reads.dtype)
     leaving = tl.sum(right * dk, 0)  # what the state's gradient gave dk has decayed over all later steps
-    dq = product(d_reads, right, dq, PRECISION)
-    dk = product(tl.trans(d_reads), left, dk, PRECISION)
+    dq = matmul(d_reads, right, dq, PRECISION)
+    dk = matmul(tl.trans(d_reads), left, dk, PRECISION)
     by_exponent, total = left * dq, None
     dq *= later
     if ERASE:
         seen = decay_over(spans, which + channel_decay.BEFORE, steps, PRECISION) * MIDDLE if PROBE_FIRST else later
         left = (probes * seen).to(d_reads.dtype)
-        dp = product(d_overlaps, right, dp, PRECISION)
-        dk = product(tl.trans(d_overlaps), left, dk, PRECISION)
+        dp = matmul(d_overlaps, right, dp, PRECISION)
+        dk = matmul(tl.trans(d_overlaps), left, dk, PRECISION)
         if PROBE_FIRST:
             total = spread_over(spans_t, which + channel_decay.BEFORE, left * dp, None, PRECISION, True)
         else:
@@ -83,7 +83,7 @@ def later_side(
 ):  # fmt: skip
     """Adds one level's share to the gradient of the queries or the probes, and to that of the steps."""
     which, mask, _later, seen, earlier = pair_factors(spans, bit, steps, PRECISION, BEFORE)
-    share = seen * product(tl.where(mask, d_pairs, 0), times(keys, earlier), None, PRECISION)
+    share = seen * matmul(tl.where(mask, d_pairs, 0), times(keys, earlier), None, PRECISION)
     which += channel_decay.BEFORE * BEFORE
     return gradient + share, spread_over(spans_t, which, times(own, share), total, PRECISION)
 
@@ -95,9 +95,9 @@ def earlier_side(
 ):  # fmt: skip
     """The same for the keys, from the transposed pairs."""
     which, mask, later, seen, earlier = pair_factors(spans, bit, steps, PRECISION, PROBE_FIRST)
-    share = product(tl.where(mask, d_reads, 0), times(queries, later), None, PRECISION)
+    share = matmul(tl.where(mask, d_reads, 0), times(queries, later), None, PRECISION)
     if d_overlaps is not None:
-        share = product(tl.where(mask, d_overlaps, 0), times(probes, seen), share, PRECISION)
+        share = matmul(tl.where(mask, d_overlaps, 0), times(probes, seen), share, PRECISION)
     share *= earlier
     by_exponent = times(keys, -share if bit is None else share)
     return dk + share, spread_over(spans_t, which, by_exponent, total, PRECISION)
@@ -131,7 +131,7 @@ def steep_gradients(
 
     d_reads = load_pairs(d_pairs, 2 * cell + 1, CHUNK)
     own = tl.where(rows == columns, d_reads, 0)
-    dq, dk = product(own, keys, dq, PRECISION), product(own, queries, dk, PRECISION)
+    dq, dk = matmul(own, keys, dq, PRECISION), matmul(own, queries, dk, PRECISION)
     for bit in tl.range(bits, LEVELS, num_stages=3):
         dq, total = later_side(d_reads, queries, keys, dq, total, spans, spans_t, bit, steps, PRECISION, False)
     if not PROBE_FIRST and bits > 0:
@@ -157,7 +157,7 @@ def steep_gradients(
             d_reads, turned, queries, probes, keys, dk, total, spans, spans_t, None, steps, PRECISION,
             PROBE_FIRST,
         )  # fmt: skip
-    if ERASE and SHARED:  # on a level both sides have the same factor, so one product serves them
+    if ERASE and SHARED:  # on a level both sides have the same factor, so one matmul serves them
         turned = tl.where(rows > columns, d_overlaps, turned)
     for bit in tl.range(bits, LEVELS, num_stages=3):
         dk, total = earlier_side(
@@ -174,7 +174,7 @@ def channel_gradients(
     PRECISION: tl.constexpr, GATE: tl.constexpr, ERASE: tl.constexpr, SHARED: tl.constexpr, WRITES: tl.constexpr,
     SECOND: tl.constexpr, PROBE_FIRST: tl.constexpr,
 ):  # fmt: skip
-    """Stores a tile of dg, and returns one value head's dq, dp and dk, given their products with the states.
+    """Stores a tile of dg, and returns one value head's dq, dp and dk, given their matmuls with the states.
 
     With a `SHARED` probe and key, dk includes dp. `bits` is None where the chunk is one block.
     """

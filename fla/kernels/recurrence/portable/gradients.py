@@ -22,7 +22,7 @@ from fla.kernels.recurrence.portable.tiles import (
     load_pairs,
     load_rows,
     load_tokens,
-    product,
+    matmul,
     shifted,
     store_rows,
     store_tokens,
@@ -57,12 +57,12 @@ def load_errors(
 
 @triton.jit(do_not_specialize=RUNTIME)
 def pair_gradients(
-    q, k, p, v, do, errors, d_written, factors, offsets, d_pairs, terms, scale, sequences, length,
+    q, k, p, v, do, errors, d_written, factors, cu_seqlens, d_pairs, terms, scale, sequences, length,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
     BV: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr, PRECISION: tl.constexpr, BY_CHANNEL: tl.constexpr,
     WRITES: tl.constexpr, PROBE_FIRST: tl.constexpr, DECAYS: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of beta and of the raw products p k^T and q k^T. By head, that of k k^T is made symmetric.
+    """The gradients of beta and of the raw matmuls p k^T and q k^T. By head, that of k k^T is made symmetric.
 
     With an erase it also gives the pairs' term of a decay per head. Without, `head_gradients` does, and for that gets
     the diagonal apart, in `terms`.
@@ -71,7 +71,7 @@ def pair_gradients(
     SYMMETRIC: tl.constexpr = p is None and not BY_CHANNEL
     cell = tl.program_id(0).to(tl.int64)
     slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
-    _, start, _, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
+    _, start, _, tokens = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     if tokens <= 0:
         return
     d_reads = tl.zeros([CHUNK, CHUNK], tl.float32)
@@ -81,12 +81,12 @@ def pair_gradients(
     for row in range(0, V, BV):
         error = load_errors(v + value_head, errors, cell, tokens, row, HV, V, CHUNK, BV, ROWS)
         d_out = load_tokens(do + value_head, tokens, row, HV, V, CHUNK, BV)
-        d_reads = product(d_out, tl.trans(error), d_reads, PRECISION)
+        d_reads = matmul(d_out, tl.trans(error), d_reads, PRECISION)
         if ERASE:
             d_target = load_rows(d_written, cell, row, ROWS, CHUNK, BV, CHUNK)
-            d_overlaps = product(tl.trans(d_target), tl.trans(error), d_overlaps, PRECISION)
+            d_overlaps = matmul(tl.trans(d_target), tl.trans(error), d_overlaps, PRECISION)
             if SYMMETRIC:
-                mirror = product(error, d_target, mirror, PRECISION)
+                mirror = matmul(error, d_target, mirror, PRECISION)
     weight = load_factor(factors, cell, tiles.BETA, CHUNK) * load_factor(factors, cell, tiles.KEY_NORM, CHUNK)
     query_weight = scale * load_factor(factors, cell, tiles.QUERY_NORM, CHUNK)
     own, other = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
@@ -160,14 +160,14 @@ def head_gradients(
         else:
             read += dp * probes.to(tl.float32)
     else:
-        dq, by_pairs = product(d_reads, keys, dq, PRECISION), product(tl.trans(d_reads), queries, None, PRECISION)
+        dq, by_pairs = matmul(d_reads, keys, dq, PRECISION), matmul(tl.trans(d_reads), queries, None, PRECISION)
         read = dq * queries.to(tl.float32) - by_pairs * keys.to(tl.float32)
     carry = tl.where(tl.arange(0, CHUNK) == CHUNK - 1, load_factor(factors, cell, tiles.CARRY, CHUNK), 0)
     tl.store(term_row(terms, cell, group + READ_TERM, PARTS, CHUNK), tl.sum(read, 1) + carry * tl.sum(carried))
-    if ERASE:  # chained products would not be shared between the warps, so their results are added afterwards
-        dk, dp = product(tl.trans(d_reads), queries, dk, PRECISION), product(d_overlaps, keys, dp, PRECISION)
-        dk += dp if SHARED else product(tl.trans(d_overlaps), probes, None, PRECISION)
-        dq = product(d_reads, keys, dq, PRECISION)
+    if ERASE:  # chained matmuls would not be shared between the warps, so their results are added afterwards
+        dk, dp = matmul(tl.trans(d_reads), queries, dk, PRECISION), matmul(d_overlaps, keys, dp, PRECISION)
+        dk += dp if SHARED else matmul(tl.trans(d_overlaps), probes, None, PRECISION)
+        dq = matmul(d_reads, keys, dq, PRECISION)
     else:
         own = tl.load(term_row(terms, cell, OWN_TERM, PARTS, CHUNK))[:, None]
         dq, dk = dq + own * keys.to(tl.float32), dk + by_pairs + own * queries.to(tl.float32)
@@ -176,11 +176,11 @@ def head_gradients(
 
 @triton.jit(do_not_specialize=RUNTIME)
 def key_gradients(
-    q, k, p, v, g, A_log, dt_bias, do, states, d_states, errors, d_written, d_pairs, factors, offsets, dq, dk, dp, dg,
-    terms, sums, blocks, spans, spans_transposed, scale, lower_bound, sequences, length,
-    H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
-    BV: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PRECISION: tl.constexpr, PROJECT: tl.constexpr,
-    GATE: tl.constexpr, WRITES: tl.constexpr, PROBE_FIRST: tl.constexpr, STEEP: tl.constexpr,
+    q, k, p, v, g, A_log, dt_bias, do, states, d_states, errors, d_written, d_pairs, factors, cu_seqlens, dq, dk, dp,
+    dg, terms, sums, blocks, spans, spans_transposed, scale, lower_bound, sequences, length, H: tl.constexpr,
+    HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PRECISION: tl.constexpr, PROJECT: tl.constexpr, GATE: tl.constexpr,
+    WRITES: tl.constexpr, PROBE_FIRST: tl.constexpr, STEEP: tl.constexpr,
 ):  # fmt: skip
     """BK channels of dq, dk and dp, summed over the value heads that share a key head.
 
@@ -193,7 +193,7 @@ def key_gradients(
     PARTS: tl.constexpr = (K + BK - 1) // BK
     program = tl.program_id(0)
     part, head, slot = program % PARTS, program // PARTS % H, program // (PARTS * H)
-    _sequence, start, _before, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
+    _sequence, start, _before, tokens = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     if tokens <= 0:
         return
     key_head, column, first_cell = (start * H + head) * K, part * BK, slot.to(tl.int64) * HV + head * (HV // H)
@@ -228,23 +228,23 @@ def key_gradients(
             steps = any_steps
         as_query = tl.zeros([CHUNK, BK], tl.float32)
         as_probe, as_write = as_query, as_query
-        # Only its diagonal is needed. Elementwise, Triton 3.6 would refill a buffer that a product is still reading.
+        # Only its diagonal is needed. Elementwise, Triton 3.6 would refill a buffer that a matmul is still reading.
         carried = tl.zeros([BV, BV] if g is None else [BK, BK], tl.float32)
         for row in range(0, V, BV):
             d_state = load_rows(d_states + column, cell, row, ROWS, COLUMNS, BV, BK)
             error = load_errors(v + value_head, errors, cell, tokens, row, HV, V, CHUNK, BV, ROWS)
-            as_write = product(error, d_state, as_write, PRECISION)
+            as_write = matmul(error, d_state, as_write, PRECISION)
             if not SECOND:
                 state = load_rows(states + column, cell, row, ROWS, COLUMNS, BV, BK)
                 d_out = load_tokens(do + value_head, tokens, row, HV, V, CHUNK, BV)
-                as_query = product(d_out, state, as_query, PRECISION)
+                as_query = matmul(d_out, state, as_query, PRECISION)
                 if ERASE:
                     d_target = load_rows(d_written, cell, row, ROWS, CHUNK, BV, CHUNK)
-                    as_probe = product(tl.trans(d_target), state, as_probe, PRECISION)
+                    as_probe = matmul(tl.trans(d_target), state, as_probe, PRECISION)
                 if g is None:
-                    carried = product(state, tl.trans(d_state), carried, PRECISION)
+                    carried = matmul(state, tl.trans(d_state), carried, PRECISION)
                 else:
-                    carried = product(tl.trans(state), d_state, carried, PRECISION)
+                    carried = matmul(tl.trans(state), d_state, carried, PRECISION)
 
         if g is None:
             query_share, probe_share, key_share = head_gradients(

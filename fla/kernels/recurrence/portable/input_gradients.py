@@ -21,11 +21,11 @@ from fla.kernels.recurrence.portable.tiles import clear_tokens, load_tokens, shi
 
 @triton.jit(do_not_specialize=RUNTIME)
 def norm_gradients(
-    q, k, offsets, dq, dk, sequences, length,
+    q, k, cu_seqlens, dq, dk, sequences, length,
     H: tl.constexpr, K: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Takes dq and dk through the norm in place, where no program of `key_gradients` saw a whole row."""
-    _, start, _, tokens = locate_chunk(offsets, tl.program_id(0) // H, sequences, length, TOKENS)
+    _, start, _, tokens = locate_chunk(cu_seqlens, tl.program_id(0) // H, sequences, length, TOKENS)
     head = (start * H + tl.program_id(0) % H) * K
     for side in tl.static_range(2):
         x, dx = (q, dq) if side == 0 else (k, dk)
@@ -36,7 +36,7 @@ def norm_gradients(
 
 @triton.jit(do_not_specialize=RUNTIME)
 def gate_gradients(
-    terms, g, beta, A_log, dt_bias, offsets, dq, dk, dp, db, dv, dg, d_beta, sums, lower_bound, sequences, length,
+    terms, g, beta, A_log, dt_bias, cu_seqlens, dq, dk, dp, db, dv, dg, d_beta, sums, lower_bound, sequences, length,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, PARTS: tl.constexpr,
     GATE: tl.constexpr, BETA_RANGE: tl.constexpr, BY_CHANNEL: tl.constexpr, PROBE_FIRST: tl.constexpr,
     ERASE: tl.constexpr, BY_WARP: tl.constexpr,
@@ -47,8 +47,8 @@ def gate_gradients(
     token = tl.arange(0, CHUNK)
     if BY_WARP:
         terms += cell * (WARPS * CHUNK)
-    if offsets is not None:
-        found, first, unused = unused_tokens(offsets, slot, sequences, length, CHUNK)
+    if cu_seqlens is not None:
+        found, first, unused = unused_tokens(cu_seqlens, slot, sequences, length, CHUNK)
         if found:
             clear_tokens(dv + (first * HV + head) * V, unused, HV, V)
             clear_tokens(dq + (first * H + head % H) * K, unused, H, K)
@@ -63,7 +63,7 @@ def gate_gradients(
                 tl.store(dg + (first + token) * HV + head, 0, unused)
             if beta is not None:
                 tl.store(d_beta + (first + token) * HV + head, 0, unused)
-    _, start, _, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
+    _, start, _, tokens = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     real, gates = token < tokens, (start + token) * HV + head
     if beta is not None:
         _strength, slope = write_strength(tl.load(beta + gates, real, 0), BETA_RANGE)

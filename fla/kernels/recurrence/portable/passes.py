@@ -22,7 +22,7 @@ def prepare(run: Run, o: Tensor | None) -> None:
     limit = {} if tiling.prepare_registers is None else {"maxnreg": tiling.prepare_registers}  # AMD has no such option
     for second, key in enumerate((x.k,) if x.direction is None else (x.direction, x.k)):
         launch(
-            prepare_chunks, plan.cells, x.q, key, x.probe, x.g, x.beta, x.A_log, x.dt_bias, x.offsets, run.spans[0],
+            prepare_chunks, plan.cells, x.q, key, x.probe, x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, run.spans[0],
             run.second_pairs if second else run.pairs, run.scaled, run.factors, o, options.scale, options.lower_bound,
             plan.sequences, plan.length, **tiling.sizes, **tiling.prepare, **limit, NORMALIZE=options.normalize,
             GATE=options.gate, BETA_RANGE=options.beta_range, SECOND=second, PROBE_FIRST=options.probe_first,
@@ -45,8 +45,8 @@ def scan(
     probe = x.k if x.by_channel and run.options.erase else x.probe  # by channel, only its presence counts
     launch(
         kernel, plan.sequences * plan.segments * plan.heads * (slices or plan.slices), x.q, key, probe, second_key,
-        values, run.pairs, run.second_pairs, run.scaled, run.factors, x.offsets, *run.ends(first, last), *results, maps,
-        run.options.scale, plan.sequences, plan.length, plan.segments, **plan.tiling.sizes, **plan.tiling.scan,
+        values, run.pairs, run.second_pairs, run.scaled, run.factors, x.cu_seqlens, *run.ends(first, last), *results,
+        maps, run.options.scale, plan.sequences, plan.length, plan.segments, **plan.tiling.sizes, **plan.tiling.scan,
         ROWS=plan.tiling.rows, V_FIRST=run.options.v_first,
     )  # fmt: skip
 
@@ -82,22 +82,22 @@ def gradients(run: Run, do: Tensor, scans: Scans, d: Gradients) -> None:
         writes = [(x.direction, d.direction, scans.states, scans.errors, d.terms), (x.k, d.k, None, None, d.terms[1])]
     for key, d_key, entering, written, terms in writes:
         launch(
-            pair_gradients, plan.cells, x.q, key, x.probe, x.v, do, written, scans.d_written, run.factors, x.offsets,
+            pair_gradients, plan.cells, x.q, key, x.probe, x.v, do, written, scans.d_written, run.factors, x.cu_seqlens,
             d_pairs, terms, options.scale, plan.sequences, plan.length, **shared, **plan.tiling.pairs,
             BY_CHANNEL=x.by_channel, PARTS=parts, DECAYS=x.g is not None,
         )  # fmt: skip
         for steep in (False, True) if x.by_channel else (False,):
             launch(
                 key_gradients, tiles, x.q, key, x.probe, x.v, x.g if x.by_channel else None, x.A_log, x.dt_bias, do,
-                entering, scans.d_states, written, scans.d_written, d_pairs, run.factors, x.offsets, d.q, d_key,
+                entering, scans.d_states, written, scans.d_written, d_pairs, run.factors, x.cu_seqlens, d.q, d_key,
                 d.probe, d.g, terms, d.gate_sums, blocks, *run.spans, options.scale, options.lower_bound,
                 plan.sequences, plan.length, **shared, **plan.tiling.keys, COLUMNS=width,
                 PROJECT=options.normalize and parts == 1, GATE=options.gate, STEEP=steep,
             )  # fmt: skip
     if options.normalize and parts > 1:
-        slots = count_slots(x.q.shape[0], plan.length, x.offsets, NORM_TOKENS)
+        slots = count_slots(x.q.shape[0], plan.length, x.cu_seqlens, NORM_TOKENS)
         launch(
-            norm_gradients, slots * sizes["H"], x.q, x.k, x.offsets, d.q, d.k, plan.sequences, plan.length,
+            norm_gradients, slots * sizes["H"], x.q, x.k, x.cu_seqlens, d.q, d.k, plan.sequences, plan.length,
             H=sizes["H"], K=sizes["K"], TOKENS=NORM_TOKENS, COLUMNS=width,
         )  # fmt: skip
 
@@ -106,8 +106,9 @@ def finish_gradients(run: Run, d: Gradients) -> None:
     """Sums the terms into the gradients of g and beta, and zeroes every gradient outside the packed sequences."""
     x, plan, options = run.x, run.plan, run.options
     launch(
-        gate_gradients, plan.cells, d.terms, x.g, x.beta, x.A_log, x.dt_bias, x.offsets, d.q, d.k, d.probe, d.direction,
-        d.v, d.g, d.beta, d.gate_sums, options.lower_bound, plan.sequences, plan.length, **plan.tiling.sizes,
-        PARTS=plan.tiling.key_parts, GATE=options.gate, BETA_RANGE=options.beta_range, BY_CHANNEL=x.by_channel,
-        PROBE_FIRST=options.probe_first, ERASE=options.erase, BY_WARP=run.schedule.backward != "portable", num_warps=1,
+        gate_gradients, plan.cells, d.terms, x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, d.q, d.k, d.probe,
+        d.direction, d.v, d.g, d.beta, d.gate_sums, options.lower_bound, plan.sequences, plan.length,
+        **plan.tiling.sizes, PARTS=plan.tiling.key_parts, GATE=options.gate, BETA_RANGE=options.beta_range,
+        BY_CHANNEL=x.by_channel, PROBE_FIRST=options.probe_first, ERASE=options.erase,
+        BY_WARP=run.schedule.backward != "portable", num_warps=1,
     )  # fmt: skip

@@ -19,7 +19,7 @@ from fla.kernels.recurrence.portable.tiles import (
     factor_row,
     gram_matrices,
     load_tokens,
-    product,
+    matmul,
     store_rows,
 )
 
@@ -45,15 +45,15 @@ def solve(overlaps, beta, PRECISION: tl.constexpr):
     inverse = tl.where(rows == columns, 1.0, tl.where(rows ^ 1 == columns, erase, 0))
     for bit in tl.static_range(1, 6):
         if (1 << bit) < CHUNK:
-            coupling = tl.where(level_pairs(rows, columns, bit), product(inverse, erase, None, PRECISION), 0)
-            inverse = product(coupling, inverse, inverse, PRECISION)
-    result = product(-overlaps, inverse, None, PRECISION)
+            coupling = tl.where(level_pairs(rows, columns, bit), matmul(inverse, erase, None, PRECISION), 0)
+            inverse = matmul(coupling, inverse, inverse, PRECISION)
+    result = matmul(-overlaps, inverse, None, PRECISION)
     # Nearly parallel keys amplify the rounding of the operands. Each step on the exact residual squares that error.
     for _step in tl.static_range(STEPS):
         result = rounded(result, PRECISION)
-        residual = product(result, erase, -overlaps - result, PRECISION)
-        residual = product(result, remainder, residual, PRECISION)
-        result = product(residual, inverse, result, PRECISION)
+        residual = matmul(result, erase, -overlaps - result, PRECISION)
+        residual = matmul(result, remainder, residual, PRECISION)
+        result = matmul(residual, inverse, result, PRECISION)
     return result
 
 
@@ -81,18 +81,18 @@ def squared_lengths(x, tokens, H: tl.constexpr, K: tl.constexpr, CHUNK: tl.const
 
 @triton.jit(do_not_specialize=["sequences", "length"])
 def prepare_chunks(
-    q, k, p, g, beta, A_log, dt_bias, offsets, spans, pairs, scaled, factors, o, scale, lower_bound, sequences, length,
-    H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
+    q, k, p, g, beta, A_log, dt_bias, cu_seqlens, spans, pairs, scaled, factors, o, scale, lower_bound, sequences,
+    length, H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
     COLUMNS: tl.constexpr, PRECISION: tl.constexpr, ERASE: tl.constexpr, NORMALIZE: tl.constexpr, GATE: tl.constexpr,
     BETA_RANGE: tl.constexpr, WRITES: tl.constexpr, SECOND: tl.constexpr, PROBE_FIRST: tl.constexpr,
 ):  # fmt: skip
     cell = tl.program_id(0).to(tl.int64)
     slot, head = tl.program_id(0) // HV, tl.program_id(0) % HV
-    if offsets is not None and o is not None:
-        found, first, unused = unused_tokens(offsets, slot, sequences, length, CHUNK)
+    if cu_seqlens is not None and o is not None:
+        found, first, unused = unused_tokens(cu_seqlens, slot, sequences, length, CHUNK)
         if found:
             clear_tokens(o + (first * HV + head) * V, unused, HV, V)
-    _, start, _, tokens = locate_chunk(offsets, slot, sequences, length, CHUNK)
+    _, start, _, tokens = locate_chunk(cu_seqlens, slot, sequences, length, CHUNK)
     if tokens <= 0:
         return
     token = tl.arange(0, CHUNK)

@@ -1,6 +1,6 @@
 """The passes along time. A program carries BV rows of the transposed state, V x K, in float32 registers.
 
-Transposed, the state is always the left operand of a product, so the whole chain stays in registers.
+Transposed, the state is always the left operand of a matmul, so the whole chain stays in registers.
 A long sequence may be cut into segments, which run side by side from states that `chain_segments` works out.
 `p` is a probe apart from k. In the low-rank update, k is the direction, and v is written along `second_k`.
 """
@@ -16,7 +16,7 @@ from fla.kernels.recurrence.portable.tiles import (
     load_pairs,
     load_rows,
     load_tokens,
-    product,
+    matmul,
     store_rows,
     store_tokens,
 )
@@ -26,15 +26,15 @@ RUNTIME = ["sequences", "length", "segments", "has_first", "has_last"]
 
 @triton.jit
 def locate_segment(
-    offsets, sequences, length, segments, HV: tl.constexpr, SLICES: tl.constexpr, CHUNK: tl.constexpr, places=None
+    cu_seqlens, sequences, length, segments, HV: tl.constexpr, SLICES: tl.constexpr, CHUNK: tl.constexpr, places=None
 ):
     """Returns the program's slice, head, sequence and segment, and the segment's first token, size and first slot."""
     if places is None:
         places = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
     program = tl.program_id(0)
     part, head, run = program % SLICES, program // SLICES % HV, program // (SLICES * HV)
-    sequence, segment = longest_first(offsets, run // segments, sequences, length, places), run % segments
-    start, tokens, slot = locate_sequence(offsets, sequence, length, CHUNK)
+    sequence, segment = longest_first(cu_seqlens, run // segments, sequences, length, places), run % segments
+    start, tokens, slot = locate_sequence(cu_seqlens, sequence, length, CHUNK)
     span = tl.cdiv(tl.cdiv(tokens, CHUNK), segments)
     skipped = segment * span
     tokens = tl.maximum(tl.minimum(tokens - skipped * CHUNK, span * CHUNK), 0)
@@ -72,15 +72,15 @@ def additive_reads(queries, keys, factors, cell, scale, PRECISION: tl.constexpr,
     token, total = tl.arange(0, keys.shape[0]), load_factor(factors, cell, tiles.LOG_DECAY, keys.shape[0])
     if TRANSPOSED:
         between = decay_between(total[None, :], total[:, None], token[None, :] >= token[:, None])
-        return product(keys, tl.trans(queries), None, PRECISION) * scale * between
+        return matmul(keys, tl.trans(queries), None, PRECISION) * scale * between
     else:
         between = decay_between(total[:, None], total[None, :], token[:, None] >= token[None, :])
-        return product(queries, tl.trans(keys), None, PRECISION) * scale * between
+        return matmul(queries, tl.trans(keys), None, PRECISION) * scale * between
 
 
 @triton.jit(do_not_specialize=RUNTIME)
 def scan_forward(
-    q, k, p, second_k, v, pairs, second_pairs, scaled, factors, offsets, first_state, last_state, has_first,
+    q, k, p, second_k, v, pairs, second_pairs, scaled, factors, cu_seqlens, first_state, last_state, has_first,
     has_last, o, states, errors, maps, scale, sequences, length, segments,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
     BV: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr, ERASE: tl.constexpr, V_FIRST: tl.constexpr,
@@ -93,7 +93,7 @@ def scan_forward(
     LOW_RANK: tl.constexpr = second_k is not None
     SLICES: tl.constexpr = (ROWS if maps is None else ROWS + BK + BV - 1) // BV
     part, head, sequence, segment, start, tokens, slot = locate_segment(
-        offsets, sequences, length, segments, HV, SLICES, CHUNK
+        cu_seqlens, sequences, length, segments, HV, SLICES, CHUNK
     )
     row, run = part * BV, (sequence * segments + segment) * HV + head
     if maps is None:
@@ -117,21 +117,21 @@ def scan_forward(
         error = None
         if ERASE:
             probes = keys if p is None else load_side(p + key_head, scaled, side + 2, left, H, K, CHUNK, BK)
-            error = weigh(product(operand, tl.trans(probes), None, PRECISION), scaled, factors, cell, tiles.PROBE)
+            error = weigh(matmul(operand, tl.trans(probes), None, PRECISION), scaled, factors, cell, tiles.PROBE)
         if o is not None:
             queries = load_side(q + key_head, scaled, side, left, H, K, CHUNK, BK)
-            out = product(operand, tl.trans(queries), None, PRECISION)
+            out = matmul(operand, tl.trans(queries), None, PRECISION)
         written = values
         if LOW_RANK:
-            written = product(values, tl.trans(load_pairs(second_pairs, 2 * cell, CHUNK)), error, PRECISION)
+            written = matmul(values, tl.trans(load_pairs(second_pairs, 2 * cell, CHUNK)), error, PRECISION)
         elif PRECISION == "bf16" and (ERASE or scaled is None):
-            # Only the operands of a product are fetched ahead into shared memory, so the values pass through one.
-            written = product(values, identity, error, PRECISION)
+            # Only the operands of a matmul are fetched ahead into shared memory, so the values pass through one.
+            written = matmul(values, identity, error, PRECISION)
         elif ERASE:
             written = values.to(tl.float32) + error
         if ERASE:
             beta = load_factor(factors, cell, tiles.BETA, CHUNK)[None, :]
-            error = product(written * beta, tl.trans(load_pairs(pairs, 2 * cell, CHUNK)), written, PRECISION)
+            error = matmul(written * beta, tl.trans(load_pairs(pairs, 2 * cell, CHUNK)), written, PRECISION)
             if errors is not None:
                 store_rows(errors, cell, error, row, ROWS, CHUNK)
             written = error * beta
@@ -140,15 +140,15 @@ def scan_forward(
                 reads = tl.trans(load_pairs(pairs, 2 * cell + 1, CHUNK))
             else:
                 reads = additive_reads(queries, keys, factors, cell, scale, PRECISION, True)
-            out = product(written, reads, weigh(out, scaled, factors, cell, tiles.READ), PRECISION)
+            out = matmul(written, reads, weigh(out, scaled, factors, cell, tiles.READ), PRECISION)
             if LOW_RANK:
-                out = product(values, tl.trans(load_pairs(second_pairs, 2 * cell + 1, CHUNK)), out, PRECISION)
+                out = matmul(values, tl.trans(load_pairs(second_pairs, 2 * cell + 1, CHUNK)), out, PRECISION)
             store_tokens(o + value_head, tl.trans(out.to(o.dtype.element_ty)), left, row, HV, V)
         written = weigh(written, scaled, factors, cell, tiles.WRITE)
-        state = product(written, keys, carry(state, scaled, factors, cell, CHUNK), PRECISION)
+        state = matmul(written, keys, carry(state, scaled, factors, cell, CHUNK), PRECISION)
         if LOW_RANK:
             keys = load_side(second_k + key_head, scaled, side + 3, left, H, K, CHUNK, BK)
-            state = product(weigh(values, scaled, factors, cell, tiles.WRITE), keys, state, PRECISION)
+            state = matmul(weigh(values, scaled, factors, cell, tiles.WRITE), keys, state, PRECISION)
 
     if maps is not None:
         store_rows(maps, run, state, row, SLICES * BV, BK)
@@ -158,7 +158,7 @@ def scan_forward(
 
 @triton.jit(do_not_specialize=RUNTIME)
 def scan_backward(
-    q, k, p, second_k, do, pairs, second_pairs, scaled, factors, offsets, first_state, last_state, has_first,
+    q, k, p, second_k, do, pairs, second_pairs, scaled, factors, cu_seqlens, first_state, last_state, has_first,
     has_last, dv, d_states, d_written, maps, scale, sequences, length, segments,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
     BV: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr, ERASE: tl.constexpr, V_FIRST: tl.constexpr,
@@ -172,7 +172,7 @@ def scan_backward(
     LOW_RANK: tl.constexpr = second_k is not None
     SLICES: tl.constexpr = ROWS // BV
     part, head, sequence, segment, start, tokens, slot = locate_segment(
-        offsets, sequences, length, segments, HV, SLICES, CHUNK
+        cu_seqlens, sequences, length, segments, HV, SLICES, CHUNK
     )
     row, run = part * BV, (sequence * segments + segment) * HV + head
     if maps is None:
@@ -198,11 +198,11 @@ def scan_backward(
             reads = load_pairs(pairs, 2 * cell + 1, CHUNK)
         else:
             reads = additive_reads(queries, keys, factors, cell, scale, PRECISION, False)
-        total = weigh(product(operand, tl.trans(keys), None, PRECISION), scaled, factors, cell, tiles.WRITE)
-        total = product(d_out, reads, total, PRECISION)
+        total = weigh(matmul(operand, tl.trans(keys), None, PRECISION), scaled, factors, cell, tiles.WRITE)
+        total = matmul(d_out, reads, total, PRECISION)
         if ERASE:
             beta = load_factor(factors, cell, tiles.BETA, CHUNK)[None, :]
-            total = product(total * beta, load_pairs(pairs, 2 * cell, CHUNK), total, PRECISION)
+            total = matmul(total * beta, load_pairs(pairs, 2 * cell, CHUNK), total, PRECISION)
             if maps is None:
                 store_rows(d_written, cell, total, row, ROWS, CHUNK)
             total *= beta
@@ -210,16 +210,16 @@ def scan_backward(
             d_values = total
             if LOW_RANK:
                 second_keys = load_side(second_k + key_head, scaled, side + 3, left, H, K, CHUNK, BK)
-                d_values = product(operand, tl.trans(second_keys), None, PRECISION)
+                d_values = matmul(operand, tl.trans(second_keys), None, PRECISION)
                 d_values = weigh(d_values, scaled, factors, cell, tiles.WRITE)
-                d_values = product(d_out, load_pairs(second_pairs, 2 * cell + 1, CHUNK), d_values, PRECISION)
-                d_values = product(total, load_pairs(second_pairs, 2 * cell, CHUNK), d_values, PRECISION)
+                d_values = matmul(d_out, load_pairs(second_pairs, 2 * cell + 1, CHUNK), d_values, PRECISION)
+                d_values = matmul(total, load_pairs(second_pairs, 2 * cell, CHUNK), d_values, PRECISION)
             store_tokens(dv + value_head, tl.trans(d_values.to(dv.dtype.element_ty)), left, row, HV, V)
         state = carry(state, scaled, factors, cell, CHUNK)
         if ERASE:
             probes = keys if p is None else load_side(p + key_head, scaled, side + 2, left, H, K, CHUNK, BK)
-            state = product(weigh(total, scaled, factors, cell, tiles.PROBE), probes, state, PRECISION)
-        state = product(weigh(d_out, scaled, factors, cell, tiles.READ), queries, state, PRECISION)
+            state = matmul(weigh(total, scaled, factors, cell, tiles.PROBE), probes, state, PRECISION)
+        state = matmul(weigh(d_out, scaled, factors, cell, tiles.READ), queries, state, PRECISION)
 
     if maps is not None:
         store_rows(maps, run, state, row, SLICES * BV, BK)
@@ -248,4 +248,4 @@ def chain_segments(
             else:
                 added = load_rows(reverse_maps, run, row, ROWS, BK, BV, BK)
                 transition = tl.trans(transition)
-            state = product(state, transition, added, "tf32x3")
+            state = matmul(state, transition, added, "tf32x3")

@@ -1,4 +1,4 @@
-"""Loads, stores and products that the chunked kernels share."""
+"""Loads, stores and matmuls that the chunked kernels share."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,7 @@ PITCH = tl.constexpr(64)  # of the rows, whatever the chunk
 
 
 @triton.jit
-def product(a, b, total, PRECISION: tl.constexpr):
+def matmul(a, b, total, PRECISION: tl.constexpr):
     """total + a b in float32. `total` may be None."""
     if PRECISION == "bf16":
         return tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
@@ -147,8 +147,8 @@ def gram_matrices(
     for column in range(0, K, BK):
         keys, queries = load_tokens(k, tokens, column, H, K, CHUNK, BK), load_tokens(q, tokens, column, H, K, CHUNK, BK)
         probes = keys if p is None else load_tokens(p, tokens, column, H, K, CHUNK, BK)
-        overlaps = product(probes, tl.trans(keys), overlaps, PRECISION)
-        reads = product(queries, tl.trans(keys), reads, PRECISION)
+        overlaps = matmul(probes, tl.trans(keys), overlaps, PRECISION)
+        reads = matmul(queries, tl.trans(keys), reads, PRECISION)
         if QUERY_LENGTHS:
-            lengths = product(queries, tl.trans(queries), lengths, PRECISION)
+            lengths = matmul(queries, tl.trans(queries), lengths, PRECISION)
     return overlaps, reads, lengths
