@@ -1,15 +1,15 @@
 PYTHON ?= python3
-# Without a GPU, the tests are kept against these releases: the interpreter of other Triton releases has faults.
-ON_CPU := "torch==2.13.0" "triton==3.8.*; sys_platform == 'linux'"
-TORCH ?= $(if $(shell command -v nvidia-smi),torch,$(ON_CPU))
+TORCH ?= torch
+OLDEST_TORCH := 2.10.0
+OLDER_TRITONS := 3.6.0 3.7.1 3.8.0
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-fast test-slow test-gluon test-gpu test-releases test-releases-quick lint
+.PHONY: demo test test-fast test-slow test-gluon test-gpu test-torch test-releases test-releases-quick lint
 
 $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --upgrade $(TORCH)
 	$(BIN)/pip install --quiet --editable ".[dev,evals]"
 	touch $@
 
@@ -28,10 +28,28 @@ test-fast: $(READY)
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
-# The Gluon kernels compile only on the release that they were checked on.
-test-gluon: $(READY)
-	test -d .venv/triton-3.6 || $(BIN)/pip install --quiet --no-deps --target .venv/triton-3.6 "triton==3.6.0"
-	PYTHONPATH=$(CURDIR)/.venv/triton-3.6 $(BIN)/python -m pytest -q -m gluon tests/kernels/test_ahead_of_time.py tests/kernels/test_launch.py
+.venv/triton-%: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --target $@.partial "triton==$*"
+	mv $@.partial $@
+
+# `make test` runs the same on the Triton that torch brought.
+test-gluon: $(READY) $(OLDER_TRITONS:%=.venv/triton-%)
+	for release in $(OLDER_TRITONS); do \
+		PYTHONPATH=$(CURDIR)/.venv/triton-$$release $(BIN)/python -m pytest -q -m gluon tests/kernels || exit; \
+	done
+
+.venv/oldest-torch/.ready: pyproject.toml | $(READY)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "torch==$(OLDEST_TORCH)" --editable ".[dev]"
+	touch $@
+
+# The interpreter of Triton 3.6, which the oldest torch brings, has bugs. So without a GPU it gets a later one.
+TORCH_TESTS := -m pytest -q -n 2 --dist worksteal -m "not slow and not huge" tests/ops/core tests/modules/test_custom_ops.py \
+	tests/compat/test_torch_internals.py tests/models/test_compile.py tests/models/test_generate.py
+INTERPRETER := $(if $(shell command -v nvidia-smi),,PYTHONPATH=$(CURDIR)/.venv/triton-3.8.0)
+test-torch: $(READY) .venv/oldest-torch/.ready .venv/triton-3.8.0
+	OMP_NUM_THREADS=1 $(INTERPRETER) .venv/oldest-torch/bin/python $(TORCH_TESTS)
+	OMP_NUM_THREADS=1 $(BIN)/python $(TORCH_TESTS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -q -n 8 -m "gpu and not huge"

@@ -1,5 +1,6 @@
 """Facts about the device that a tensor lives on. Nothing here touches a GPU at import."""
 
+import warnings
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -9,6 +10,13 @@ from torch import Tensor
 
 # Tensors on these device types go to the Triton kernels, all others to plain PyTorch.
 KERNEL_DEVICES: set[str] = {"cuda"} if find_spec("triton") else set()
+if not KERNEL_DEVICES and (torch.version.cuda or torch.version.hip):
+    warnings.warn(
+        "Triton is not installed, so on a GPU too fla runs in plain PyTorch, which is many times slower. "
+        "torch brings Triton on Linux; otherwise install fla-zoo's extra `[triton]`.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
 class GPU(NamedTuple):

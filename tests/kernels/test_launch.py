@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fla.kernels.common import launch
+from fla.kernels.common import launch, triton_internals
 
 
 class Recorder:
@@ -20,7 +20,7 @@ class Recorder:
     def __init__(self):
         names = {"x": False, "n": False, "A": True, "B": True}
         self.params = [SimpleNamespace(name=n, is_constexpr=fixed, default=7) for n, fixed in names.items()]
-        self.compilations, self.direct = 0, []
+        self.compilations, self.direct, self.run = 0, [], None
 
     def __getitem__(self, grid):
         def run(*args, **constants):
@@ -69,7 +69,7 @@ def test_a_tensor_on_another_device_is_left_for_triton_to_check(kernel, monkeypa
             return 1
 
     seen, x, y = [], torch.zeros(4), torch.zeros(4).as_subclass(Elsewhere)
-    monkeypatch.setattr(launch, "_relauncher", lambda *_: lambda programs, args, values: seen.extend(values))
+    monkeypatch.setattr(triton_internals, "relauncher", lambda *_: lambda programs, args, values: seen.extend(values))
     for _ in range(2):
         launch.launch(kernel, 1, x, y)
     assert seen[0] == x.data_ptr() and seen[1] is y

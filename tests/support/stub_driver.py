@@ -2,7 +2,8 @@
 
     python -m tests.support.stub_driver
 
-checks that a repeated launch hands C what Triton's own dispatch does. It needs a process without the interpreter.
+checks that a repeated launch hands C what Triton's own dispatch does, also without each private name.
+It needs a process without the interpreter.
 """
 
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from fla.kernels.common import launch
 from fla.ops import chunk_gated_delta_rule
 from fla.utils import hardware
 from tests.support.ahead_of_time import GPUS
+from tests.support.hidden_names import LAUNCHER_NAMES, hidden
 
 
 def install(receive):
@@ -70,6 +72,14 @@ def compare():
         launch.launch(kernel, programs, *arguments, **constants)
         triton.knobs.runtime.launch_exit_hook.remove(hooked.append)
         assert any(value is triton.knobs.runtime.launch_exit_hook for value in received[3])
+        if kernel.__name__ == "fused_forward":
+            wanted = as_c_reads(received[0])
+            for name in LAUNCHER_NAMES:
+                received.clear()
+                with hidden(name):
+                    for _ in range(2):
+                        launch.launch(kernel, programs, *arguments, **constants)
+                assert [as_c_reads(call) for call in received] == [wanted] * 2, name
         print(kernel.__name__)
 
     portable.launch = hopper.launch = thrice

@@ -50,7 +50,7 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         return known(programs, args, values)
     if device >= 0:
         torch.cuda.set_device(device)  # a new thread has no context yet, and encoding a descriptor needs one
-        triton_internals.warn_if_degraded()
+    triton_internals.warn_if_degraded()
     # Fused multiply-add is asked for, as Triton 3.10 no longer uses it by default.
     compiled = kernel[(programs,)](*args, **constants, enable_fp_fusion=True)
     if compiled is not None and not torch.version.hip:

@@ -101,9 +101,14 @@ def _direct_launch(compiled: Any, device: int, rest: list[Any]) -> Relaunch:
     encode = driver.utils.fill_tma_descriptor if RELEASE == "3.6" else driver.utils.fill_tma_descriptor_tiled
     call = _c_call(compiled, bool(boxes))
 
-    def direct(programs: int, args: tuple[Any, ...], values: list[Any]) -> None:
+    def is_profiled() -> bool:
         before, after = hooks.launch_enter_hook, hooks.launch_exit_hook
-        if getattr(before, "calls", before) or getattr(after, "calls", after):
+        return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+    is_profiled()  # so that a missing name shows now, while there is a fallback
+
+    def direct(programs: int, args: tuple[Any, ...], values: list[Any]) -> None:
+        if is_profiled():
             return public(programs, args, values)
         for place, box in boxes:
             x = values[place]
@@ -122,8 +127,8 @@ def _c_call(compiled: Any, has_descriptors: bool) -> Callable[[int, int, list[An
     # Triton wraps it in a closure that encodes the descriptors, at several times our cost.
     c_launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"] if has_descriptors else launcher.launch
     if RELEASE == "3.6":
-        fixed = (*head, *no_scratch, *metadata)
-        return lambda programs, stream, arguments: c_launch(programs, 1, 1, stream, *fixed, *arguments)
+        flat = (*head, *no_scratch, *metadata)
+        return lambda programs, stream, arguments: c_launch(programs, 1, 1, stream, *flat, *arguments)
     fixed = (*head, *metadata, *no_scratch, launcher.arg_annotations, launcher.kernel_signature)
     return lambda programs, stream, arguments: c_launch(programs, 1, 1, stream, *fixed, arguments)
 

@@ -66,7 +66,7 @@ def features(gates, real, P: tl.constexpr, BM: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["length"])
-def wind_clock(
+def clock_forward_kernel(
     delta, beta, start, cu_seqlens, writes, clock, last, length,
     H: tl.constexpr, P: tl.constexpr, BM: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
@@ -89,7 +89,7 @@ def wind_clock(
 
 
 @triton.jit(do_not_specialize=["length"])
-def unwind_clock(
+def clock_backward_kernel(
     d_writes, d_clock, d_last, clock, beta, cu_seqlens, d_delta, d_beta, d_start, length,
     H: tl.constexpr, P: tl.constexpr, BM: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
@@ -179,12 +179,12 @@ def clock_forward(
     clock: Tensor, last: Tensor,
 ) -> None:  # fmt: skip
     inputs = map(dense, (delta, beta, start, cu_seqlens))
-    launch(wind_clock, last.numel(), *inputs, writes, clock, last, delta.shape[1], **_clock_sizes(writes))
+    launch(clock_forward_kernel, last.numel(), *inputs, writes, clock, last, delta.shape[1], **_clock_sizes(writes))
 
 
 def clock_backward(*tensors: Any) -> None:
     d_writes, d_start = tensors[0], tensors[-1]
-    launch(unwind_clock, d_start.numel(), *map(dense, tensors), d_writes.shape[1], **_clock_sizes(d_writes))
+    launch(clock_backward_kernel, d_start.numel(), *map(dense, tensors), d_writes.shape[1], **_clock_sizes(d_writes))
 
 
 def read(spectrum: Tensor, clock: Tensor, reader: Tensor, out: Tensor) -> None:

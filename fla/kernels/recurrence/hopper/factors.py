@@ -40,12 +40,16 @@ def activate_gates(gates, raw, tokens, head, GATE: gl.constexpr, BETA_RANGE: gl.
 
 
 @gluon.jit
+def add_squares(tile, COLUMN: gl.constexpr, total):
+    """Adds the squares of 64 columns to two sums for each thread."""
+    rows = widen(tile.slice(COLUMN, 64, 1).load(HALF_ROWS))
+    rows = rows.reshape([CHUNK, 4, 2, 8]).permute(0, 2, 1, 3).reshape([2 * CHUNK, 32])
+    return fold_products(rows, rows, total, 2)
+
+
+@gluon.jit
 def inverse_lengths(tile):
-    total = None
-    for column in gl.static_range(0, SIZE, 64):
-        rows = widen(tile.slice(column, 64, 1).load(HALF_ROWS))
-        rows = rows.reshape([CHUNK, 4, 2, 8]).permute(0, 2, 1, 3).reshape([2 * CHUNK, 32])  # one for each thread
-        total = fold_products(rows, rows, total, 2)
+    total = add_squares(tile, SIZE // 2, add_squares(tile, 0, None))
     return gl.convert_layout(gl.rsqrt(gl.sum(total.reshape([CHUNK, 4]), 1) + NORM_EPS), TOKENS)
 
 

@@ -76,7 +76,7 @@ def halves(x):
 def fold_products(a, b, total, WIDTH: gl.constexpr = 8):
     """Adds a * b to `total`, which may be None, WIDTH columns at a time.
 
-    From Triton 3.8 on a plain sum is a tree, which holds every term in a register and cannot fuse the multiplications.
+    In Triton 3.9 a plain sum is a tree, which holds every term in a register and cannot fuse the multiplications.
     """
     if a.shape[1] > WIDTH:
         a_parts, b_parts = halves(a), halves(b)
