@@ -34,5 +34,11 @@ CASES = [
     mixed("mamba2", "attention", **SMALL, layer_overrides={"layers": [1], "mixer": ATTENTION}),
     mixed("mamba2", "half-blocks", **SMALL, num_hidden_layers=4, layer_overrides=HALF_BLOCKS, moe=LAST_IS_SPARSE),
     mixed("transformer", "side-by-side", **STREAMS, layer_overrides={"layers": [0], "mixer": SIDE_BY_SIDE}),
-    Case("transformer", "indexed", {"layer_overrides": {"mixer": INDEXED}}, unused=(".index_",)),  # it only chooses
+    Case(
+        "transformer",
+        "indexed",
+        {"layer_overrides": {"mixer": INDEXED}},
+        unused=(".index_",),
+        lacks={"graph": "its indexer reads a copy of the history"},
+    ),  # the indexer only chooses
 ]

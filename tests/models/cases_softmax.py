@@ -1,7 +1,7 @@
 from tests.models.case import Case
 
 LACKS = {
-    "graph": "it reads its history in order, and a graph's ring of keys has none",
+    "graph": "its attention works on a copy of the history, in PyTorch",
     "compile": "it loops over blocks of queries, whose number follows the length",
 }
 GROUPED = {"num_heads": 4, "num_kv_heads": 2}

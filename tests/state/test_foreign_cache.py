@@ -212,5 +212,7 @@ def test_mistakes_name_their_cause(tmp_path):
         copy.deepcopy(model(ids).past_key_values)
     with pytest.raises(ValueError, match=r"only 0 and 1, got 0\.5"):
         model(ids, torch.tensor([[0, 0.5, 1, 1, 1, 1]]))
-    with pytest.raises(NotImplementedError, match=r"'paged'.*fla\.serving\.Engine"):
+    with pytest.raises(NotImplementedError, match=r"fla\.serving\.Engine"):
+        model.generate_batch([[5, 6]])
+    with pytest.raises((NotImplementedError, ValueError), match="paged"):  # old transformers refuse it themselves
         model.generate(ids, max_new_tokens=2, cache_implementation="paged")
