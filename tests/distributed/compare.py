@@ -17,7 +17,7 @@ MOE = {"num_experts": 4, "top_k": 2, "intermediate_size": 16, "shared_size": 16}
 FULL = {"attn": {"layers": [1], "num_heads": 4, "num_kv_heads": 2}}
 
 
-def build(model_type, precision=torch.float32, mixer=None, **changes):
+def seeded_model(model_type, precision=torch.float32, mixer=None, **changes):
     """`mixer` names a layer that no model type has."""
     torch.manual_seed(0)
     model = Case(model_type).model(**{"tie_word_embeddings": False} | changes)
@@ -48,8 +48,8 @@ def whole_loss(model, parts, count, packed=True):
     return sum(model(**call, num_items_in_batch=items).loss for call in calls)
 
 
-def compare(sizes, model_type, changes=None, **options):
-    return compare_model(sizes, build(model_type, **changes or {}), **options)
+def assert_matches_one_process(sizes, model_type, changes=None, **options):
+    return compare_model(sizes, seeded_model(model_type, **changes or {}), **options)
 
 
 def clipped_gradients(model, parts, count, packed):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from fla.distributed import parallelize
 from fla.models import GatedDeltaNetForCausalLM
-from tests.distributed.compare import MOE, build
+from tests.distributed.compare import MOE, seeded_model
 from tests.distributed.ranks import mesh_of, on_ranks
 from tests.support.compare import assert_near
 from tests.support.tiny_models import assert_fresh, wide_config
@@ -39,7 +39,7 @@ def start():
         assert all(torch.equal(weight, first[name]) for name, weight in weights.items())
     assert not torch.equal(*(first[f"model.layers.{n}.mlp.up_proj.weight"] for n in range(2)))
 
-    model, original = build("gated_deltanet"), build("gated_deltanet")
+    model, original = seeded_model("gated_deltanet"), seeded_model("gated_deltanet")
     model.lm_head.weight.data += dist.get_rank()
     assert torch.equal(
         whole_weights(parallelize(model, mesh_of(dp=2)).model)["lm_head.weight"], original.lm_head.weight
@@ -52,7 +52,7 @@ def test_a_model_starts_the_same_on_every_mesh():
 
 def train(sizes, folder, last, result=None, killed=False):
     with torch.device("meta"):
-        model = build("gated_deltanet", moe=MOE | {"correction_bias": True})
+        model = seeded_model("gated_deltanet", moe=MOE | {"correction_bias": True})
     parallel = parallelize(model, mesh_of(**sizes))
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4)
     for step in range(parallel.load(folder, optimizer) or 0, last):
@@ -99,7 +99,7 @@ def test_resuming_on_another_mesh_after_a_kill_during_a_save(meshes, tmp_path):
     for name, weight in expected.items():
         assert_near(actual[name], weight, 1e-4, name)
 
-    plain = build("gated_deltanet", moe=MOE | {"correction_bias": True})
+    plain = seeded_model("gated_deltanet", moe=MOE | {"correction_bias": True})
     with pytest.warns(UserWarning, match="single process"):
         dcp.load(plain.state_dict(), storage_reader=dcp.HuggingFaceStorageReader(str(folder / f"step-{last}")))
     assert all(torch.equal(weight, actual[name]) for name, weight in plain.state_dict().items())
@@ -107,7 +107,7 @@ def test_resuming_on_another_mesh_after_a_kill_during_a_save(meshes, tmp_path):
 
 def load_into_other_models(folder):
     def sharded(**changes):
-        return parallelize(build("gated_deltanet", **changes), mesh_of(dp=2))
+        return parallelize(seeded_model("gated_deltanet", **changes), mesh_of(dp=2))
 
     assert sharded().load(folder) is None
     sharded().save(folder, 0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.distributed.compare import MOE, compare
+from tests.distributed.compare import MOE, assert_matches_one_process
 from tests.distributed.ranks import on_ranks
 from tests.models.cases_mixed import ATTENTION, MLA, SIDE_BY_SIDE, STREAMS
 
@@ -38,9 +38,11 @@ FALCON = {"layer_overrides": {"mixer": SIDE_BY_SIDE}}
 def compare_all(axis):
     for model_type, changes in HYBRIDS.items():
         if axis != "ep" or "moe" in changes:
-            compare({axis: 2}, model_type, changes, count=2)
+            assert_matches_one_process({axis: 2}, model_type, changes, count=2)
     if axis != "ep":
-        compare({axis: 2}, "transformer", {"tp": STREAMS, "cp": STREAMS | FALCON, "pp": FALCON}[axis], count=2)
+        assert_matches_one_process(
+            {axis: 2}, "transformer", {"tp": STREAMS, "cp": STREAMS | FALCON, "pp": FALCON}[axis], count=2
+        )
 
 
 @pytest.mark.slow

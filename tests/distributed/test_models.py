@@ -8,7 +8,7 @@ import torch
 from fla._catalog import MODEL_TYPES
 from fla.distributed import parallelize
 from fla.modules.moe import expert_loads, update_correction_bias
-from tests.distributed.compare import FULL, MOE, batch_of, build, compare, whole_loss
+from tests.distributed.compare import FULL, MOE, assert_matches_one_process, batch_of, seeded_model, whole_loss
 from tests.distributed.ranks import mesh_of, on_ranks
 from tests.models.case import HYBRID
 from tests.support.compare import assert_near
@@ -32,7 +32,7 @@ def case(sizes, model_type="gated_deltanet", changes=None, slow=False, **options
 
 
 def compare_with(sizes, model_type, changes, options):
-    compare(sizes, model_type, changes, **options)
+    assert_matches_one_process(sizes, model_type, changes, **options)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_loss_and_gradients(sizes, model_type, changes, options):
 
 def evaluate():
     for sizes in ({"tp": 2}, {"pp": 2}, {"cp": 2}):
-        whole, parallel = build("gated_deltanet"), parallelize(build("gated_deltanet"), mesh_of(**sizes))
+        whole, parallel = seeded_model("gated_deltanet"), parallelize(seeded_model("gated_deltanet"), mesh_of(**sizes))
         with torch.no_grad():
             assert_near(parallel.step(batch_of(0, 0), batch_of(0, 1)), whole_loss(whole, 1, 2), 1e-5)
             if "pp" not in sizes:
@@ -93,7 +93,10 @@ def test_evaluation():
 
 def steer():
     changes = {"moe": MOE | {"correction_bias": True}}
-    whole, parallel = build("gated_deltanet", **changes), parallelize(build("gated_deltanet", **changes), mesh_of(ep=2))
+    whole, parallel = (
+        seeded_model("gated_deltanet", **changes),
+        parallelize(seeded_model("gated_deltanet", **changes), mesh_of(ep=2)),
+    )
     outputs = [whole(**batch_of(part, 0), output_router_logits=True) for part in range(2)]
     update_correction_bias(whole, sum(expert_loads(whole, output.router_logits) for output in outputs), 0.1)
     parallel.step(batch_of(parallel.data_rank, 0), bias_rate=0.1)
@@ -136,12 +139,12 @@ def refuse():
         ("data", "gated_deltanet", {}, "must name its axes"),
     ]:
         with torch.device("meta"):
-            model = build(model_type, **changes)
+            model = seeded_model(model_type, **changes)
         with pytest.raises(ValueError, match=message):
             parallelize(model, mesh_of(**{axis: 2}))
         assert all(type(parameter) is torch.nn.Parameter and parameter.is_meta for parameter in model.parameters())
 
-    parallel = parallelize(build("gated_deltanet"), mesh_of(cp=2))
+    parallel = parallelize(seeded_model("gated_deltanet"), mesh_of(cp=2))
     with pytest.raises(ValueError, match="sharded already"):
         parallelize(parallel.model, mesh_of(dp=2))
     with pytest.raises(ValueError, match="`attention_mask`"):

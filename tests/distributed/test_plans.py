@@ -13,7 +13,7 @@ from fla.ops.gated_oja_rule import GATED_OJA_RULE
 from fla.ops.generalized_delta_rule import DPLR_DELTA_RULE, IPLR_DELTA_RULE
 from fla.ops.lightning_attn import LIGHTNING_ATTN
 from fla.ops.simple_gla import SIMPLE_GLA
-from tests.distributed.compare import build, compare_model
+from tests.distributed.compare import compare_model, seeded_model
 from tests.distributed.ranks import on_ranks
 
 WIDTH = 64  # of the tiny `gated_deltanet`
@@ -92,7 +92,7 @@ class Restated(Preset):
 
 
 def model_with(mixer):
-    model = build("gated_deltanet", num_hidden_layers=1)
+    model = seeded_model("gated_deltanet", num_hidden_layers=1)
     model.model.layers[0].attn = mixer()
     return model
 

@@ -14,14 +14,14 @@ from fla.interop.patch import rotary
 from tests.support.compare import assert_near
 from tests.support.tiny_models import tiny_model
 from tests.support.tolerances import EXACT
-from tests.support.transformers_models import LANGUAGE, OTHERS, VISION, batch, build, gradients
+from tests.support.transformers_models import LANGUAGE, OTHERS, VISION, batch, gradients, tiny_transformers_model
 
 TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 pytestmark = pytest.mark.filterwarnings("error:.*needs its full logits")
 
 
 def pair(kind="llama", device="cpu", **changes):
-    model = build(kind, **changes).to(device)
+    model = tiny_transformers_model(kind, **changes).to(device)
     return model, fla.patch(copy.deepcopy(model))
 
 
@@ -129,7 +129,7 @@ def test_lora_on_any_linear(adapted, patched_first):
 
 
 def test_parts_that_only_look_familiar_are_left_alone():
-    plain = build("llama")
+    plain = tiny_transformers_model("llama")
     layer = plain.model.layers[0]
 
     class Clamped(type(layer.mlp)):
@@ -152,14 +152,14 @@ def test_a_head_with_an_unknown_tail_stays_right():
             loss = self.loss_function(torch.sin(logits) + 1, labels, self.vocab_size)
             return transformers.modeling_outputs.CausalLMOutput(loss, logits)
 
-    plain = build("llama")
+    plain = tiny_transformers_model("llama")
     plain.__class__ = Shifted
     with pytest.warns(UserWarning, match="Shifted needs its full logits"):
         assert_same_step(plain, fla.patch(copy.deepcopy(plain)), batch())
 
 
 def test_what_cannot_be_patched_is_refused_by_name():
-    model = build("llama")
+    model = tiny_transformers_model("llama")
     with pytest.raises(ValueError, match=r"LlamaModel \(llama\) is not a causal"):
         fla.patch(model.model)
     assert "mlp" in changed(fla.patch(model.model, loss=False))
@@ -174,7 +174,7 @@ def test_what_cannot_be_patched_is_refused_by_name():
 
 def test_the_hooks_of_a_device_map_run_the_patch():
     hooks = pytest.importorskip("accelerate.hooks")
-    plain = build("llama")
+    plain = tiny_transformers_model("llama")
     hooked = hooks.add_hook_to_module(copy.deepcopy(plain), hooks.AlignDevicesHook("cpu"))
     assert_same_step(plain, fla.patch(hooked), batch())
     assert fla.unpatch(hooked)(**batch()).logits is not None

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from fla.distributed.context import own_part
 from tests.distributed.ranks import on_ranks
 from tests.support.compare import assert_near
-from tests.support.patched_hybrids import build, named_gradients, pair, tokens
+from tests.support.patched_hybrids import named_gradients, pair, tiny_hybrid, tokens
 
 # Over three ranks of 7 tokens, with one pad: a document that reaches all of them, and one that ends at a border.
 LAYOUTS = [(2, 15, 3), (7, 9, 4)]
 
 
-def compare(kinds):
+def assert_ranks_match_one_process(kinds):
     for kind in kinds:
         plain, patched = pair(kind)
         patched.gradient_checkpointing_enable({"use_reentrant": False})
@@ -42,5 +42,5 @@ def compare(kinds):
 def test_three_ranks_give_the_loss_and_gradients_of_one():
     kinds = ["qwen3_5_text", "kimi_linear", "lara_mini", "bamba", "lfm2"]
     for kind in kinds:
-        build(kind)  # skips a release that lacks it
-    on_ranks(3, compare, kinds)
+        tiny_hybrid(kind)  # skips a release that lacks it
+    on_ranks(3, assert_ranks_match_one_process, kinds)

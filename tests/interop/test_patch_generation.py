@@ -11,7 +11,7 @@ import fla
 from fla.interop.patch import generation
 from fla.models.base.causal_lm import CausalLM
 from tests.support.cuda_graphs import watch_graphs
-from tests.support.patched_hybrids import IMAGE, RELEASE, VISION_START, build, pair, tokens
+from tests.support.patched_hybrids import IMAGE, RELEASE, VISION_START, pair, tiny_hybrid, tokens
 
 pytestmark = pytest.mark.filterwarnings("error:.*without a CUDA graph")
 CONVERTED = ["qwen3_5_text", "qwen3_5", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid", "kimi_linear"]
@@ -123,7 +123,7 @@ def test_a_tuned_prompt_is_never_skipped(served):
 @pytest.mark.parametrize("kind", ["qwen3_5_text", pytest.param("qwen3_next", marks=pytest.mark.slow)])
 @torch.no_grad()
 def test_later_calls_replay_the_first_graph(served, kind, where, monkeypatch):
-    plain, patched, ids = build(kind).eval(), fla.patch(build(kind).to(where)), tokens(1, 7)
+    plain, patched, ids = tiny_hybrid(kind).eval(), fla.patch(tiny_hybrid(kind).to(where)), tokens(1, 7)
     graphs = watch_graphs(monkeypatch, where)
     for _ in range(2):
         generated = greedy(patched, ids.to(where)).cpu()

@@ -14,7 +14,16 @@ from fla.interop.patch.decoder import is_mixer
 from fla.interop.patch.mixers import mixer_forward
 from fla.interop.patch.recipe import builder_of
 from tests.support.compare import assert_near, relative_error
-from tests.support.patched_hybrids import HYBRIDS, IMAGE, RELEASE, VISION_START, build, named_gradients, pair, tokens
+from tests.support.patched_hybrids import (
+    HYBRIDS,
+    IMAGE,
+    RELEASE,
+    VISION_START,
+    named_gradients,
+    pair,
+    tiny_hybrid,
+    tokens,
+)
 
 TOLERANCE = 1e-4
 FAMILIES = ["qwen3_5_text", "qwen3_next", "kimi_linear", "bamba", "lfm2"]
@@ -117,7 +126,7 @@ def test_the_experts_run_on_our_matmuls(kind, monkeypatch):
 @pytest.mark.parametrize("kind", ["qwen3_5_text", *(pytest.param(k, marks=pytest.mark.slow) for k in FAMILIES[2:])])
 def test_sixteen_bits_are_as_accurate_as_in_transformers(kind, autocast, device):
     dense = {"mlp_layer_types": ["dense", "dense"]} if kind == "kimi_linear" else {}  # a rounding could change a route
-    exact, ids = build(kind, **dense).bfloat16().float(), tokens(1, 24)
+    exact, ids = tiny_hybrid(kind, **dense).bfloat16().float(), tokens(1, 24)
     rounded = copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16)
     patched = fla.patch(copy.deepcopy(rounded)).to(device)
     expected = named_gradients(exact, exact(ids, labels=ids, use_cache=False).loss)
@@ -183,7 +192,7 @@ def test_saving_copies_and_undoing(tmp_path):
 
 def test_an_unknown_mixer_is_left_alone_with_one_warning():
     plain, ids = (
-        build("qwen3_next", num_hidden_layers=3, layer_types=["linear_attention"] * 2 + ["full_attention"]),
+        tiny_hybrid("qwen3_next", num_hidden_layers=3, layer_types=["linear_attention"] * 2 + ["full_attention"]),
         tokens(1, 8),
     )
     for layer in plain.model.layers[:2]:
@@ -205,7 +214,7 @@ def test_an_unknown_mixer_is_left_alone_with_one_warning():
 def test_on_the_kernels(kernel_device, kind):
     patched = pair(kind, kernel_device)[1]
     ids = tokens(1, 9).to(kernel_device)
-    expected = build(kind)  # on the CPU, where transformers does not call these kernels itself
+    expected = tiny_hybrid(kind)  # on the CPU, where transformers does not call these kernels itself
     loss = expected(ids.cpu(), labels=ids.cpu(), use_cache=False).loss
     gradients = named_gradients(expected, loss)
     for name, gradient in named_gradients(patched, patched(ids, labels=ids, use_cache=False).loss).items():

@@ -12,9 +12,9 @@ from tests.support.patched_hybrids import (
     RELEASE,
     VISION_START,
     WITH_INDEXER,
-    build,
     named_gradients,
     pair,
+    tiny_hybrid,
     tokens,
 )
 
@@ -86,8 +86,8 @@ def test_with_checkpointing_and_several_rows(reentrant):
 
 @pytest.mark.slow
 def test_on_the_kernels(kernel_device):
-    plain, parts = build("qwen3_5_text"), documents()
-    patched, loss = fla.patch(build("qwen3_5_text").to(kernel_device)), alone(plain, parts)[1]
+    plain, parts = tiny_hybrid("qwen3_5_text"), documents()
+    patched, loss = fla.patch(tiny_hybrid("qwen3_5_text").to(kernel_device)), alone(plain, parts)[1]
     expected, inputs = named_gradients(plain, loss), {name: x.to(kernel_device) for name, x in flattened(parts).items()}
     for name, gradient in named_gradients(patched, patched(**inputs).loss).items():
         assert_near(gradient.cpu(), expected[name], 2e-3, name)
@@ -143,7 +143,7 @@ def test_no_mask_of_all_pairs_is_built():
 )
 def test_what_would_leak_is_refused(kind, changes, named):
     with pytest.raises(ValueError, match=named):
-        fla.patch(build(kind, **changes), loss=False)(**flattened(documents()))
+        fla.patch(tiny_hybrid(kind, **changes), loss=False)(**flattened(documents()))
 
 
 def test_documents_are_refused_with_a_cache():

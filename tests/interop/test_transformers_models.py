@@ -74,7 +74,7 @@ def detection(installed, where):
                 clear()
 
 
-def build(name, installed, where):
+def import_afresh_and_build(name, installed, where):
     """A model's file looks for `fla` as it is imported, so each model gets a fresh copy of the file."""
     stem, _, fields = MODELS[name]
     path = f"transformers.models.{name}.modeling_{name}"
@@ -114,7 +114,7 @@ def calls(name, monkeypatch):
 @pytest.fixture
 def models(name, where, dtype, calls):
     """With this library, without it, and without it in float32. All hold the same weights."""
-    ours, theirs, exact = (build(name, installed, where) for installed in (True, False, False))
+    ours, theirs, exact = (import_afresh_and_build(name, installed, where) for installed in (True, False, False))
     for key, weight in ours.named_parameters():
         if key.endswith("A_log"):
             weight.data.uniform_(-4, -3)  # the initial decay is so fast that a lost state would not show

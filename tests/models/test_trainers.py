@@ -15,7 +15,7 @@ from tests.support.compare import assert_near
 from tests.support.manual import run_page
 from tests.support.tiny_models import tiny_model, tokens
 from tests.support.tolerances import EXACT
-from tests.support.transformers_models import build
+from tests.support.transformers_models import tiny_transformers_model
 
 pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -24,7 +24,7 @@ QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps"
 
 def make(kind):
     if kind == "patched":
-        return fla.patch(build("llama", num_hidden_layers=1, use_cache=False))
+        return fla.patch(tiny_transformers_model("llama", num_hidden_layers=1, use_cache=False))
     return tiny_model("hybrid", fuse_cross_entropy=False, fuse_linear_cross_entropy=kind == "fused").train()
 
 
@@ -108,7 +108,7 @@ def test_trl_packs_documents_and_keeps_them_apart(kind, tmp_path):
 @pytest.mark.slow
 def test_the_finetuning_example(script):
     peft = pytest.importorskip("peft")
-    build("llama", num_hidden_layers=1).save_pretrained("base")
+    tiny_transformers_model("llama", num_hidden_layers=1).save_pretrained("base")
     word_tokenizer().save_pretrained("base")
     Path("text").write_text("\n\n".join(" ".join(map(str, [n % 97, n // 97, *range(10, 30)])) for n in range(300)))
     printed = script("finetune.py --model base --text text --output lora --steps 8 --length 32")

@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 
+from fla.serving import Engine
 from tests.models.case import VOCABULARY, Case
 
 FULL = {"attn": {"layers": [1], "num_heads": 4, "num_kv_heads": 2}}
@@ -68,3 +69,17 @@ def adapted(model, folder, targets=None, **settings):
             parameter.data.normal_(0, 0.2)
     wrapped.save_pretrained(folder)
     return wrapped
+
+
+def each(cases, slow):
+    marked = [pytest.param(case, id=case.name, marks=[pytest.mark.slow] * slow(case)) for case in cases]
+    return pytest.mark.parametrize("case", marked)
+
+
+def tiny_engine(model, pages, snapshots, **sizes):
+    roomy = Engine(model, prefix_cache_bytes=0, **sizes)._runner.capacity
+    prefix = snapshots * (roomy.slot_bytes + roomy.page_bytes)
+    memory = roomy.bytes + (pages - roomy.pages) * roomy.page_bytes + snapshots * roomy.slot_bytes
+    engine = Engine(model, memory_bytes=memory, prefix_cache_bytes=prefix, **sizes)
+    assert engine.stats.total_pages == pages and engine.stats.pool_bytes == memory
+    return engine

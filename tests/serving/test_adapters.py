@@ -7,8 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from fla.serving import Engine
 from tests.models.case import Case, table
-from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, adapted, draw, greedy, tokens
-from tests.serving.test_models import each
+from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, adapted, draw, each, greedy, tokens
 from tests.support.cuda_graphs import watch_graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

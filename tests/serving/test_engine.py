@@ -13,8 +13,7 @@ from fla.serving import engine as engine_file
 from fla.serving.request import Request, Span
 from fla.serving.sampler import sample
 from tests.models.case import Case
-from tests.serving.support import HYBRID, RECURRENT, SMALL, Letters, drain, draw, greedy, tokens
-from tests.serving.test_stress import tiny_engine
+from tests.serving.support import HYBRID, RECURRENT, SMALL, Letters, drain, draw, greedy, tiny_engine, tokens
 from tests.support.compare import assert_near
 from tests.support.cuda_graphs import rerun_python, watch_graphs
 from tests.support.manual import run_page

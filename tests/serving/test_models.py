@@ -9,7 +9,7 @@ import fla
 from fla.serving import Engine, runner
 from fla.utils.hardware import uses_kernels
 from tests.models import case as zoo
-from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, draw, greedy, tokens
+from tests.serving.support import HYBRID, MOE_HYBRID, RECURRENT, SMALL, draw, each, greedy, tokens
 from tests.support.compare import assert_near
 from tests.support.cuda_graphs import record_operators, rerun_python, watch_graphs
 
@@ -17,11 +17,6 @@ WINDOWED = replace(RECURRENT, variant="window", changes=zoo.HYBRID)
 CASES = [*zoo.table(), HYBRID, WINDOWED, MOE_HYBRID]
 PROMPTS = draw(1, 37, 5, 18, 2)
 NEW = (6, 3, 9, 5, 7)  # so that requests leave from the middle of the batch
-
-
-def each(cases, slow):
-    marked = [pytest.param(case, id=case.name, marks=[pytest.mark.slow] * slow(case)) for case in cases]
-    return pytest.mark.parametrize("case", marked)
 
 
 def check_cold_and_warm(model, **sizes):

@@ -5,23 +5,14 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from fla.serving import Engine, QueueFull
+from fla.serving import QueueFull
 from tests.models.case import Case
-from tests.serving.support import draw, greedy
+from tests.serving.support import draw, greedy, tiny_engine
 from tests.support.cuda_graphs import watch_graphs
 
 LAYERS = [{"layers": [1], "num_heads": 4, "num_kv_heads": 2}, {"layers": [2], "num_heads": 4, "window_size": 6}]
 ALL_POOLS = Case("gated_deltanet", changes={"num_hidden_layers": 3, "attn": LAYERS})
 MOST_NEW = 12
-
-
-def tiny_engine(model, pages, snapshots, **sizes):
-    roomy = Engine(model, prefix_cache_bytes=0, **sizes)._runner.capacity
-    prefix = snapshots * (roomy.slot_bytes + roomy.page_bytes)
-    memory = roomy.bytes + (pages - roomy.pages) * roomy.page_bytes + snapshots * roomy.slot_bytes
-    engine = Engine(model, memory_bytes=memory, prefix_cache_bytes=prefix, **sizes)
-    assert engine.stats.total_pages == pages and engine.stats.pool_bytes == memory
-    return engine
 
 
 def check_accounts(engine):

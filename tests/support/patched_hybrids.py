@@ -133,7 +133,7 @@ VISION = {
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]}
 
 
-def build(kind, **changes):
+def tiny_hybrid(kind, **changes):
     """`kind` is one of `HYBRIDS`, "qwen3_5" for the model with vision, or any other with its fields in `changes`."""
     if not importlib.util.find_spec(f"transformers.models.{kind.removesuffix('_text')}"):
         pytest.skip(f"transformers {transformers.__version__} has no {kind}")
@@ -167,7 +167,7 @@ def build(kind, **changes):
 
 
 def pair(kind, device="cpu", **changes):
-    plain = build(kind, **changes).to(device)
+    plain = tiny_hybrid(kind, **changes).to(device)
     return plain, fla.patch(copy.deepcopy(plain))
 
 

@@ -70,7 +70,7 @@ VISION = {  # the text config, the vision config, and the rest
 }
 
 
-def build(kind, **changes):
+def tiny_transformers_model(kind, **changes):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {kind}")
     if kind in VISION:
