@@ -3,8 +3,11 @@
 import ast
 import graphlib
 import sys
+from collections import defaultdict
 
 import pytest
+from torch import nn
+from transformers import PreTrainedModel
 
 from fla import _catalog
 from tests.support.processes import ROOT
@@ -17,6 +20,7 @@ NAME_FILES = ["fla", "fla._catalog"]
 FOLDERS = "_compat utils kernels ops state modules layers runtime models interop serving distributed evals"
 ORDER = [*NAME_FILES, *(f"fla.{folder}" for folder in FOLDERS.split())]
 HOMES = {"triton": {"fla.kernels"}, "transformers": {"fla.models", "fla.interop", "fla.evals"}}
+INHERITED = {*dir(nn.Module()), *dir(PreTrainedModel), "_asdict", "_fields", "_make", "_replace"}
 
 
 def folder_of(module):
@@ -35,6 +39,20 @@ def imported_paths(node, at_run_time=False):
     elif not (at_run_time and isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
         for child in ast.iter_child_nodes(node):
             yield from imported_paths(child, at_run_time)
+
+
+def definitions(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and is_own(node):  # a subclass shares its base's
+            yield node.attr
+
+
+def is_own(attribute):
+    return is_private(attribute.attr) and ast.unparse(attribute.value) in ("self", "cls", "super()")
 
 
 def test_a_folder_imports_only_from_those_before_it():
@@ -76,7 +94,32 @@ def test_no_folder_imports_a_private_name_of_another():
     assert not found, "\n".join(found)
 
 
+def test_no_folder_uses_a_private_attribute_of_another():
+    owners = defaultdict(set)
+    for module, tree in TREES.items():
+        for name in set(filter(is_private, definitions(tree))) - INHERITED:
+            owners[name].add(folder_of(module))
+    found = [
+        f"{module}:{node.lineno} uses {ast.unparse(node)}"
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in owners and not is_own(node)
+        if folder_of(module) not in owners[node.attr]
+    ]
+    assert not found, "\n".join(found)
+
+
 @pytest.mark.parametrize("folder", ["ops", "layers", "models"])
 def test_every_plain_file_is_a_public_family(folder):
     files = {file.stem for file in (ROOT / "fla" / folder).glob("*.py")}
     assert files - {"__init__", "utils"} <= set(getattr(_catalog, folder.upper()))
+
+
+def test_no_test_module_imports_another():
+    found = [
+        f"{file.relative_to(ROOT)} imports {path}"
+        for file in sorted((ROOT / "tests").rglob("*.py"))
+        for path in imported_paths(ast.parse(file.read_text()))
+        if path.startswith("tests.") and ".test_" in path
+    ]
+    assert not found, "\n".join(found)
