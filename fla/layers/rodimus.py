@@ -106,12 +106,12 @@ class RodimusAttention(LinearMixer):
     ) -> tuple[Any, ...]:
         cache, hands_over = past_key_values, self.block_type == "rodimus_plus" and state is None
         index: Any = self.layer_idx
-        before = cache._layer(index).fork() if hands_over and isinstance(cache, StateStore) else None
+        before = cache.layer(index).fork() if hands_over and isinstance(cache, StateStore) else None
         output, _, _ = super().forward(hidden_states, attention_mask, cache, use_cache, state=state, **kwargs)
         if before is None:
             return output, None, (cache, None) if hands_over else cache
         states = tuple(cache[index][key] for key in ("recurrent_state", "conv_state"))
-        cache._layer(index).restore(before)
+        cache.layer(index).restore(before)
         return output, None, (cache, states)
 
 

@@ -160,14 +160,15 @@ class StateStore:
             raise NotImplementedError("`offloading=True` needs layers built on `Mixer`; call `offload` and `prefetch`")
         layers = len(self)
         try:
-            return self._layer(layer_idx).update(
+            return self.layer(layer_idx).update(
                 recurrent_state, attn_state, conv_state, ffn_state, offset, cache_kwargs
             )
         except Exception:
             del self._layers[layers:]
             raise
 
-    def _layer(self, layer_idx: int) -> FLALayer:
+    def layer(self, layer_idx: int) -> FLALayer:
+        """Returns one layer's entry, and adds empty ones up to it if the cache is shorter."""
         if not isinstance(layer_idx, int) or layer_idx < 0:
             raise ValueError(f"a layer that uses a cache needs a `layer_idx` of 0 or more, got {layer_idx}")
         self.reclaim()
@@ -178,7 +179,7 @@ class StateStore:
 
     def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> EagerState:
         """See `StateProvider`."""
-        layer = self._layer(layer_idx)
+        layer = self.layer(layer_idx)
         fetched = layer.home is not None or layer is self._ahead  # so its snapshots hold the host's copy
         if self.offloading:
             self._finish_copies()  # a host that ran ahead would claim memory for every layer

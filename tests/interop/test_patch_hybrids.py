@@ -24,14 +24,14 @@ from tests.support.patched_hybrids import (
     tiny_hybrid,
     tokens,
 )
+from tests.support.tolerances import PATCHED_HYBRID
 
-TOLERANCE = 1e-4
 FAMILIES = ["qwen3_5_text", "qwen3_next", "kimi_linear", "bamba", "lfm2"]
 EVERY_TYPE = [kind if kind in FAMILIES else pytest.param(kind, marks=pytest.mark.slow) for kind in HYBRIDS]
 pytestmark = pytest.mark.filterwarnings("error:.*(does not recognise|needs its full logits)")
 
 
-def assert_same_step(plain, patched, tolerance=TOLERANCE, **inputs):
+def assert_same_step(plain, patched, tolerance=PATCHED_HYBRID, **inputs):
     expected, found = plain(**inputs).loss, patched(**inputs).loss
     assert_near(found, expected, tolerance)
     gradients = named_gradients(plain, expected)
@@ -51,7 +51,7 @@ def test_logits_gradients_and_greedy_tokens(kind):
     assert all(builder_of(module) is mixer_forward for module in patched.modules() if is_mixer(module))
     assert_same_step(plain, patched, input_ids=ids, labels=ids, use_cache=False)
     with torch.no_grad():
-        assert_near(patched.eval()(ids).logits, plain.eval()(ids).logits, TOLERANCE)
+        assert_near(patched.eval()(ids).logits, plain.eval()(ids).logits, PATCHED_HYBRID)
         generated = greedy(patched, ids)  # compared without a cache, since some releases get theirs wrong
         assert torch.equal(generated[:, -6:], plain(generated[:, :-1], use_cache=False).logits[:, -6:].argmax(-1))
 
@@ -66,7 +66,7 @@ def test_padding_on_either_side(kind):
     logits = patched(ids, attention_mask=mask, use_cache=False, **positions).logits
     alone = [ids[row, mask[row] == 1][None] for row in range(3)]
     for row in range(3):
-        assert_near(logits[row, mask[row] == 1], plain(alone[row], use_cache=False).logits[0], TOLERANCE)
+        assert_near(logits[row, mask[row] == 1], plain(alone[row], use_cache=False).logits[0], PATCHED_HYBRID)
     together = greedy(patched, ids[::2], attention_mask=mask[::2])[:, -6:]
     assert torch.equal(together, torch.cat([greedy(plain, row)[:, -6:] for row in alone[::2]]))
 
@@ -91,7 +91,7 @@ def test_a_cache_continues_and_is_transformers_own(kind):
         where = {"cache_position": places} if RELEASE < (5, 4) else {}
         where |= {} if kind == "mamba2" else {"position_ids": places.expand(2, -1)}
         logits = model(ids[:, start:end], use_cache=True, **{name: cache}, **where).logits
-        assert_near(logits, expected[:, start:end], TOLERANCE, f"tokens {start} to {end}")
+        assert_near(logits, expected[:, start:end], PATCHED_HYBRID, f"tokens {start} to {end}")
         start = end
     if hasattr(getattr(cache, "layers", [None])[0], "cumulative_length_linear"):
         assert cache.layers[0].cumulative_length_linear == 14
@@ -143,10 +143,10 @@ def test_sixteen_bits_are_as_accurate_as_in_transformers(kind, autocast, device)
 def test_compiled_without_a_break_and_with_documents():
     (plain, patched), ids = pair("qwen3_5_text"), tokens(1, 8)
     whole = torch.compile(patched, backend="aot_eager", fullgraph=True)
-    assert_near(whole(ids, labels=ids, use_cache=False).loss, plain(ids, labels=ids).loss, TOLERANCE)
+    assert_near(whole(ids, labels=ids, use_cache=False).loss, plain(ids, labels=ids).loss, PATCHED_HYBRID)
     halves = ids.view(2, 4)
     packed = torch.compile(patched, backend="eager")(ids, labels=ids, position_ids=torch.arange(8)[None] % 4)
-    assert_near(packed.loss, plain(halves, labels=halves).loss, TOLERANCE)
+    assert_near(packed.loss, plain(halves, labels=halves).loss, PATCHED_HYBRID)
 
 
 def test_images():
@@ -185,7 +185,7 @@ def test_saving_copies_and_undoing(tmp_path):
     options = {"output_hidden_states": True, "output_router_logits": True}
     ours, theirs = patched(ids, **options), plain(ids, **options)
     for name in ("hidden_states", "router_logits"):
-        assert_near(torch.stack(ours[name]), torch.stack(theirs[name]), TOLERANCE, name)
+        assert_near(torch.stack(ours[name]), torch.stack(theirs[name]), PATCHED_HYBRID, name)
     assert [type(m) for m in fla.unpatch(patched).modules()] == [type(m) for m in plain.modules()]
     assert not any(builder_of(m) is mixer_forward for m in fla.patch(patched, mixers=False).modules())
 

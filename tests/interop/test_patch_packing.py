@@ -17,8 +17,8 @@ from tests.support.patched_hybrids import (
     tiny_hybrid,
     tokens,
 )
+from tests.support.tolerances import PATCHED_HYBRID
 
-TOLERANCE = 1e-4
 LENGTHS = (7, 1, 2, 11)
 # In the tested releases before these, the boundaries do not reach the mixer.
 KEYWORDS_SINCE = {"mamba2": (5, 27), "falcon_h1": (5, 17), "zamba2": (5, 6), "granitemoehybrid": (4, 57)}
@@ -43,11 +43,11 @@ def alone(plain, parts):
 def assert_apart(plain, patched, parts, inputs):
     logits, loss = alone(plain, parts)
     output = patched(**inputs, skip_logits=False)
-    assert_near(output.logits.flatten(0, 1), logits[0], TOLERANCE)
-    assert_near(output.loss, loss, TOLERANCE)
+    assert_near(output.logits.flatten(0, 1), logits[0], PATCHED_HYBRID)
+    assert_near(output.loss, loss, PATCHED_HYBRID)
     gradients = named_gradients(plain, loss)
     for name, gradient in named_gradients(patched, output.loss).items():
-        assert_near(gradient, gradients[name], TOLERANCE, name)
+        assert_near(gradient, gradients[name], PATCHED_HYBRID, name)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in HYBRIDS if kind not in WITH_INDEXER])
@@ -81,7 +81,7 @@ def test_with_checkpointing_and_several_rows(reentrant):
     patched(tokens(1, 4))  # another call's layout must not reach the backward pass
     loss.backward()
     for name, parameter in patched.named_parameters():
-        assert_near(parameter.grad, expected[name], TOLERANCE, name)
+        assert_near(parameter.grad, expected[name], PATCHED_HYBRID, name)
 
 
 @pytest.mark.slow
@@ -101,8 +101,8 @@ def test_documents_followed_by_padding():
         **inputs | {"labels": inputs["input_ids"].masked_fill(~mask, -100)}, attention_mask=mask, skip_logits=False
     )
     logits, loss = alone(plain, parts)
-    assert_near(output.logits[:, :-3], logits, TOLERANCE)
-    assert_near(output.loss, loss, TOLERANCE)
+    assert_near(output.logits[:, :-3], logits, PATCHED_HYBRID)
+    assert_near(output.loss, loss, PATCHED_HYBRID)
 
 
 @pytest.mark.parametrize("axes", [3, 4])
@@ -119,7 +119,7 @@ def test_the_positions_of_an_image_are_not_boundaries(axes):
     ids = torch.cat(parts, 1)
     marks = {"image_grid_thw": grid.repeat(2, 1), "mm_token_type_ids": (ids == IMAGE).long()}
     found = patched(ids, position_ids=torch.cat(positions, 2), pixel_values=pixels.flatten(0, 1), **marks).logits
-    assert_near(found, torch.cat(logits, 1), TOLERANCE)
+    assert_near(found, torch.cat(logits, 1), PATCHED_HYBRID)
 
 
 def test_no_mask_of_all_pairs_is_built():
@@ -168,4 +168,4 @@ def test_the_packing_of_trl(tmp_path):
         processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2"),
     )
     assert len(trainer.train_dataset) == 1
-    assert_near(torch.tensor(trainer.train().training_loss), alone(plain, parts)[1].detach(), TOLERANCE)
+    assert_near(torch.tensor(trainer.train().training_loss), alone(plain, parts)[1].detach(), PATCHED_HYBRID)

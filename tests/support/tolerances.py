@@ -6,6 +6,7 @@ import torch
 EXACT = 2e-5  # float32
 EXACT_FLOAT64 = 1e-11
 MODEL_BFLOAT16 = 5e-2  # logits, against the same weights in float32
+PATCHED_HYBRID = 1e-4  # float32, against transformers' own recurrences
 
 # One parameter's gradient in bfloat16. On the PyTorch path most are within 0.05, and the worst, of two numbers, 0.27.
 GRADIENT_BFLOAT16 = 0.2  # always allowed
@@ -22,3 +23,6 @@ REPEATED_KEYS = {"dbeta": 8, "da": 6, "db": 15, "dkk": 6, "dlog_atk_scale": 6}
 
 # A module against its float64 formula: twice the error of rounding one exact result; in float32, of a few operations.
 MODULE_TOLERANCE = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}
+
+# Softmax attention against its formula, by the dtype of the inputs.
+ATTENTION_TOLERANCE = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 2e-5}

@@ -108,7 +108,7 @@ class Cache(StateStore, transformers.Cache):  # type: ignore[misc]
         for index, state in enumerate(past_key_values):
             if not isinstance(state, dict | None) or set(state or ()) - set(KEYS):
                 raise TypeError(f"entry {index} of `past_key_values` must be None or a dict with keys among {KEYS}")
-            layer = cache._layer(index)
+            layer = cache.layer(index)
             if isinstance(state, _ExportedState):
                 layer.restore(state.layer)
             layer.state.update(state or {})

@@ -9,8 +9,8 @@ from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
 from fla.utils import hardware
 from tests.support.compare import HALF, assert_near
+from tests.support.tolerances import ATTENTION_TOLERANCE
 
-TOLERANCE = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 2e-5}
 NAN = float("nan")
 SLOW_WITHOUT_GPU = [] if torch.cuda.is_available() else [pytest.mark.slow]
 
@@ -76,7 +76,7 @@ def check_paged(device, dtype, lengths, counts, page_size, window=None, sink=Fal
     assert o.dtype == dtype and not rest.any()
     for n, (x, history) in enumerate(zip(queries, histories, strict=True)):
         wanted = expected(x, history[..., :key_width], history[..., values], mask, sink=sink)
-        assert_near(found[n], wanted, TOLERANCE[dtype], f"sequence {n}")
+        assert_near(found[n], wanted, ATTENTION_TOLERANCE[dtype], f"sequence {n}")
 
 
 PAGED = {
@@ -132,11 +132,11 @@ def check_gradients(
     kv = layout(ours["k"], ours["v"], offsets(lengths, device) if is_packed else torch.tensor(lengths).int().to(device))
     cu_seqlens = offsets(counts, device) if is_packed and counts else None
     o = attention(ours["q"], kv, mask, gate=ours.get("gate"), sink=ours.get("sink"), cu_seqlens=cu_seqlens)
-    assert_near(o, wanted, TOLERANCE[dtype])
+    assert_near(o, wanted, ATTENTION_TOLERANCE[dtype])
     do = draw(*o.shape, dtype=dtype)
     found = torch.autograd.grad(o, list(ours.values()), do.to(o))
     for name, x, y in zip(exact, found, torch.autograd.grad(wanted, list(exact.values()), do), strict=True):
-        assert_near(x, y, 2 * TOLERANCE[dtype], name)
+        assert_near(x, y, 2 * ATTENTION_TOLERANCE[dtype], name)
 
 
 TRAINING = {
@@ -208,7 +208,7 @@ def test_pytorch_varlen_agrees(monkeypatch):
     monkeypatch.undo()
     results = theirs, attention(q, kv, Mask(window=50))
     for x, y in zip(*((o, *torch.autograd.grad(o, (q, k), do)) for o in results), strict=True):
-        assert_near(x, y, 2 * TOLERANCE[HALF])
+        assert_near(x, y, 2 * ATTENTION_TOLERANCE[HALF])
 
 
 def small_pool(table, lengths, device="cpu"):
@@ -253,8 +253,8 @@ def test_other_bad_input_is_named():
 def test_traces_as_one_graph(device):
     compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
     q, kv = small_pool([[0, 1], [3, 2]], [20, 3], device)
-    assert_near(compiled(q, kv, Mask()), attention(q, kv, Mask()), TOLERANCE[HALF])
+    assert_near(compiled(q, kv, Mask()), attention(q, kv, Mask()), ATTENTION_TOLERANCE[HALF])
     q, k = (torch.randn(1, 20, heads, 64).to(q).requires_grad_() for heads in (4, 2))
     results = [f(q, PackedKV(k, k, offsets([7, 13], device)), Mask(window=5)) for f in (compiled, attention)]
     for x, y in zip(*((o, *torch.autograd.grad(o.sum(), (q, k))) for o in results), strict=True):
-        assert_near(x, y, TOLERANCE[HALF])
+        assert_near(x, y, ATTENTION_TOLERANCE[HALF])
