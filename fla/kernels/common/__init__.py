@@ -1,1 +1,1 @@
-"""What all kernels share: launching, packed sequences, gates and row-wise helpers."""
+"""Shared by all kernels: launching, packed sequences, gates and row-wise helpers."""

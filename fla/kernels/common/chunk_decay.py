@@ -1,4 +1,4 @@
-"""What the kernels of `polynomial.py`, `mesa.py` and `levels.py` share."""
+"""Per-chunk cumulative log decays and launch helpers, for Based, MesaNet and log-linear attention."""
 
 from typing import Any
 

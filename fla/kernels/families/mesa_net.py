@@ -80,7 +80,7 @@ def sum_keys(
 
 @triton.jit
 def bound(x, AXIS: tl.constexpr = None):
-    """What to divide `x` by to fit float16."""
+    """The divisor that makes `x` fit float16."""
     largest = tl.max(tl.abs(x), AXIS)
     return tl.where(largest > 0, largest, 1)
 

@@ -62,6 +62,6 @@ class Plan:
         self.map_size = split * parts * self.sequences * self.heads * self.map_slices * rows * width
 
     def workspaces(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """What the forward pass keeps: pair matrices, then any decayed q and k; and factors, then any maps."""
+        """The forward pass's two: intra-chunk matrices, then any decayed q and k; and factors, then any maps."""
         pairs = like.new_empty(self.operand_size, dtype=self.tiling.operand)
         return pairs, like.new_empty(self.factor_size + self.map_size, dtype=torch.float32)

@@ -91,13 +91,15 @@ def load(sources, place, buffers, HV: gl.constexpr, MEMBERS: gl.constexpr):
     sides, memory, pairs_memory, barriers = buffers
     q, k, v, do, pairs, factors, states, errors, d_states, d_written = sources
     d_out, state, error, d_state, d_target, _ = memory
-    for step in range(place[4]):
+    query_stages, key_stages, table_stages = sides
+    key_head, _start, _tokens, _slot, steps = place
+    for step in range(steps):
         token, left, head, cell = locate_step(place, step, HV, MEMBERS)
         wait_for(barriers, DONE, step - 2)
         barrier = expecting(barriers, WITH_KEYS, step, 4 * SQUARE_BYTES + TABLE_BYTES)
-        fetch_head(q, token, left, place[0], barrier, sides[0].index(step % 2))
-        fetch_head(k, token, left, place[0], barrier, sides[1].index(step % 2))
-        tma_load(factors, [cell * tiles.FACTORS, 0], barrier, sides[2].index(step % 2))
+        fetch_head(q, token, left, key_head, barrier, query_stages.index(step % 2))
+        fetch_head(k, token, left, key_head, barrier, key_stages.index(step % 2))
+        tma_load(factors, [cell * tiles.FACTORS, 0], barrier, table_stages.index(step % 2))
         if d_states is None and errors is not None:
             wait_for(barriers, SCANNED, step - 1)
             fetch_matrix(pairs, cell, expecting(barriers, WITH_PAIRS, step, 2 * SQUARE_BYTES), pairs_memory)
@@ -118,7 +120,7 @@ def load(sources, place, buffers, HV: gl.constexpr, MEMBERS: gl.constexpr):
 
 @gluon.jit
 def decays_between(table):
-    """What is left of an earlier token's key, with its norm."""
+    """The decay between each two tokens, times the earlier one's key norm factor."""
     row, column = triangle(CHUNK, NARROW)
     later, earlier = by_row(table, tiles.LOG_DECAY, NARROW), by_column(table, tiles.LOG_DECAY, NARROW)
     return decay_between(later, earlier, row >= column) * by_column(table, tiles.KEY_NORM, NARROW)
@@ -127,8 +129,8 @@ def decays_between(table):
 @gluon.jit
 def scan_step(state, chunk, memory, pairs, barriers, step, scale, HALF: gl.constexpr, ERASE: gl.constexpr):
     """As `scan_backward`. It leaves dS' and Z in their buffers, and dV in that of the pairs' gradients."""
-    queries, keys, pairs = afresh((chunk[0], chunk[1], pairs))
-    table = chunk[2]
+    queries, keys, table = chunk
+    queries, keys, pairs = afresh((queries, keys, pairs))
     d_out, _, _, d_state, d_target, d_pairs = afresh(memory)
     leaving = operand(state, NARROW)
     state *= carry(table, WIDE)
@@ -185,8 +187,8 @@ def along(gradient, side):
 @gluon.jit
 def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr):
     """Stores dP and dL, and returns dq before the norm."""
-    queries, keys = afresh(chunk[:2])
-    table = chunk[2]
+    queries, keys, table = chunk
+    queries, keys = afresh((queries, keys))
     d_out, state, error, _, d_target, d_pairs = afresh(memory)
     written = error if ERASE else flipped(error)
     d_reads = start_matmul(d_out, written, NARROW)
@@ -235,8 +237,8 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
 @gluon.jit
 def key_share(chunk, memory, barriers, step, terms, ERASE: gl.constexpr):
     """Returns dk before the norm."""
-    queries, keys = afresh(chunk[:2])
-    table = chunk[2]
+    queries, keys, table = chunk
+    queries, keys = afresh((queries, keys))
     _, state, error, d_state, d_target, d_pairs = afresh(memory)
     dk = start_matmul(flipped(error) if ERASE else error, d_state, WIDE)
     carried = gl.zeros([16, 64], gl.float32, ROWS)
@@ -272,7 +274,8 @@ def key_share(chunk, memory, barriers, step, terms, ERASE: gl.constexpr):
 @gluon.jit
 def send_gradient(target, gradient, chunk, out, token, left, head, HALF: gl.constexpr, NORMALIZE: gl.constexpr):
     if NORMALIZE:  # as `through_norm`
-        norm, side = by_row(chunk[2], tiles.QUERY_NORM + HALF, WIDE), widen(chunk[HALF].load(WIDE))
+        queries, keys, table = chunk
+        norm, side = by_row(table, tiles.QUERY_NORM + HALF, WIDE), widen((queries if HALF == 0 else keys).load(WIDE))
         dots = gl.convert_layout(gl.sum(fold_products(gradient, side, None), 1), gl.SliceLayout(1, WIDE))
         gradient -= (dots[:, None] * norm * norm) * side
     rounded = halves(narrow(gradient))
@@ -292,20 +295,23 @@ def compute(
     ERASE: gl.constexpr, FUSED: gl.constexpr, NORMALIZE: gl.constexpr, V_FIRST: gl.constexpr,
 ):  # fmt: skip
     sides, memory, spare, barriers = buffers
-    terms, dv = targets[2], targets[3]
+    query_stages, key_stages, table_stages = sides
+    _d_out, _state, _error, d_state, _d_target, d_pairs = memory
+    dq, dk, terms, dv = targets
+    key_head, _start, _tokens, _slot, steps = place
     kept = gl.zeros([CHUNK, SIZE], gl.float32, WIDE)  # the state's gradient, or else a sum over value heads
     if FUSED:
         kept = load_state(ends, HALF, V_FIRST)
-    for step in range(place[4]):
+    for step in range(steps):
         token, left, head, cell = locate_step(place, step, HV, MEMBERS)
-        chunk = sides[0].index(step % 2), sides[1].index(step % 2), factor_table(sides[2].index(step % 2))
+        chunk = query_stages.index(step % 2), key_stages.index(step % 2), factor_table(table_stages.index(step % 2))
         own_terms = terms + cell.to(gl.int64) * ((2 * GROUP + WARPS) * CHUNK)
         wait_for(barriers, WITH_KEYS, step)
         if FUSED:
             kept = scan_step(kept, chunk, memory, spare, barriers, step, scale, HALF, ERASE)
             if HALF == 0:
                 for half in gl.static_range(2):
-                    send_tokens(dv, token, left, head * SIZE + 64 * half, square(memory[5], half))
+                    send_tokens(dv, token, left, head * SIZE + 64 * half, square(d_pairs, half))
         else:
             wait_for(barriers, WITH_D_OUT, step)
         wait_for(barriers, WITH_STATES, step)
@@ -320,8 +326,8 @@ def compute(
             gradient += gl.where(step % MEMBERS == 0, 0.0, kept)
             kept = gradient
         if MEMBERS == 1 or step % MEMBERS == MEMBERS - 1:
-            out = memory[3] if FUSED else spare
-            send_gradient(targets[HALF], gradient, chunk, out, token, left, place[0], HALF, NORMALIZE)
+            out = d_state if FUSED else spare
+            send_gradient(dq if HALF == 0 else dk, gradient, chunk, out, token, left, key_head, HALF, NORMALIZE)
         sync()
         arrive(barriers, DONE, step)
     if FUSED:

@@ -20,22 +20,25 @@ def add(a, b):
 @gluon.jit
 def load_gates(gates, start, tokens, head, HV: gl.constexpr):
     """g and beta. They pass by the first cache, which is small and holds the spilled registers."""
+    g, beta, _, _, _ = gates
     token, first = gl.arange(0, CHUNK, TOKENS), start.to(gl.int64) * HV + head
     at, real = first + token * HV, token < tokens
-    return [0.0 if x is None else gl.load(x + at, real, 0, cache_modifier=".cg") for x in gates[:2]]
+    return [0.0 if x is None else gl.load(x + at, real, 0, cache_modifier=".cg") for x in (g, beta)]
 
 
 @gluon.jit
 def activate_gates(gates, raw, tokens, head, GATE: gl.constexpr, BETA_RANGE: gl.constexpr):
     """Returns G, its last entry, and beta."""
+    g, beta, A_log, dt_bias, lower_bound = gates
+    raw_decay, raw_beta = raw
     token = gl.arange(0, CHUNK, TOKENS)
     total, last, strength = gl.zeros([CHUNK], gl.float32, TOKENS), 0.0, 1.0
-    if gates[0] is not None:
-        steps = log_decay(raw[0], gates[2], gates[3], head, head, gates[4], GATE)[0]
+    if g is not None:
+        steps = log_decay(raw_decay, A_log, dt_bias, head, head, lower_bound, GATE)[0]
         total = gl.associative_scan(gl.where(token < tokens, steps * LOG2_E, 0.0), 0, add)
         last = gl.sum(gl.where(token == CHUNK - 1, total, 0.0), 0)
-    if gates[1] is not None:
-        strength = write_strength(raw[1], BETA_RANGE)[0]
+    if beta is not None:
+        strength = write_strength(raw_beta, BETA_RANGE)[0]
     return total, last, gl.where(token < tokens, strength, 0.0)
 
 

@@ -57,13 +57,15 @@ FREE = gl.constexpr(4)
 @gluon.jit
 def stage_of(memory, chunk):
     """q, k, v and the factors."""
-    return [stages.index(chunk % STAGES) for stages in memory[:4]]
+    stages, _pairs = memory
+    return [buffers.index(chunk % STAGES) for buffers in stages]
 
 
 @gluon.jit
 def pairs_of(memory, chunk):
     """W and P."""
-    return memory[4].index(chunk % SLOTS * 2), memory[4].index(chunk % SLOTS * 2 + 1)
+    _stages, pairs = memory
+    return pairs.index(chunk % SLOTS * 2), pairs.index(chunk % SLOTS * 2 + 1)
 
 
 @gluon.jit
@@ -165,13 +167,13 @@ def fused_forward(
         clear_unused(output, cu_seqlens, sequences, length, HV * SIZE)
     place, owner = (head, start, tokens, slot), sequence * HV + head
     ends = first_state, owner, has_first != 0, last_state, owner, has_last != 0
-    memory = (
+    stages = (
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),
         new_table(STAGES),
-        new_squares(2 * SLOTS),
     )
+    memory = stages, new_squares(2 * SLOTS)
     outs, scratch = new_squares(2), (new_squares(1).index(0), new_squares(1).index(0), new_blocks())
     barriers = [new_barriers(STAGES, arrivals) for arrivals in (1, 1, 1, 1, 2)]
     publish()

@@ -1,4 +1,4 @@
-"""What a program does before its first chunk and after its last."""
+"""A program's start and end: finding its sequence, and loading and storing its state."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -45,9 +45,11 @@ def state_pointers(base, index, row, V_FIRST: gl.constexpr):
 @gluon.jit
 def load_state(ends, HALF: gl.constexpr, V_FIRST: gl.constexpr):
     """`ends` holds the first states, this program's index in them and whether there are any; then so for the last."""
-    return gl.load(state_pointers(ends[0], ends[1], 64 * HALF, V_FIRST), ends[2], 0).to(gl.float32)
+    states, index, exists, _, _, _ = ends
+    return gl.load(state_pointers(states, index, 64 * HALF, V_FIRST), exists, 0).to(gl.float32)
 
 
 @gluon.jit
 def store_state(ends, state, HALF: gl.constexpr, V_FIRST: gl.constexpr):
-    gl.store(state_pointers(ends[3], ends[4], 64 * HALF, V_FIRST), state, ends[5])
+    _, _, _, states, index, is_wanted = ends
+    gl.store(state_pointers(states, index, 64 * HALF, V_FIRST), state, is_wanted)

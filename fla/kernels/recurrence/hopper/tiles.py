@@ -89,7 +89,7 @@ def fold_products(a, b, total, WIDTH: gl.constexpr = 8):
 
 @gluon.jit
 def opaque_zero():
-    """What depends on it is not hoisted out of a loop, where it would hold registers."""
+    """A zero that keeps whatever depends on it from being hoisted out of a loop, where it would hold registers."""
     return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
 
 

@@ -48,7 +48,7 @@ def load_errors(
     v, errors, cell, tokens, row,
     HV: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BV: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """What each token wrote, but for beta, as [tokens, values]. Without an erase, that is its value."""
+    """Each token's written value before beta, as [tokens, values]. Without an erase, that is its value."""
     if errors is None:
         return load_tokens(v, tokens, row, HV, V, CHUNK, BV)
     else:

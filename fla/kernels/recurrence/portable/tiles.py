@@ -125,7 +125,7 @@ def carry_row(factors, cell, column, BK: tl.constexpr):
 
 @triton.jit
 def decay_between(later, earlier, causal):
-    """What is left at one token of another, from their G. The mask comes first, so that nothing overflows."""
+    """The decay between two tokens, from their G. The mask comes first, so that nothing overflows."""
     return tl.exp2(tl.where(causal, later - earlier, -float("inf")))
 
 
