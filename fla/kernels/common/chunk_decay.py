@@ -9,14 +9,15 @@ from torch import Tensor
 
 from fla.kernels.common.gates import DECAY_FLOOR, LOG2_E
 from fla.kernels.common.launch import launch, power_of_two
+from fla.kernels.common.rowwise import dense
 from fla.kernels.common.varlen import count_slots, locate_chunk
 
 CHUNK = tl.constexpr(64)
 RUNTIME = ["sequences", "length"]
 
 
-def dense(*tensors: Tensor | None) -> list[Any]:
-    return [None if x is None else x.contiguous() for x in tensors]
+def all_dense(*tensors: Tensor | None) -> list[Any]:
+    return [dense(x) for x in tensors]
 
 
 def tile_width(size: int) -> int:

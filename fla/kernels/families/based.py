@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, dense, extent, tile_width
+from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, all_dense, extent, tile_width
 from fla.kernels.common.launch import launch
 from fla.kernels.common.varlen import count_slots, locate_chunk
 from fla.kernels.recurrence.portable.tiles import load_tokens, matmul, store_tokens
@@ -20,7 +20,17 @@ def forward(
     totals: Tensor,
 ) -> None:  # fmt: skip
     _run(
-        *dense(q, k, None, v), o, None, totals, None, None, None, cu_seqlens=cu_seqlens, terms=terms, eps=eps, role="o"
+        *all_dense(q, k, None, v),
+        o,
+        None,
+        totals,
+        None,
+        None,
+        None,
+        cu_seqlens=cu_seqlens,
+        terms=terms,
+        eps=eps,
+        role="o",
     )
 
 
@@ -28,7 +38,7 @@ def backward(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, o: Tensor, totals: Tensor, do: Tensor, d_totals: Tensor,
     terms: Sequence[float], eps: float | None, dq: Tensor, dk: Tensor, dv: Tensor,
 ) -> None:  # fmt: skip
-    q, k, v, o, totals, do, d_totals = dense(q, k, v, o, totals, do, d_totals)
+    q, k, v, o, totals, do, d_totals = all_dense(q, k, v, o, totals, do, d_totals)
     rows = totals, d_totals, torch.empty_like(totals), torch.empty_like(totals)
     _run(q, k, do, v, o, dq, *rows, cu_seqlens=cu_seqlens, terms=terms, eps=eps, role="dq")
     _run(k, q, v, do, dv, dk, *rows, cu_seqlens=cu_seqlens, terms=terms, eps=eps, role="dk")

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, dense, extent, load_decays, running_decays, tile_width
+from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, all_dense, extent, load_decays, running_decays, tile_width
 from fla.kernels.common.launch import launch
 from fla.kernels.common.varlen import locate_chunk
 from fla.kernels.recurrence.portable.tiles import (
@@ -32,7 +32,7 @@ MEMBERS = 8  # heads whose dq or dk one program sums
 def forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, cu_seqlens: Tensor | None, scale: float
 ) -> Tensor:
-    q, k, v, scales = dense(q, k, v, scales)
+    q, k, v, scales = all_dense(q, k, v, scales)
     o = allocate_tokens(v, cu_seqlens)
     _run("o", q, k, None, v, scales, running_decays(g, cu_seqlens), cu_seqlens, scale, o, None, None, None)
     return o
@@ -41,7 +41,7 @@ def forward(
 def backward(
     do: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, scales: Tensor, cu_seqlens: Tensor | None, scale: float
 ) -> list[Tensor]:
-    q, k, v, scales, do = dense(q, k, v, scales, do)
+    q, k, v, scales, do = all_dense(q, k, v, scales, do)
     dv, dg, d_scales = allocate_tokens(v, cu_seqlens), allocate_tokens(g, cu_seqlens), scales.new_zeros(scales.shape)
     totals, groups, heads = running_decays(g, cu_seqlens), q.shape[2], v.shape[2]
     terms, crossings = (

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, dense, extent, load_decays, running_decays, tile_width
+from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, all_dense, extent, load_decays, running_decays, tile_width
 from fla.kernels.common.launch import launch
 from fla.kernels.common.varlen import locate_chunk, locate_sequence
 from fla.kernels.recurrence.portable.tiles import (
@@ -23,7 +23,7 @@ def solve(
     target: Tensor, k: Tensor, g: Tensor, beta: Tensor, lamb: Tensor, first: Tensor | None, cu_seqlens: Tensor | None,
     steps: int, damping: float, relative: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    target, k, beta, lamb, first = dense(target, k, beta, lamb, first)
+    target, k, beta, lamb, first = all_dense(target, k, beta, lamb, first)
     totals, (heads, size) = running_decays(g, cu_seqlens), k.shape[2:]
     x, last = allocate_tokens(k, cu_seqlens), totals.new_empty(extent(k, cu_seqlens)[1], heads, size, size)
     sizes = {"H": heads, "K": size, "BK": tile_width(size)}
@@ -41,7 +41,9 @@ def solve(
 
 def step(system: Tensor, residual: Tensor, steps: int, damping: float, x: Tensor) -> None:
     size = x.shape[2]
-    launch(descend_token, x.numel() // size, *dense(system, residual), x, steps, damping, K=size, BK=tile_width(size))
+    launch(
+        descend_token, x.numel() // size, *all_dense(system, residual), x, steps, damping, K=size, BK=tile_width(size)
+    )
 
 
 @triton.jit(do_not_specialize=RUNTIME)
