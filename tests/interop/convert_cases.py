@@ -113,6 +113,7 @@ QWEN4 = {
     "indexer_budget": 6,
     "indexer_compress_ratio": 3,
 }
+LFM = {"layer_types": ["conv", GLOBAL, "conv"], "block_multiple_of": 8, "norm_eps": 1e-3}
 CASES = {
     "llama": {"tie_word_embeddings": True, "rope_theta": 500.0},
     "llama-linear": {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
@@ -153,7 +154,8 @@ CASES = {
     "falcon_h1-norm": FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False},
     "qwen4_text": QWEN4 | {"output_gate_type": "sigmoid"},
     "qwen4_moe_text": QWEN4 | EXPERTS | SHARED,
-    "lfm2": {"layer_types": ["conv", GLOBAL, "conv"], "conv_bias": True, "block_multiple_of": 8, "norm_eps": 1e-3},
+    "lfm2": LFM,
+    "lfm2-bias": LFM | {"conv_bias": True, "block_auto_adjust_ff_dim": False},
 }
 
 

@@ -30,16 +30,18 @@ def test_every_type_has_a_case():
 
 def assert_same(converted, model, ids, mask, steps):
     torch.testing.assert_close(uncached(converted, ids), uncached(model, ids), rtol=0, atol=1e-4)
-    texts = [m.generate(ids, attention_mask=mask, max_new_tokens=steps, do_sample=False) for m in (converted, model)]
-    assert torch.equal(*texts)
+    options = {"attention_mask": mask, "max_new_tokens": steps, "do_sample": False}
+    # Without their cache, which is wrong for `lfm2` and fails for `falcon_h1` in some releases.
+    assert torch.equal(converted.generate(ids, **options), model.generate(ids, use_cache=False, **options))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_logits_and_greedy_text_also_through_files(name, tmp_path):
     model, ids = original(name), tokens(2, 40)
     converted = fla.from_transformers(model)
-    # In transformers' Mamba layers, biases let padding into the state.
-    assert_same(converted, model, ids, left_mask([40, 40 if getattr(model.config, "use_bias", 0) else 5], 40), 8)
+    # In some releases of transformers, a projection's bias lets the padding into a convolution.
+    is_biased = getattr(model.config, "use_bias", False) or getattr(model.config, "conv_bias", False)
+    assert_same(converted, model, ids, left_mask([40, 40 if is_biased else 5], 40), 8)
     model.save_pretrained(tmp_path / "theirs", max_shard_size=100_000)
     from_files = fla.from_transformers(tmp_path / "theirs")
     assert_equal_tensors(from_files, converted)

@@ -58,7 +58,9 @@ class SourceOptions:
 
     def layers_by_kind(self, name: str, *kinds: str) -> list[list[int]]:
         """Returns the layers of each of `kinds` in the list `name`. A kind's other spellings follow it after a `|`."""
-        listed = list(getattr(self, name))
+        listed = getattr(self, name)
+        if listed is None:
+            raise self.refusal(name)
         if unknown := set(listed) - {spelling for kind in kinds for spelling in kind.split("|")}:
             raise ValueError(f"cannot convert a model whose `{name}` include {sorted(unknown)}")
         return [[index for index, found in enumerate(listed) if found in kind.split("|")] for kind in kinds]

@@ -88,8 +88,9 @@ def _parameters_on_meta() -> AbstractContextManager[Any]:
     thread = threading.get_ident()
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if parameter.is_meta or threading.get_ident() != thread:
+        # Vectors are small, and transformers 4 assigns CPU tensors to the `.data` of some.
+        if parameter.is_meta or parameter.ndim < 2 or threading.get_ident() != thread:
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    return register_module_parameter_registration_hook(to_meta)
+    return register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]

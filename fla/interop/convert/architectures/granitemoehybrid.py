@@ -14,7 +14,7 @@ from fla.models.mamba2 import Mamba2ForCausalLM
 def describe(source: SourceOptions) -> Conversion:
     source.accept("mamba_n_heads", "mamba_chunk_size", "time_step_min", "time_step_max")
     source.require_silu("hidden_act")
-    source.accept("layer_types")  # under the name below, transformers 4 fills in its default
+    source.accept("layer_types")  # another name for `layers_block_type`
     _, softmax = source.layers_by_kind("layers_block_type", "linear_attention|mamba", "full_attention|attention")
     positions = rotary_options(source) if source.position_embedding_type == "rope" else no_rotary_options(source)
     attention = {
