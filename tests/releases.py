@@ -34,7 +34,13 @@ ZOO = [
     for name in ("save_load_and_pickle", "meta_device", "beams_and_prompt_lookup")
 ]
 MODELS = [f"tests/models/test_{name}.py" for name in ("generate", "loading", "old_forms", "outputs", "padding")]
-CACHES = ["tests/state", "tests/runtime", "tests/docs/test_samples.py", "tests/interop/test_convert.py"]
+CACHES = [
+    "tests/state",
+    "tests/runtime",
+    "tests/docs/test_samples.py",
+    "tests/interop/test_convert.py",
+    "tests/interop/test_convert_files.py",
+]
 RELEASED = ["tests/compat/test_released_files.py::test_a_checkpoint_opens_whole_and_gives_its_logits"]
 TESTS = [*RELEASED, *MODELS, *CACHES, *ZOO, "tests/interop/test_transformers_models.py", *SELECTION]
 RUNNER = """

@@ -39,7 +39,10 @@ def column(table, index):
 def test_the_tables_name_every_type_layer_and_family():
     models = rows("models", "Type")
     assert sorted(column(models, 0)) == sorted(MODEL_TYPES)
-    assert set(column(models, 2)) == {name for names in LAYERS.values() for name in names} - {"Mixer"}
+    assert set(column(models, 2)) == {name for names in LAYERS.values() for name in names} - {
+        "Mixer",
+        "TensorParallelPlan",
+    }
     assert set(column(models, 3)) <= set(OPS)
     assert sorted(column(rows("ops", "Module"), 0)) == sorted(OPS)
 

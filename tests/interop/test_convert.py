@@ -30,18 +30,18 @@ def test_every_type_has_a_case():
 
 def assert_same(converted, model, ids, mask, steps):
     torch.testing.assert_close(uncached(converted, ids), uncached(model, ids), rtol=0, atol=1e-4)
-    options = {"attention_mask": mask, "max_new_tokens": steps, "do_sample": False}
-    # Without their cache, which is wrong for `lfm2` and fails for `falcon_h1` in some releases.
-    assert torch.equal(converted.generate(ids, **options), model.generate(ids, use_cache=False, **options))
+    options = {"max_new_tokens": steps, "do_sample": False}
+    for found, row, real in zip(converted.generate(ids, attention_mask=mask, **options), ids, mask.bool(), strict=True):
+        # Alone and uncached: in some releases, padding leaks into convolutions, and `falcon_h1` cannot use its cache.
+        alone = model.generate(row[real][None], attention_mask=real[real][None].long(), use_cache=False, **options)
+        assert torch.equal(found[len(row) :], alone[0, real.sum() :])
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_logits_and_greedy_text_also_through_files(name, tmp_path):
     model, ids = original(name), tokens(2, 40)
     converted = fla.from_transformers(model)
-    # In some releases of transformers, a projection's bias lets the padding into a convolution.
-    is_biased = getattr(model.config, "use_bias", False) or getattr(model.config, "conv_bias", False)
-    assert_same(converted, model, ids, left_mask([40, 40 if is_biased else 5], 40), 8)
+    assert_same(converted, model, ids, left_mask([40, 5], 40), 6)
     model.save_pretrained(tmp_path / "theirs", max_shard_size=100_000)
     from_files = fla.from_transformers(tmp_path / "theirs")
     assert_equal_tensors(from_files, converted)

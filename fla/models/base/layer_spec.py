@@ -25,6 +25,7 @@ _ATTN_DEFAULTS = {"num_kv_heads": None, "qkv_bias": False, "window_size": None, 
 _MLPS: dict[str, type[nn.Module]] = {"GatedMLP": GatedMLP, "ScaledGatedMLP": ScaledGatedMLP, "UngatedMLP": UngatedMLP}
 _UNFIT = {
     "Mixer": "it is only a base class",
+    "TensorParallelPlan": "it is no layer",
     "BasedLinearAttention": "it has no cache",
     "ReBasedLinearAttention": "it has no cache",
     "YOCOCrossAttention": "it reads the keys that only a `yoco` model builds",
