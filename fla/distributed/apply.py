@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from fla._compat.torch_internals import convert_own_tensors
-from fla.distributed import context, experts, pipeline, tensor
+from fla.distributed import context, experts, patched, pipeline, tensor
 from fla.distributed.local import total
 from fla.distributed.training import Parallel
 from fla.layers.base.mixer import Mixer
@@ -28,7 +28,7 @@ def parallelize(model: Any, mesh: DeviceMesh, *, param_dtype: torch.dtype | None
 
     Args:
         model: A causal LM of this library. On the meta device it is initialised one block at a time. Otherwise all
-            ranks take rank 0's weights.
+            ranks take rank 0's weights. A model that `fla.patch` has changed takes "dp_replicate", "dp" and "cp".
         mesh: Holds all ranks, and names some of "pp", "dp_replicate", "dp", "cp", "ep" and "tp", in that order.
         param_dtype: The dtype to compute in. Gradients are then summed in float32.
 
@@ -40,7 +40,8 @@ def parallelize(model: Any, mesh: DeviceMesh, *, param_dtype: torch.dtype | None
     kind, decoder = mesh.device_type, model.get_decoder()
     device = torch.device(kind) if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())
     groups = {axis: mesh.get_group(axis) for axis in AXES if sizes[axis] > 1}
-    dtype, tied = param_dtype or model.dtype, model.lm_head.weight is decoder.embeddings.weight
+    dtype, is_ours = param_dtype or model.dtype, isinstance(model, CausalLM)
+    tied = is_ours and model.lm_head.weight is decoder.embeddings.weight
     fill = _Filler(model, device)
     if stages > 1:
         pipeline.keep_stage(model, groups["pp"].rank(), stages)
@@ -52,11 +53,11 @@ def parallelize(model: Any, mesh: DeviceMesh, *, param_dtype: torch.dtype | None
         sparse = _mesh(kind, pp=stages, copies=replicas, shards=shards // ep, ep=ep, tp=tp)
     over = ("copies", "shards") if replicas > 1 else ("shards",)
     policy = MixedPrecisionPolicy(param_dtype, param_dtype and torch.float32, cast_forward_inputs=False)
-    for block in _blocks(model):
+    for block in _blocks(model) if is_ours else patched.blocks(model):
         fill(block)
         if tp > 1:
             tensor.split_block(block, dense["tp"])
-        if "cp" in groups:
+        if "cp" in groups and is_ours:  # a patched decoder reads `cp_context` itself
             context.split_block(block)
         for module in block.modules() if ep > 1 else ():
             if isinstance(module, Experts):
@@ -79,7 +80,8 @@ def parallelize(model: Any, mesh: DeviceMesh, *, param_dtype: torch.dtype | None
     for group in data_axes:
         data_rank = data_rank * group.size() + group.rank()
     parallel = Parallel(model, data_rank, math.prod(group.size() for group in data_axes), device, dtype, groups)
-    decoder.sum_over_ranks = partial(total, parallel.token_groups)
+    if is_ours:
+        decoder.sum_over_ranks = partial(total, parallel.token_groups)
     return parallel
 
 
@@ -93,8 +95,10 @@ def _blocks(model: nn.Module) -> list[Block]:
 
 def _check(model: Any, mesh: DeviceMesh) -> dict[str, int]:
     """Refuses what cannot be split, before anything is changed, and returns the size of each axis."""
-    if not isinstance(model, CausalLM) or not isinstance(mesh, DeviceMesh):
-        raise TypeError(f"expected a causal LM of fla and a DeviceMesh, got {type(model)} and {type(mesh)}")
+    if not (isinstance(model, CausalLM) or patched.is_patched(model)):
+        raise TypeError(f"`model` must be a causal LM of fla, or one with the loss of `fla.patch`, got {type(model)}")
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"`mesh` must be a DeviceMesh, got {type(mesh)}")
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise ValueError("`model` is sharded already")
     if len({parameter.is_meta for parameter in model.parameters()}) > 1:
@@ -105,6 +109,9 @@ def _check(model: Any, mesh: DeviceMesh) -> dict[str, int]:
     if mesh.mesh.flatten().tolist() != list(range(dist.get_world_size())):
         raise ValueError("`mesh` must hold all ranks in order, as one from `init_device_mesh` does")
     sizes = dict.fromkeys(AXES, 1) | dict(zip(names, mesh.shape, strict=True))
+    if patched.is_patched(model):
+        patched.check(model, sizes)
+        return sizes
     for axis in ("pp", "cp", "tp"):
         if sizes[axis] > 1 and type(model.get_decoder()).embed is not Decoder.embed:
             raise ValueError(f"`{axis}` cannot split {type(model).__name__}: it is no plain stack of blocks")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fla.distributed import checkpoint, context, pipeline
+from fla.distributed import checkpoint, context, patched, pipeline
 from fla.distributed.local import total
 from fla.models.base.loss import IGNORED, next_tokens, real_tokens
 from fla.modules.moe import Router, expert_loads, update_correction_bias
@@ -53,7 +53,7 @@ class Parallel:
         items, loads = total(self.token_groups, counts.sum()), []
         ranks = math.prod(group.size() for group in self.token_groups)  # FSDP takes the mean of their gradients
         steers = bool(bias_rate) and any(isinstance(module, Router) for module in self.model.modules())
-        if bias_rate and not (self.model.config.moe or {}).get("correction_bias"):
+        if bias_rate and not (getattr(self.model.config, "moe", None) or {}).get("correction_bias"):
             raise ValueError("`bias_rate` needs a mixture of experts with a `correction_bias`")
 
         def run(number: int, x: Any = None) -> Tensor:
@@ -87,7 +87,7 @@ class Parallel:
 
     @property
     def _ignored(self) -> int:
-        return getattr(self.model.criterion, "ignore_index", IGNORED)
+        return IGNORED if patched.is_patched(self.model) else getattr(self.model.criterion, "ignore_index", IGNORED)
 
     def _call(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         call = {
@@ -95,6 +95,8 @@ class Parallel:
             for name, x in batch.items()
         }
         check_tensor("input_ids", call.get("input_ids"), ["B", "T"], dtypes=INTEGERS)
+        if patched.is_patched(self.model):
+            call = patched.prepare(self.model, call, "cp" in self.groups)
         labels = (call.pop("labels", None), call.get("shift_labels"))
         call["shift_labels"] = next_tokens(call["input_ids"][..., None], *labels, self._ignored)
         return context.own_part(call, self.groups["cp"], self._ignored) if "cp" in self.groups else call

@@ -22,6 +22,12 @@ def builder_of(module: nn.Module) -> Forward | None:
     return None if recipe is None else recipe[0]
 
 
+def facts_of(module: nn.Module) -> tuple[Any, ...]:
+    """Returns the arguments that the recipe which patched `module` gave to its `build` function."""
+    _, *facts = getattr(type(module), "_fla_recipe", (None,))
+    return tuple(facts)
+
+
 def is_from_transformers(module: nn.Module) -> bool:
     """Whether its class is transformers' own. A subclass or remote code of the same name may compute anything."""
     return type(module).__module__.startswith("transformers.models.")
