@@ -56,7 +56,7 @@ _is_jit_tracing = _find(torch, "_C._is_tracing") or torch.jit.is_tracing
 
 def is_copy_operator(overload: Any) -> bool:
     """Whether this ATen operator can copy between devices. Matched by name, so a missing one is no error."""
-    return overload.overloadpacket.__name__ in ("_to_copy", "to", "copy_")
+    return overload.overloadpacket.__name__ in ("_to_copy", "to", "type_as", "copy_")
 
 
 def in_func_transform() -> bool:

@@ -17,6 +17,16 @@ GRAPH_DEVICES = {"cuda"}
 _KEPT_GRAPHS = 64
 _one_at_a_time = threading.Lock()
 
+_ATEN = torch.ops.aten
+_INDEXED_WRITES = (_ATEN.index_put.default, _ATEN.index_put_.default)
+# Inference mode shows these whole, and not the tagged operators that they are made of.
+_UNTAGGED_READS = (
+    _ATEN.is_nonzero.default,
+    _ATEN.nonzero_numpy.default,
+    _ATEN.repeat_interleave.self_Tensor,
+    _ATEN.where.default,
+)
+
 
 class StepResult(NamedTuple):
     """A step's output. The inside of a registered op cannot be watched, so the step says if one needed the host."""
@@ -91,15 +101,19 @@ class HostTraffic(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        tensors = tensors_in((args, result))
-        reads_values = torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
-        if func is torch.ops.aten.index.Tensor:  # tagged for any index, though only a mask needs the host
-            reads_values = any(x.dtype == torch.bool for x in tensors_in(args[1]))
-        copies = is_copy_operator(func)
-        uploads = func is torch.ops.aten.lift_fresh.default and result.is_cuda  # `torch.tensor(..., device="cuda")`
-        if reads_values or uploads or (copies and len({x.device for x in tensors}) > 1):
+        copies = is_copy_operator(func) and len({x.device for x in tensors_in((args, result))}) > 1
+        uploads = func is _ATEN.lift_fresh.default and result.is_cuda  # `torch.tensor(..., device="cuda")`
+        if copies or uploads or _reads_values(func, args):
             self.found.append(str(func))
         return result
+
+
+def _reads_values(func: Any, args: Any) -> bool:
+    if func is _ATEN.index.Tensor or func in _INDEXED_WRITES:  # only a mask needs the host, whatever the tags say
+        is_fill = func in _INDEXED_WRITES and len(args[1]) == args[2].numel() == 1 and args[2].is_cpu
+        return not is_fill and any(x.dtype == torch.bool for x in tensors_in(args[1]))
+    is_tagged = torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags
+    return is_tagged or func in _UNTAGGED_READS
 
 
 def capture(step: Callable[[], StepResult], device: torch.device, pool: Any = None) -> Capture:

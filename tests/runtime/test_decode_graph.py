@@ -207,12 +207,30 @@ def test_graphs_stay_out_of_copies_and_can_be_released(graphs):
     assert graphs.captures == 3
 
 
-def test_host_traffic_is_noticed():
-    x = torch.arange(4)
-    for step, needs_host in [(lambda: x[x], False), (lambda: x[x > 1], True), (lambda: int(x[1]), True)]:
-        with HostTraffic() as traffic:
-            step()
-        assert bool(traffic.found) == needs_host
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_host_traffic_is_noticed(mode):
+    on_the_device = {
+        "index": lambda x: x[x],
+        "where": lambda x: torch.where(x > 1, x, 0),
+        "repeat": lambda x: x.repeat_interleave(2),
+        "write": lambda x: x.index_put((x,), x),
+        "fill": lambda x: x.__setitem__(x > 1, 0),
+    }
+    on_the_host = {
+        "mask": lambda x: x[x > 1],
+        "int": lambda x: int(x[1]),
+        "bool": lambda x: bool(x[1]),
+        "nonzero": lambda x: torch.where(x > 1),
+        "repeat by counts": lambda x: x.repeat_interleave(x),
+        "masked write": lambda x: x.__setitem__(x > 1, x[:2].clone()),
+        "to": lambda x: x.to("meta"),
+        "type_as": lambda x: x.type_as(x.new_empty(1, device="meta")),
+    }
+    for name, step in (on_the_device | on_the_host).items():
+        x = torch.arange(4)
+        with mode(), HostTraffic() as traffic:
+            step(x)
+        assert bool(traffic.found) == (name in on_the_host), name
 
 
 @pytest.mark.gpu
