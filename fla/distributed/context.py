@@ -3,17 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from fla.distributed.inheritance import check_inherited
 from fla.layers.base.mixer import Mixer
 from fla.ops.core.recurrence import Recurrence
-from fla.ops.cp.comm import preceding
+from fla.ops.cp.attention import continue_positions, with_earlier_ranks
 from fla.ops.cp.context import FLACPContext
-from fla.ops.softmax.attention import attend_history, attend_packed
+from fla.ops.softmax.attention import attention
+from fla.ops.softmax.kv import Mask
 from fla.state.batch import Batch
 from fla.state.eager import EagerState
 
@@ -34,7 +33,7 @@ def own_part(keywords: dict[str, Any], group: Any, ignored: int) -> dict[str, An
     batch = Batch.from_call(tokens, keywords.pop("attention_mask", None), 0, keywords)
     if batch.mask is not None:
         raise ValueError("`cp` takes no padding in `attention_mask`: pack the documents, or pad with ignored labels")
-    cu_seqlens = list(range(0, tokens.numel() + 1, batch.length)) if batch.cu_seqlens is None else batch.host_bounds
+    cu_seqlens = list(range(0, tokens.numel() + 1, batch.length)) if batch.cu_seqlens is None else batch.host_cu_seqlens
     spare = -tokens.numel() % group.size()
     context = FLACPContext([*cu_seqlens, tokens.numel() + spare], group, tokens)
     start = context.rank * context.length
@@ -82,28 +81,8 @@ class ContextParallelState(EagerState):
         raise ValueError("`cp` cannot split a layer that calls `state.history`")
 
     def positions(self, x: Tensor) -> Tensor:
-        positions = super().positions(x)
-        positions[:, : self.context.own_bounds[1]] += self.context.pre_num_conv_tokens
-        return positions
+        return continue_positions(super().positions(x), self.context)
 
     def keys(self, k: Tensor, v: Tensor, window: int | None = None) -> Callable[[Tensor], Tensor]:
-        """Only the rank's first sequence has earlier keys, which are fetched and put before the rank's own."""
-        cu_seqlens, limit = self.context.own_bounds, None if window is None else window - 1
-        k, v = (torch.cat([preceding(x, self.context, limit), x], 1) for x in (k, v))
-        first_end, length = cu_seqlens[1], cu_seqlens[-1]
-        fetched = k.shape[1] - length
-
-        def read(q: Tensor) -> Tensor:
-            if window is not None or fetched == 0:  # a few more queries cost less than a mask
-                longer = [0, *(end + fetched for end in cu_seqlens[1:])]
-                return attend_packed(F.pad(q, (0, 0, 0, 0, fetched, 0)), k, v, longer, window)[:, fetched:]
-            first_q, later_q = q.tensor_split([first_end], 1)
-            (first_k, later_k), (first_v, later_v) = (x.tensor_split([fetched + first_end], 1) for x in (k, v))
-            # Recomputed in the backward pass, or its masks would be kept.
-            first = checkpoint(attend_history, first_q, first_k, first_v, None, None, use_reentrant=False)
-            if first_end == length:
-                return first
-            later = attend_packed(later_q, later_k, later_v, [end - first_end for end in cu_seqlens[1:]], None)
-            return torch.cat([first, later], 1)
-
-        return read
+        kv = with_earlier_ranks(k, v, self.context, window)
+        return lambda q: attention(q, kv, Mask(window=window), cu_seqlens=self.context.cu_seqlens)

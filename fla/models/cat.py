@@ -100,7 +100,7 @@ class CATModel(Decoder):
         if flow.x.ndim != 2:
             raise NotImplementedError("`inputs_embeds` cannot be used: CAT's compressor needs `input_ids`")
         ids, batch, cache, given = flow.x, flow.batch, flow.cache, flow.keywords.pop("chunk_size", None)
-        size, bounds = self._chunk_size(given), batch.row_bounds(ids.device).long()
+        size, bounds = self._chunk_size(given), batch.cu_seqlens_on(ids.device).long()
         state = open_state(cache, 0, batch, flow.use_cache)
         tokens, starts, lengths = ids, bounds[:-1], bounds.diff()
         if (history := state.history((ids[:, :, None],))) is not None:

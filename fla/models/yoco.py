@@ -151,7 +151,7 @@ class YOCOModel(Decoder):
 
 
 def _keep_last_tokens(flow: Flow) -> None:
-    last = (flow.batch.row_bounds(flow.x.device)[1:] - 1).clamp_min(0)
+    last = (flow.batch.cu_seqlens_on(flow.x.device)[1:] - 1).clamp_min(0)
     flow.rearrange(lambda x: x.flatten(0, 1)[last, None], Batch(flow.batch.rows, 1))
 
 

@@ -9,8 +9,8 @@ from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV
 from fla.ops.softmax.torch_backend import attend_padded
-from fla.ops.softmax.varlen import check_optional, checked_heads, resolved_scale, run
-from fla.utils.checks import check_counts, check_cu_seqlens
+from fla.ops.softmax.varlen import checked_heads, resolved_scale, run
+from fla.utils.checks import check_counts, check_cu_seqlens, check_optional
 from fla.utils.precision import widen
 
 __all__ = ["attn_decoding_one_step", "naive_parallel_attn", "parallel_attn"]
@@ -34,10 +34,20 @@ def _checked(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, window_size: int | None, sink_bias: Tensor | None
 ) -> tuple[Tensor, ...]:
     q, k, v = checked_heads(q, k, v)
-    check_optional(q, (*k.shape[:2], q.shape[2]), g=g)
-    check_optional(q, (q.shape[2],), sink_bias=sink_bias)
-    check_counts(window_size=window_size)
+    check_optional("g", g, (*k.shape[:2], q.shape[2]), q.device)
+    check_optional("sink_bias", sink_bias, (q.shape[2],), q.device)
+    if not _sees_only_sink(window_size, sink_bias):
+        check_counts(window_size=window_size)
     return q, k, v
+
+
+def _sees_only_sink(window_size: int | None, sink_bias: Tensor | None) -> bool:
+    return type(window_size) is int and window_size == 0 and sink_bias is not None
+
+
+def _zeroed(x: Tensor) -> Tensor:
+    """Zeros that pass a gradient of zero to whatever computed `x`."""
+    return x.masked_fill(x.new_ones((), dtype=torch.bool), 0)
 
 
 def parallel_attn(
@@ -56,10 +66,13 @@ def parallel_attn(
     """The softmax of scale * q_t . k_s + g_{s+1} + ... + g_t over the last `window_size` keys up to t.
 
     q is [B, T, H, K], k and v are [B, S, H_kv, ·] and g is [B, S, H]. The queries are the last T of the S tokens.
-    `sink_bias` [H] is one more logit, with no value. `chunk_indices` is a hint that no result depends on.
+    `sink_bias` [H] is one more logit, with no value. With it `window_size` may be 0, which gives zeros.
+    `chunk_indices` is a hint that no result depends on.
     """
     check_head_first(head_first)
     q, k, v = _checked(q, k, v, g, window_size, sink_bias)
+    if _sees_only_sink(window_size, sink_bias):
+        return _zeroed(parallel_attn(q, k, v, g, scale, 1, cu_seqlens, sink_bias=sink_bias))
     of_queries = None
     if isinstance(cu_seqlens, tuple | list) and len(cu_seqlens) == 2:
         of_queries, cu_seqlens = cu_seqlens
@@ -80,6 +93,9 @@ def naive_parallel_attn(
 ) -> tuple[Tensor, Tensor]:
     """Also returns each query's largest logit, [B, T, H]. Without `causal` there is no window either."""
     q, k, v = _checked(q, k, v, g, window_size, sink_bias)
+    if causal and sink_bias is not None and _sees_only_sink(window_size, sink_bias):
+        o, largest = naive_parallel_attn(q, k, v, scale, 1, g=g, sink_bias=sink_bias)
+        return _zeroed(o), _zeroed(largest) + sink_bias.to(largest.dtype)
     mask, scale = Mask(causal, window_size if causal else None), resolved_scale(scale, q)
     return run(partial(attend_padded, mask=mask, scale=scale, sink=sink_bias, with_max=True), (q,), (k, v, g))
 

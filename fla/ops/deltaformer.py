@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fla.ops.softmax.blockwise import Block, hide, product, walk
 from fla.ops.softmax.sdpa import fused
-from fla.ops.softmax.varlen import check_optional, checked_heads, each, run
-from fla.utils.checks import MASKS, check_counts, check_tensor
+from fla.ops.softmax.varlen import checked_heads, each, run
+from fla.utils.checks import MASKS, check_counts, check_optional, check_tensor
 
 __all__ = ["deltaformer_attn", "naive_deltaformer_attn"]
 
@@ -51,7 +51,7 @@ def deltaformer_attn(
     beta is [B, T, H], or 1. The pads of `attention_mask` [B, T] are left out and give 0; `cu_seqlens` overrides it.
     """
     q, k, v = checked_heads(q, k, v, history=False)
-    check_optional(q, q.shape[:3], beta=beta)
+    check_optional("beta", beta, q.shape[:3], q.device)
     check_counts(C=C)
     if attention_mask is None or cu_seqlens is not None:
         return run(partial(_rows, size=C), (q, beta), (k, v), cu_seqlens)

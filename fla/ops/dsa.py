@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fla.ops.softmax.blockwise import Block, rows_of
 from fla.ops.softmax.topk import best, chosen_keys, filled
-from fla.ops.softmax.varlen import check_optional, checked_heads, run
-from fla.utils.checks import INTEGERS, check_counts, check_tensor
+from fla.ops.softmax.varlen import checked_heads, run
+from fla.utils.checks import INTEGERS, check_counts, check_optional, check_tensor
 
 __all__ = ["naive_dsa", "naive_dsa_indexer"]
 
@@ -29,7 +29,7 @@ def naive_dsa_indexer(
     """
     check_tensor("q_idx", q_idx, ("B", "T", "H", "D"))
     check_tensor("k_idx", k_idx, (*q_idx.shape[:2], q_idx.shape[3]), q_idx.device)
-    check_optional(q_idx, q_idx.shape[:3], w_idx=w_idx)
+    check_optional("w_idx", w_idx, q_idx.shape[:3], q_idx.device)
     check_counts(topk=topk)
     if activation not in (None, "relu"):
         raise ValueError(f"`activation` must be None or 'relu', got {activation!r}")

@@ -10,8 +10,8 @@ from fla.ops.attn import gated_rows
 from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, hide, product, walk
 from fla.ops.softmax.topk import best, block_means, chosen_keys, filled
-from fla.ops.softmax.varlen import check_optional, checked_heads, run
-from fla.utils.checks import INTEGERS, check_counts, check_tensor
+from fla.ops.softmax.varlen import checked_heads, run
+from fla.utils.checks import INTEGERS, check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
 
 __all__ = ["naive_nsa", "parallel_nsa"]
@@ -85,7 +85,9 @@ def naive_nsa(
     """`parallel_nsa`, which can also return the chosen blocks: [B, T, H_kv, count], best first and then -1."""
     check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)
-    check_optional(q, q.shape[:3], g_cmp=g_cmp, g_slc=g_slc, g_swa=g_swa)
+    check_optional("g_cmp", g_cmp, q.shape[:3], q.device)
+    check_optional("g_slc", g_slc, q.shape[:3], q.device)
+    check_optional("g_swa", g_swa, q.shape[:3], q.device)
     check_counts(block_size=block_size)
     check_counts(0, window_size=window_size)
     choosers, quotas, count = (*q.shape[:2], k.shape[2]), None, block_counts

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, average, product, walk
-from fla.ops.softmax.varlen import check_optional, checked_heads, run
-from fla.utils.checks import check_counts, check_tensor
+from fla.ops.softmax.varlen import checked_heads, run
+from fla.utils.checks import check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
 
 __all__ = ["naive_path_attn", "parallel_path_attention", "parallel_path_attn"]
@@ -97,7 +97,7 @@ def parallel_path_attn(
     q, k, v = checked_heads(q, k, v)
     check_tensor("w", w, k.shape, q.device)
     check_tensor("beta", beta, k.shape[:3], q.device)
-    check_optional(q, (*k.shape[:2], q.shape[2]), g=g)
+    check_optional("g", g, (*k.shape[:2], q.shape[2]), q.device)
     o = run(partial(path_rows, scale=scale), (q,), (k, v, w, beta, g), cu_seqlens)
     return o, run(_final_keys, (k,), (w, beta), cu_seqlens) if use_cache else None
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.softmax.blockwise import Block, average, rows_of, sums_after, walk, with_sink
-from fla.ops.softmax.varlen import check_optional, checked_heads, run
-from fla.utils.checks import check_counts, check_tensor
+from fla.ops.softmax.varlen import checked_heads, run
+from fla.utils.checks import check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
 
 __all__ = ["build_wall_kv_cache", "naive_wall_attn", "parallel_wall_attn", "parallel_wall_attn_decode"]
@@ -76,8 +76,8 @@ def parallel_wall_attn(
     """
     q, k, v = checked_heads(q, k, v)
     check_tensor("g", g, (*k.shape[:2], *q.shape[2:]), q.device)
-    check_optional(q, g.shape[:3], g_scalar=g_scalar)
-    check_optional(q, (q.shape[2],), sink_bias=sink_bias)
+    check_optional("g_scalar", g_scalar, g.shape[:3], q.device)
+    check_optional("sink_bias", sink_bias, (q.shape[2],), q.device)
     check_counts(window_size=window_size)
     rows = partial(wall_rows, scale=scale, window=window_size, sink_bias=sink_bias)
     return run(rows, (q,), (k, v, g, g_scalar), cu_seqlens)
@@ -142,8 +142,8 @@ def parallel_wall_attn_decode(
     size, chunks = cache_chunk_size, -(-v.shape[1] // cache_chunk_size)
     check_tensor("p_curr", p_curr, q.shape, q.device)
     check_tensor("r_cache", r_cache, (len(q), chunks, *q.shape[2:]), q.device)
-    check_optional(q, k_tilde.shape[:3], g_scalar_cumsum=g_scalar_cumsum)
-    check_optional(q, (q.shape[2],), sink_bias=sink_bias)
+    check_optional("g_scalar_cumsum", g_scalar_cumsum, k_tilde.shape[:3], q.device)
+    check_optional("sink_bias", sink_bias, (q.shape[2],), q.device)
 
     def formula(block: Block, q: Tensor, p: Tensor, k: Tensor, v: Tensor, totals: Tensor | None) -> Any:
         q, skipped, low = widen(q) * block.scale, block.keys.start % size, block.keys.start // size

@@ -87,13 +87,13 @@ class Batch:
         check_tensor(name, values, [self.rows, self.length], dtypes=INTEGERS)
         return self.pack(values.to(x.device)).flatten()
 
-    def row_bounds(self, device: torch.device) -> Tensor:
+    def cu_seqlens_on(self, device: torch.device) -> Tensor:
         """`cu_seqlens`, for a dense batch too."""
         return torch.arange(self.rows + 1, device=device) * self.length if self.cu_seqlens is None else self.cu_seqlens
 
     def _with_restarts(self, positions: Tensor, seen: int) -> "Batch":
         """Notes which documents are new. Without documents, a restart means that the cache was passed by mistake."""
-        bounds = self.row_bounds(positions.device)
+        bounds = self.cu_seqlens_on(positions.device)
         restarts = (F.pad(positions, (0, 1))[bounds[:-1]] == 0) & (bounds.diff() > 0)
         if self.documents:
             return replace(self, restarts=tuple(restarts.tolist()))
@@ -105,7 +105,7 @@ class Batch:
         """Starts a new sequence after each packed token for which `restarts` is true."""
         if self.length <= 1:
             return self
-        bounds = self.row_bounds(restarts.device)
+        bounds = self.cu_seqlens_on(restarts.device)
         place = torch.arange(1, restarts.shape[0] + 1, device=restarts.device)
         at_row_start = bounds[torch.searchsorted(bounds, place).clamp_max(self.rows)] == place
         inner = place[restarts & ~at_row_start & (place < bounds[-1])]
@@ -122,7 +122,7 @@ class Batch:
         return self.rows if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
 
     @cached_property
-    def host_bounds(self) -> list[int]:
+    def host_cu_seqlens(self) -> list[int]:
         """`cu_seqlens` on the host. Waits for the device, once per call of the model."""
         assert self.cu_seqlens is not None
         bounds = self.cu_seqlens.tolist()
@@ -133,7 +133,7 @@ class Batch:
     def longest(self) -> int:
         """No sequence has more tokens than this."""
         if self.documents and not torch.compiler.is_compiling():
-            return max(end - start for start, end in pairwise(self.host_bounds))
+            return max(end - start for start, end in pairwise(self.host_cu_seqlens))
         return self.length
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":

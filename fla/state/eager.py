@@ -15,7 +15,7 @@ from fla.ops.softmax.varlen import RowFunction, Tensors, each
 from fla.state.batch import Batch, token_positions
 from fla.state.documents import match_documents
 from fla.state.forms import attend_to_history, restart_sequences, run_recurrence
-from fla.state.layer_cache import FLALayer, PackedSteps
+from fla.state.layer_cache import FLALayer, PackedCache
 from fla.state.protocol import History
 from fla.utils.tree import map_tensors, tensors_in
 
@@ -223,7 +223,7 @@ class EagerState:
         assert self.batch.cu_seqlens is not None
         self._count_tokens()
         self.next.window = window
-        self.next.packed = PackedSteps(new, replace(self.batch, cu_seqlens=self.batch.cu_seqlens.clone()))
+        self.next.packed = PackedCache(new, replace(self.batch, cu_seqlens=self.batch.cu_seqlens.clone()))
 
     def _extend(self, *new: Tensor, window: int | None) -> tuple[Tensor, ...]:
         """Appends attention steps, and returns the old and the new ones, each sequence at the end of its row."""

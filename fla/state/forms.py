@@ -51,7 +51,7 @@ def attend_to_history(
 ) -> Tensor:
     """`MixerState.attend_with`, given the history that ends in `steps`, or None if there are only `steps`."""
     if history is None or queries[0].shape[1] == 0:
-        return on_sequences(function, queries, steps, None if batch.cu_seqlens is None else batch.host_bounds)
+        return on_sequences(function, queries, steps, None if batch.cu_seqlens is None else batch.host_cu_seqlens)
     first = None if history.lengths is None else (history.tensors[0].shape[1] - history.lengths).clamp_min(0)
     padded = function(*each(batch.to_padded, queries), *history.tensors, first=first)
     return batch.from_padded(padded, queries[0].shape[1])

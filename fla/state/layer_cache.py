@@ -22,7 +22,7 @@ class Room(NamedTuple):
     end: int
 
 
-class PackedSteps(NamedTuple):
+class PackedCache(NamedTuple):
     """The KV cache of packed documents, each [1, T, width], in the layout of `batch`."""
 
     tensors: tuple[Tensor, ...]
@@ -38,7 +38,7 @@ class FLALayer:
 
     is_compileable = False
     documents_per_row: tuple[int, ...] | None = None  # how the last call's rows were divided into these sequences
-    packed: PackedSteps | None = None  # stands for `attn_state` until `unpack`
+    packed: PackedCache | None = None  # stands for `attn_state` until `unpack`
 
     def __init__(self, seen_tokens: int = 0) -> None:
         self.state: dict[str, Any] = dict.fromkeys(KEYS)

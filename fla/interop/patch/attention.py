@@ -5,15 +5,13 @@ import inspect
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
 from fla.interop.patch.layout import LAYOUT, Layout
 from fla.interop.patch.recipe import Forward, Recipe
 from fla.interop.patch.rotary import find_rotary, rotary_forward
-from fla.ops.cp.comm import preceding
-from fla.ops.cp.context import FLACPContext
+from fla.ops.cp.attention import with_earlier_ranks
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import Mask, PackedKV
 
@@ -56,18 +54,12 @@ def _attend(
     layout = module.config.layout
     batch = layout.batch_for(module.config.layer, query.device)
     q, k, v = (batch.pack(x.transpose(1, 2)) for x in (query, key, value))
-    kv = PackedKV(k, v, batch.cu_seqlens)
-    if layout.cp_context is not None:
-        kv = _with_earlier_ranks(kv, layout.cp_context, sliding_window)
+    if layout.cp_context is None:
+        kv = PackedKV(k, v, batch.cu_seqlens)
+    else:
+        kv = with_earlier_ranks(k, v, layout.cp_context, sliding_window)
     o = attention(q, kv, Mask(window=sliding_window), scale=scaling, cu_seqlens=batch.cu_seqlens)
     return batch.unpack(o), None
-
-
-def _with_earlier_ranks(kv: PackedKV, context: FLACPContext, window: int | None) -> PackedKV:
-    """Prepends the keys and values that this rank's first document has on earlier ranks."""
-    limit = None if window is None else window - 1
-    keys, values = (torch.cat([preceding(x, context, limit), x], 1) for x in (kv.keys, kv.values))
-    return PackedKV(keys, values, F.pad(kv.cu_seqlens[1:] + (keys.shape[1] - context.length), (1, 0)))
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fla.ops.cp.attention import continue_positions
 from fla.ops.cp.context import FLACPContext, local_cu_seqlens
 from fla.state.batch import Batch, token_positions
 
@@ -99,8 +100,7 @@ def read_layout(x: Tensor, arguments: dict[str, Any]) -> Layout:
         raise ValueError("`cp_context` needs `shift_labels`: the target of this rank's last token is on the next rank")
     arguments.pop("cu_seqlens", None)  # the context has them
     if arguments.get("position_ids") is None:
-        arguments["position_ids"] = positions = token_positions(x, 0, cu_seqlens)
-        positions[:, : context.own_bounds[1]] += context.pre_num_conv_tokens
+        arguments["position_ids"] = continue_positions(token_positions(x, 0, cu_seqlens), context)
     return Layout(Batch(1, context.length, cu_seqlens, documents=True), cp_context=context)
 
 

@@ -68,7 +68,7 @@ def preceding(x: Tensor, context: FLACPContext, limit: int | None) -> Tensor:
 
 def for_first_sequence(state: Tensor, context: FLACPContext) -> Tensor:
     """`state` [1, ...], followed by zeros for this rank's other sequences."""
-    return F.pad(state, (0, 0) * (state.ndim - 1) + (0, len(context.own_bounds) - 2))
+    return F.pad(state, (0, 0) * (state.ndim - 1) + (0, len(context.own_cu_seqlens) - 2))
 
 
 def entering_states(maps: Tensor, width: int, context: FLACPContext) -> Tensor:
@@ -81,7 +81,7 @@ def entering_states(maps: Tensor, width: int, context: FLACPContext) -> Tensor:
     def arriving(x: Tensor, distance: int, wanted: bool) -> Tensor:
         return shift(x, distance, context.group).where(x.new_full((), wanted, dtype=torch.bool), 0)
 
-    behind = context.pre_num_conv_tokens if len(context.own_bounds) == 2 else 0  # of the last sequence
+    behind = context.pre_num_conv_tokens if len(context.own_cu_seqlens) == 2 else 0  # of the last sequence
     for distance in (2**level for level in range(max(context.reach - 1, 0).bit_length())):
         earlier = arriving(maps, distance, behind > (distance - 1) * context.length)
         added, factor = maps[..., :width], maps[..., width:]

@@ -25,8 +25,8 @@ class FLACPContext:
         start, borders = self.rank * self.length, range(0, bounds[-1], self.length)
         self.earlier = [border - bounds[bisect_right(bounds, border) - 1] for border in borders]  # for every rank
         self.pre_num_conv_tokens = self.earlier[self.rank]
-        self.own_bounds = sorted({min(max(bound - start, 0), self.length) for bound in bounds})
-        self.cu_seqlens_cpu = torch.tensor(self.own_bounds, dtype=like.dtype, device="cpu")
+        self.own_cu_seqlens = sorted({min(max(bound - start, 0), self.length) for bound in bounds})
+        self.cu_seqlens_cpu = torch.tensor(self.own_cu_seqlens, dtype=like.dtype, device="cpu")
         self.cu_seqlens = self.cu_seqlens_cpu.to(like.device)
         # The most ranks that any sequence has left behind when it reaches another.
         self.reach = -(-max(self.earlier) // self.length)
@@ -34,7 +34,7 @@ class FLACPContext:
     def tail(self, x: Any) -> Any:
         """The tokens of `x` [1, T, ...] whose state the next rank needs. If it needs none, one token stands in."""
         goes_on = any(self.earlier[self.rank + 1 : self.rank + 2])
-        return None if x is None else x[:, self.own_bounds[-2] if goes_on else -1 :]
+        return None if x is None else x[:, self.own_cu_seqlens[-2] if goes_on else -1 :]
 
     def stretched(self, steps: int) -> "FLACPContext":
         """For `steps` rows in place of each token."""

@@ -1,6 +1,5 @@
 """The entry point of softmax attention, over dense, packed and paged keys."""
 
-import torch
 from torch import Tensor
 
 from fla.ops.core.arguments import autocast
@@ -58,24 +57,3 @@ def _is_full_triangle(q: Tensor, kv: KV, mask: Mask) -> bool:
     if not isinstance(kv, DenseKV) or kv.lengths is not None or q.shape[1] != kv.keys.shape[1]:
         return False
     return mask.window is None or q.shape[1] <= mask.window
-
-
-def attend_rows(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-    """Causal attention where each batch entry is one sequence with no history."""
-    return attention(q, DenseKV(k, v), Mask(window=window))
-
-
-def attend_packed(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: list[int], window: int | None) -> Tensor:
-    """Causal attention over packed sequences with no history."""
-    on_device = torch.tensor(cu_seqlens, device="cpu").to(q.device, non_blocking=True)
-    return attention(q, PackedKV(k, v, on_device), Mask(window=window))
-
-
-def attend_history(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, window: int | None) -> Tensor:
-    """Causal attention of the last tokens over left-padded keys."""
-    return attention(q, DenseKV(k, v, lengths), Mask(window=window))
-
-
-def attend_compiled(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, window: int | None) -> Tensor:
-    """Causal attention with no history, dense or packed."""
-    return attention(q, DenseKV(k, v) if cu_seqlens is None else PackedKV(k, v, cu_seqlens), Mask(window=window))

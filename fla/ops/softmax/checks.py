@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.softmax.kv import KV, DenseKV, Mask, PackedKV, PagedKV
-from fla.ops.softmax.varlen import check_optional
-from fla.utils.checks import INTEGERS, check_counts, check_cu_seqlens, check_tensor
+from fla.utils.checks import INTEGERS, check_counts, check_cu_seqlens, check_optional, check_tensor
 
 
 def check_attention(
@@ -24,8 +23,8 @@ def check_attention(
         raise ValueError(f"`q` has {q.shape[2]} heads, which is no multiple of the {kv.keys.shape[2]} heads of `keys`")
     if kv.values.shape[2] not in (kv.keys.shape[2], q.shape[2]):  # DeltaFormer has a value for each query head
         raise ValueError(f"`values` must have the heads of `keys` or of `q`, got {kv.values.shape[2]}")
-    check_optional(q, (*kv.keys.shape[:2], q.shape[2]), gate=gate)
-    check_optional(q, (q.shape[2],), sink=sink)
+    check_optional("gate", gate, (*kv.keys.shape[:2], q.shape[2]), q.device)
+    check_optional("sink", sink, (q.shape[2],), q.device)
     if isinstance(kv, PackedKV):
         _check_packed(q, kv, cu_seqlens)
     elif isinstance(kv, DenseKV):

@@ -18,6 +18,7 @@ from fla.ops.softmax.sdpa import attend_visible, fused
 from fla.ops.softmax.varlen import each, on_sequences, read_cu_seqlens, run
 
 _QUERY_BLOCK = 512
+_MANY_QUERIES = 32  # from here on, a mask on the CPU costs more than a loop over the sequences
 
 
 def attend(
@@ -98,6 +99,10 @@ def _without_history(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale:
 
 def _with_history(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, window: int | None, scale: float) -> Tensor:
     """Plain causal attention on SDPA for inference, which traces with dynamic shapes."""
+    if is_on_host(q) and q.shape[1] >= _MANY_QUERIES:
+        starts = [0] * len(q) if first is None else first.tolist()
+        entries = zip(q.split(1), k.split(1), v.split(1), starts, strict=True)
+        return torch.cat([_under_band(q, k[:, start:], v[:, start:], window, scale) for q, k, v, start in entries])
     steps, outputs = k.shape[1], []
     for start in range(0, q.shape[1], _QUERY_BLOCK):
         block = q[:, start : start + _QUERY_BLOCK]
@@ -112,6 +117,24 @@ def _with_history(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, window:
                 visible = (visible & (keys >= first[:, None, None])) | (age == 0)
         outputs.append(attend_visible(block, k[:, low:high], v[:, low:high], visible, scale))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+
+
+def _under_band(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -> Tensor:
+    """`_with_history` for unpadded keys, on a CPU. Queries that come before the first key give 0.
+
+    With the queries reversed, the mask depends on the sum of the two indices alone, so it is a view of one vector.
+    """
+    past = k.shape[1] - q.shape[1]
+    outputs = [q.new_zeros(len(q), max(-past, 0), q.shape[2], v.shape[3])]
+    for start in range(max(-past, 0), q.shape[1], _QUERY_BLOCK):
+        stop = min(start + _QUERY_BLOCK, q.shape[1])
+        low, high = 0 if window is None else max(past + start - window + 1, 0), past + stop
+        queries, keys = stop - start, high - low
+        bias = torch.full([queries + keys - 1], -torch.inf, dtype=q.dtype, device=q.device)
+        bias[0 if window is None else max(keys - window, 0) : keys] = 0
+        band = bias.as_strided((queries, keys), (1, 1))
+        outputs.append(fused(q[:, start:stop].flip(1), k[:, low:high], v[:, low:high], band, scale=scale).flip(1))
+    return torch.cat(outputs, 1)
 
 
 def _unpack(q: Tensor, cu_seqlens: Tensor) -> Tensor:

@@ -39,12 +39,6 @@ def checked_heads(q: Tensor, k: Tensor, v: Tensor, history: bool = True) -> tupl
     return q, k, v
 
 
-def check_optional(q: Tensor, shape: Sequence[int | str], **tensors: Tensor | None) -> None:
-    for name, x in tensors.items():
-        if x is not None:
-            check_tensor(name, x, shape, q.device)
-
-
 def resolved_scale(scale: float | None, q: Tensor) -> float:
     if isinstance(scale, bool) or not isinstance(scale, int | float | None):
         raise TypeError(f"`scale` must be a number or None, got {type(scale).__name__}")

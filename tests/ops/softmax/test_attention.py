@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
+from fla.ops.attn import naive_parallel_attn, parallel_attn
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
 from fla.utils import hardware
@@ -258,3 +259,19 @@ def test_traces_as_one_graph(device):
     results = [f(q, PackedKV(k, k, offsets([7, 13], device)), Mask(window=5)) for f in (compiled, attention)]
     for x, y in zip(*((o, *torch.autograd.grad(o.sum(), (q, k))) for o in results), strict=True):
         assert_near(x, y, ATTENTION_TOLERANCE[HALF])
+
+
+@pytest.mark.parametrize("window", [None, 1, 70, 650])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_long_prefill_after_a_history_on_the_cpu(dtype, window):
+    check_paged("cpu", dtype, [700, 3, 0, 90], [530, 3, 0, 40], 16, window, widths=(16, 8))
+
+
+def test_a_window_of_zero_sees_only_the_sink():
+    inputs = q, k, v, sink = [torch.randn(shape, requires_grad=True) for shape in [(1, 5, 2, 8)] * 3 + [(2,)]]
+    o = parallel_attn(q, k, v, window_size=0, sink_bias=sink)
+    assert o.shape == v.shape and not any(x.any() for x in (o, *torch.autograd.grad(o.sum(), inputs)))
+    o, largest = naive_parallel_attn(q, k, v, window_size=0, sink_bias=sink)
+    assert not o.any() and torch.equal(largest, sink.expand(1, 5, 2))
+    with pytest.raises(ValueError, match="`window_size`"):
+        parallel_attn(q, k, v, window_size=0)
