@@ -28,7 +28,7 @@ _UNGATED_PLAN = TensorParallelPlan(counts=["intermediate_size"], by_head=["up_pr
 
 
 class _Role(enum.Enum):
-    """How the ranks share one parameter."""
+    """The split of one parameter among the ranks."""
 
     BY_HEAD = enum.auto()  # sharded along axis 0
     OUTPUT_WEIGHT = enum.auto()  # sharded along axis 1

@@ -75,7 +75,7 @@ class LogLinearMamba2(Mamba2):
         )
 
     @property
-    def longest_sequence(self) -> int:
+    def longest_sequence(self) -> int:  # type: ignore[override]
         return 2 ** (self.levels - 1)
 
     def reset_parameters(self) -> None:

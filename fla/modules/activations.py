@@ -191,7 +191,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, dz: Tensor | None) -> tuple[Tensor, ...]:
-    return () if dz is None else _GLU_BACKWARD(*ctx.saved_tensors, dz, None, ctx.kind, False)[:2]
+    if dz is None:
+        return ()
+    dx, dy, *_ = _GLU_BACKWARD(*ctx.saved_tensors, dz, None, ctx.kind, False)
+    return dx, dy
 
 
 def _differentiate_linear(ctx: Any, dout: Tensor | None) -> tuple[Tensor | None, ...]:

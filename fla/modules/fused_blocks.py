@@ -38,7 +38,10 @@ def _weights(x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
 
 
 class _Linears(torch.autograd.Function):
-    """The backward pass is two matmuls, however many layers there are. `silu` has an entry for each convolution."""
+    """The backward pass is two matmuls, however many layers there are.
+
+    `silu` has an entry for each convolution. `parameters` are the convolutions' taps, and then the layers' weights.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cu_seqlens: Tensor | None, silu: tuple[bool, ...], *parameters: Tensor) -> Any:
@@ -53,14 +56,16 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (x, cu_seqlens, *saved), count = ctx.saved_tensors, len(ctx.silu)
-        inputs, taps, weights = saved[:count], saved[count : 2 * count], saved[2 * count :]
+        inputs, parameters = saved[:count], saved[count:]
+        taps, weights = parameters[:count], parameters[count:]
+        needs_x, _cu_seqlens, _silu, *needs_parameters = ctx.needs_input_grad
         dy, sums = _JOIN(x, list(gradients), inputs, taps, cu_seqlens, list(ctx.silu))
         widths = [weight.shape[0] for weight in weights]
         padding = dy.shape[2] - sum(widths)
-        dx = dy @ torch.cat([*weights, x.new_zeros(padding, x.shape[-1])]) if ctx.needs_input_grad[0] else None
+        dx = dy @ torch.cat([*weights, x.new_zeros(padding, x.shape[-1])]) if needs_x else None
         dweights: Sequence[Tensor | None] = [None] * len(widths)
-        if any(ctx.needs_input_grad[3 + count :]):
-            dweights = (dy.flatten(0, 1).T @ x.flatten(0, 1)).split([*widths, padding])[:-1]
+        if any(needs_parameters[count:]):
+            *dweights, _of_padding = (dy.flatten(0, 1).T @ x.flatten(0, 1)).split([*widths, padding])
         dtaps = [part.view(w.T.shape).T for part, w in zip(sums.split([w.numel() for w in taps]), taps, strict=True)]
         return dx, None, None, *dtaps, *dweights
 

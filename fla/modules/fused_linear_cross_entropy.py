@@ -175,7 +175,8 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *unused: Any) -> Any:
         return scale_gradients(ctx, ctx.saved_tensors, upstream)
     # The logits' gradient is rounded to their dtype, so the weights are brought near 1 for it.
     unit = torch.cat([upstream.abs(), upstream.new_full([1], 1e-30)]).max().log2().ceil().exp2()
-    options = (list(ctx.needs_input_grad[:3]), False, False, *ctx.options)
+    needs_x, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+    options = ([needs_x, needs_weight, needs_bias], False, False, *ctx.options)
     _, _, _, *gradients = _LOSS(*ctx.saved_tensors, upstream / unit, None, *options)
     return scale_gradients(ctx, gradients, unit)
 

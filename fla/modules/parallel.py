@@ -35,7 +35,7 @@ class PrepareModuleWeight(ParallelStyle):
 
 @dataclass(kw_only=True)
 class SwiGLULinearParallel(ParallelStyle):
-    """For `mlp.swiglu_linear`: each rank has some of the channels, and the products are summed."""
+    """For `mlp.swiglu_linear`: each rank has some of the channels, and the partial matmuls are summed."""
 
     input_layouts: Placement | None = None
     output_layouts: Placement | None = None

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.softmax.blockwise import Block, hide, product, walk
+from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, walk
 from fla.ops.softmax.sdpa import fused
 from fla.ops.softmax.varlen import checked_heads, each, run
 from fla.utils.checks import MASKS, check_counts, check_optional, check_tensor
@@ -20,7 +20,7 @@ def _formula(block: Block, q: Tensor, beta: Tensor | None, k: Tensor, v: Tensor)
     weights = hide(block.scores(q, k), visible).softmax(-1)
     solved = [u for (u,) in block.earlier]
     known = torch.cat([v[:, :, : past - sum(u.shape[2] for u in solved)], *solved], 2)
-    wanted = v[:, :, past:] - strength[..., None] * product(weights[..., :past], known)
+    wanted = v[:, :, past:] - strength[..., None] * grouped_matmul(weights[..., :past], known)
     system = strength[..., None] * weights[..., past:]
     return torch.linalg.solve_triangular(system, wanted, upper=False, unitriangular=True)
 
@@ -28,7 +28,7 @@ def _formula(block: Block, q: Tensor, beta: Tensor | None, k: Tensor, v: Tensor)
 def corrected_values(
     q: Tensor, beta: Tensor | None, k: Tensor, v: Tensor, first: Tensor | None = None, size: int | None = None
 ) -> Tensor:
-    """A row function for u. The steps of v before the queries are corrected already, and v has all H heads."""
+    """A row function for u. The values before the queries are corrected already, and v has all H heads."""
     return walk(_formula, (q, beta), (k, v), first, size=size)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fla.ops.attn import gated_rows
 from fla.ops.core.arguments import check_head_first
-from fla.ops.softmax.blockwise import Block, hide, product, walk
+from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, walk
 from fla.ops.softmax.topk import best, block_means, chosen_keys, filled
 from fla.ops.softmax.varlen import checked_heads, run
 from fla.utils.checks import INTEGERS, check_counts, check_optional, check_tensor
@@ -46,7 +46,7 @@ def nsa_rows(
             number = torch.arange(mean_k.shape[2] + 1, device=q.device)  # the last block may be incomplete
             complete = number[:-1] < (t + 1) // size
             weights = hide(block.scores(q, mean_k), complete).softmax(-1) * complete
-            compressed = g_cmp[..., None] * product(weights, mean_v)
+            compressed = g_cmp[..., None] * grouped_matmul(weights, mean_v)
         if indices is None:
             importance = filled(weights.detach().unflatten(1, (k.shape[1], -1)).sum(2), len(number))
             forced = (number == 0) | (number >= t // size - 1)
@@ -129,7 +129,7 @@ def parallel_nsa(
 
     Each key head of a token reads its first, its last two and then its most attended blocks, `block_counts` in all,
     or else the set `block_indices` [B, T, H_kv, S]. A tensor of `block_counts` [B, T, H_kv] limits either.
-    `cu_seqlens` may be a pair: the offsets of the queries, and those of the keys.
+    `cu_seqlens` may be a pair: that of the queries, and that of the keys.
     """
     check_head_first(head_first)
     gates, blocks = (g_cmp, g_slc, g_swa), (block_indices, block_counts, block_size)

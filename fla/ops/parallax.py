@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.softmax.blockwise import Block, product, rows_of
+from fla.ops.softmax.blockwise import Block, grouped_matmul, rows_of
 from fla.ops.softmax.varlen import RowFunction, checked_heads, run
 from fla.utils.checks import INTEGERS, check_counts, check_tensor
 from fla.utils.precision import widen
@@ -15,8 +15,8 @@ __all__ = ["naive_parallax", "parallax_decode", "parallax_decode_one_step", "par
 
 def _formula(block: Block, q: Tensor, r: Tensor, k: Tensor, v: Tensor) -> Tensor:
     weights = block.masked(block.scores(q, k)).softmax(-1)
-    tilted = weights * product(r.to(widen(q).dtype), k.mT)
-    return (1 + tilted.sum(-1, keepdim=True)) * product(weights, v) - product(tilted, v)
+    tilted = weights * grouped_matmul(r.to(widen(q).dtype), k.mT)
+    return (1 + tilted.sum(-1, keepdim=True)) * grouped_matmul(weights, v) - grouped_matmul(tilted, v)
 
 
 def parallax_rows(**options: Any) -> RowFunction:
@@ -68,14 +68,14 @@ def parallax_decode(
     cache_start: Tensor | None = None,
 ) -> Tensor:
     """For the last queries of rows whose keys begin at column `cache_start` [B]. A query before that gives 0."""
-    queries, steps = _checked(q, r, k, v, window_size)
+    queries, entries = _checked(q, r, k, v, window_size)
     rows = parallax_rows(scale=scale, window=window_size)
     if cache_start is None:
-        return run(rows, queries, steps)
+        return run(rows, queries, entries)
     check_tensor("cache_start", cache_start, (len(q),), q.device, INTEGERS)
     real = (torch.arange(k.shape[1], device=q.device) >= cache_start[:, None])[..., None, None]
-    steps = [x.where(real, 0) for x in steps]
-    return run(lambda *tensors, first: rows(*tensors, first=cache_start if q.numel() else None), queries, steps)
+    entries = [x.where(real, 0) for x in entries]
+    return run(lambda *tensors, first: rows(*tensors, first=cache_start if q.numel() else None), queries, entries)
 
 
 parallax_decode_one_step = parallax_decode

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
-from fla.ops.softmax.blockwise import Block, average, product, walk
+from fla.ops.softmax.blockwise import Block, average, grouped_matmul, walk
 from fla.ops.softmax.varlen import checked_heads, run
 from fla.utils.checks import check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
@@ -22,7 +22,7 @@ CHUNK = 64  # tokens in a solve that carries keys
 
 
 def _removals(k: Tensor, w: Tensor, beta: Tensor) -> list[Tensor]:
-    """How much of w_t token t takes from each key of the run, [t, s], and from each channel of an older key, [t, K]."""
+    """Returns the share of w_t that token t takes from each key of the run [t, s] and each older channel [t, K]."""
     written = beta[..., None] * w
     wanted = torch.cat([(written @ k.mT).tril(-1), written], -1)
     solved = torch.linalg.solve_triangular(written @ w.mT, wanted, upper=False, unitriangular=True)
@@ -48,10 +48,10 @@ def _formula(block: Block, q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Ten
     q, past = widen(q) * block.scale, block.past
     old, new = zip(*(x.to(q.dtype).split([past, q.shape[2]], 2) for x in (k, w, beta)), strict=True)
     own, older = _removals(*new)
-    along = product(q, new[1].mT).tril()
-    scores = product(q, new[0].mT) - product(along, own)
+    along = grouped_matmul(q, new[1].mT).tril()
+    scores = grouped_matmul(q, new[0].mT) - grouped_matmul(along, own)
     if past:
-        scores = torch.cat([product(q - product(along, older), _carried(*old).mT), scores], -1)
+        scores = torch.cat([grouped_matmul(q - grouped_matmul(along, older), _carried(*old).mT), scores], -1)
     if g is not None:
         scores = scores + block.gate_sums(widen(g) * block.scale)
     return average(block.masked(scores), v)

@@ -5,7 +5,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.softmax.blockwise import Block, hide, product, rows_of
+from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, rows_of
 from fla.ops.softmax.varlen import RowFunction, checked_heads, run
 
 __all__ = ["naive_stickbreaking_attn", "parallel_stickbreaking_attn"]
@@ -14,7 +14,7 @@ __all__ = ["naive_stickbreaking_attn", "parallel_stickbreaking_attn"]
 def _formula(block: Block, q: Tensor, k: Tensor, v: Tensor, own: bool) -> tuple[Tensor, Tensor]:
     logits = hide(block.scores(q, k.flip(2)), block.visible(own).flip(-1))  # the newest key first
     left = F.logsigmoid(-logits).cumsum(-1)  # the log of what remains of the stick after each key
-    return product((logits + left).exp(), v.flip(2)), left[..., -1].exp().to(q.dtype)
+    return grouped_matmul((logits + left).exp(), v.flip(2)), left[..., -1].exp().to(q.dtype)
 
 
 def stick_rows(attend_current: bool, scale: float | None = None) -> RowFunction:

@@ -24,7 +24,7 @@ class Prompts:
         self.limits: dict[str, Any] = {
             type(module).__name__: module.longest_sequence
             for module in model.modules()
-            if hasattr(module, "longest_sequence")
+            if getattr(module, "longest_sequence", None) is not None
         }
         if capacity.page_bytes:
             self.limits["the page pool, which `memory_bytes` sizes,"] = capacity.pages * capacity.page_size

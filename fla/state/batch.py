@@ -1,4 +1,4 @@
-"""Where the sequences of one call lie. Padding and packing are resolved here, so that no mixer sees a mask."""
+"""The layout of one call's sequences. Padding and packing are resolved here, so that no mixer sees a mask."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,11 +22,11 @@ class Batch:
 
     rows: int
     length: int
-    cu_seqlens: Tensor | None = None  # bounds of the sequences in the packed row; tokens past the last are unused
+    cu_seqlens: Tensor | None = None  # of the packed sequences; tokens past the last one are unused
     index: Tensor | None = None  # for each packed token, its place in the flattened input
     mask: Tensor | None = None  # [rows, length], true for real tokens
     documents: bool = False  # the sequences are not the rows
-    keeps_pads: bool = False  # pads are moved past the last bound, not dropped, so that shapes stay fixed
+    keeps_pads: bool = False  # pads are moved past the last sequence, not dropped, so that shapes stay fixed
     real_before: Tensor | None = None  # [rows], the real tokens that the mask shows before this call
     # From `position_ids` or `seq_idx`, on the host:
     documents_per_row: tuple[int, ...] | None = None  # if any row has several
@@ -93,8 +93,8 @@ class Batch:
 
     def _with_restarts(self, positions: Tensor, seen: int) -> "Batch":
         """Notes which documents are new. Without documents, a restart means that the cache was passed by mistake."""
-        bounds = self.cu_seqlens_on(positions.device)
-        restarts = (F.pad(positions, (0, 1))[bounds[:-1]] == 0) & (bounds.diff() > 0)
+        cu_seqlens = self.cu_seqlens_on(positions.device)
+        restarts = (F.pad(positions, (0, 1))[cu_seqlens[:-1]] == 0) & (cu_seqlens.diff() > 0)
         if self.documents:
             return replace(self, restarts=tuple(restarts.tolist()))
         if (restarts if self.real_before is None else restarts & (self.real_before > 0)).any():
@@ -105,16 +105,16 @@ class Batch:
         """Starts a new sequence after each packed token for which `restarts` is true."""
         if self.length <= 1:
             return self
-        bounds = self.cu_seqlens_on(restarts.device)
+        by_row = self.cu_seqlens_on(restarts.device)
         place = torch.arange(1, restarts.shape[0] + 1, device=restarts.device)
-        at_row_start = bounds[torch.searchsorted(bounds, place).clamp_max(self.rows)] == place
-        inner = place[restarts & ~at_row_start & (place < bounds[-1])]
+        at_row_start = by_row[torch.searchsorted(by_row, place).clamp_max(self.rows)] == place
+        inner = place[restarts & ~at_row_start & (place < by_row[-1])]
         if not torch.compiler.is_compiling() and inner.shape[0] == 0:
             return self
-        cu_seqlens = torch.cat([bounds, inner]).sort().values
+        cu_seqlens = torch.cat([by_row, inner]).sort().values
         per_row = None
         if not shapes_are_fixed(inner):
-            per_row = tuple((torch.searchsorted(inner, bounds).diff() + 1).tolist())
+            per_row = tuple((torch.searchsorted(inner, by_row).diff() + 1).tolist())
         return Batch(self.rows, self.length, cu_seqlens, self.index, self.mask, True, self.keeps_pads, None, per_row)
 
     @property
@@ -125,9 +125,9 @@ class Batch:
     def host_cu_seqlens(self) -> list[int]:
         """`cu_seqlens` on the host. Waits for the device, once per call of the model."""
         assert self.cu_seqlens is not None
-        bounds = self.cu_seqlens.tolist()
-        check_cu_seqlens_values("cu_seqlens", bounds, self.rows * self.length)
-        return bounds
+        cu_seqlens = self.cu_seqlens.tolist()
+        check_cu_seqlens_values("cu_seqlens", cu_seqlens, self.rows * self.length)
+        return cu_seqlens
 
     @property
     def longest(self) -> int:
@@ -137,7 +137,7 @@ class Batch:
         return self.length
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Batch":
-        """How a model that is spread over several devices takes the layout along."""
+        """Moves the layout, for a model that is spread over several devices."""
         return map_tensors(lambda x: x.to(device, non_blocking=non_blocking), self)
 
     def pack(self, x: Tensor) -> Tensor:

@@ -138,17 +138,12 @@ class EagerState:
     def attend_with(
         self, function: RowFunction, queries: Tensors, steps: Tensors, window: int | None = None, append: bool = True
     ) -> Tensor:
-        """Appends `steps` to the history, and returns `function(*queries, *history, first=first)` for each token.
-
-        All are [B, T, heads, ...] or None, and the result is [B, T, heads, width]. The function gets one row for each
-        sequence: see `fla.ops.softmax.varlen`. It must look back no further than `window` steps, its own included.
-        Without `append` the steps are shown but not stored, for a layer that computes its steps from the history.
-        """
+        """See `MixerState.attend_with`."""
         state = self if append else EagerState(self.batch, self.layer)
         return attend_to_history(function, queries, steps, state.history(steps, window), self.batch)
 
-    def history(self, steps: Tensors, window: int | None = None) -> History | None:
-        tensors = self._history(steps, window)
+    def history(self, entries: Tensors, window: int | None = None) -> History | None:
+        tensors = self._history(entries, window)
         return None if tensors is None else History(tensors, self.next.lengths)
 
     def keys_for_last_tokens(self, k: Tensor, v: Tensor) -> Callable[[Tensor], Tensor]:
@@ -195,7 +190,7 @@ class EagerState:
         earlier: Tensor | int = self.past.seen
         if self.past.lengths is not None:
             earlier = self._check_sequences(self.past.lengths)
-        elif self.batch.real_before is not None:  # steps that came through `update` carry no lengths
+        elif self.batch.real_before is not None:  # entries that came through `update` carry no lengths
             earlier = self.batch.real_before
         if self.is_new is not None:
             earlier = torch.where(self.is_new, 0, earlier)
@@ -205,19 +200,19 @@ class EagerState:
             self.next.lengths = earlier + self.batch.length
         return earlier
 
-    def _history(self, steps: Tensors, window: int | None) -> list[Any] | None:
-        """Appends `steps`, and returns them behind the cached ones, or None if there are no cached ones."""
+    def _history(self, entries: Tensors, window: int | None) -> list[Any] | None:
+        """Appends `entries`, and returns them behind the cached ones, or None if there are no cached ones."""
         has_history = self._old("attn_state") is not None
         if has_history and self.past.window not in (None, window):
             raise ValueError(f"the cache was cut to a window of {self.past.window}, but this layer's is {window}")
         if not has_history and not self.keep:
             return None
-        new = tuple(x.flatten(2) for x in steps if x is not None)
+        new = tuple(x.flatten(2) for x in entries if x is not None)
         if not has_history and self.batch.documents and not torch.compiler.is_compiling():
             self._keep_packed(new, window)
             return None
         joined = iter(self._extend(*new, window=window))
-        return each(lambda x: next(joined).unflatten(2, x.shape[2:]), steps) if has_history else None
+        return each(lambda x: next(joined).unflatten(2, x.shape[2:]), entries) if has_history else None
 
     def _keep_packed(self, new: tuple[Tensor, ...], window: int | None) -> None:
         assert self.batch.cu_seqlens is not None
@@ -226,7 +221,7 @@ class EagerState:
         self.next.packed = PackedCache(new, replace(self.batch, cu_seqlens=self.batch.cu_seqlens.clone()))
 
     def _extend(self, *new: Tensor, window: int | None) -> tuple[Tensor, ...]:
-        """Appends attention steps, and returns the old and the new ones, each sequence at the end of its row."""
+        """Extends the KV cache, and returns the old and the new tokens, right-aligned."""
         self._record(EagerState._extend, new, {"window": window})
         self._count_tokens()
         new, cu_seqlens = tuple(self.batch.to_padded(x) for x in new), self.batch.cu_seqlens

@@ -47,11 +47,11 @@ def restart_sequences(recurrence: Recurrence, old: Any, is_new: Tensor, inputs: 
 
 
 def attend_to_history(
-    function: RowFunction, queries: Tensors, steps: Tensors, history: History | None, batch: Batch
+    function: RowFunction, queries: Tensors, entries: Tensors, history: History | None, batch: Batch
 ) -> Tensor:
-    """`MixerState.attend_with`, given the history that ends in `steps`, or None if there are only `steps`."""
+    """`MixerState.attend_with`, given the history that ends in `entries`, or None if there are only `entries`."""
     if history is None or queries[0].shape[1] == 0:
-        return on_sequences(function, queries, steps, None if batch.cu_seqlens is None else batch.host_cu_seqlens)
+        return on_sequences(function, queries, entries, None if batch.cu_seqlens is None else batch.host_cu_seqlens)
     first = None if history.lengths is None else (history.tensors[0].shape[1] - history.lengths).clamp_min(0)
     padded = function(*each(batch.to_padded, queries), *history.tensors, first=first)
     return batch.from_padded(padded, queries[0].shape[1])

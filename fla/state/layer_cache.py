@@ -1,4 +1,4 @@
-"""What one layer remembers between calls."""
+"""One layer's states between calls."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ from fla.state.batch import Batch
 from fla.utils.tree import map_tensors, tensors_in
 
 KEYS = ("recurrent_state", "attn_state", "conv_state", "ffn_state")
-_SPARE_STEPS = 16
+_SPARE_TOKENS = 16
 
 
 class Room(NamedTuple):
-    """Buffers with free steps after `end`. They count only while `shown`, a view of them, is the attention state."""
+    """Buffers with free space after `end`. They count only while `shown`, a view of them, is the KV cache."""
 
     shown: tuple[Tensor, ...]
     buffers: tuple[Tensor, ...]
@@ -44,7 +44,7 @@ class FLALayer:
         self.state: dict[str, Any] = dict.fromkeys(KEYS)
         self.seen = seen_tokens  # with padding, and with tokens that have left the window
         self.window: int | None = None
-        # Real tokens seen by each sequence, if not `seen`. Their attention steps are the last ones of their row.
+        # Real tokens seen by each sequence, if not `seen`. They are right-aligned in the KV cache.
         self.lengths: Tensor | None = None
         self.room: Room | None = None
         self.tape: tuple[Any, ...] = ()  # the recorded calls that `crop` can undo, oldest first
@@ -72,18 +72,18 @@ class FLALayer:
         return self.state
 
     def append(self, new: Sequence[Tensor], window: int | None) -> tuple[Tensor, ...]:
-        """Adds attention steps and keeps the last `window`. Returns the old and new steps, before that cut."""
+        """Extends the KV cache and keeps its last `window` tokens. Returns all of it, as it was before that cut."""
         old, room = self.state["attn_state"], self.room
         self.check_attention(new, window)
         held, added = self.steps, new[0].shape[1]
-        overflows = window is not None and added > max(window, _SPARE_STEPS)
+        overflows = window is not None and added > max(window, _SPARE_TOKENS)
         # Autograd and the compiler need their inputs left alone.
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or overflows:
             joined = tuple(new) if old is None else tuple(torch.cat(pair, 1) for pair in zip(old, new, strict=True))
             self.keep(joined, window)
             return joined
         if room is None or room.shown is not old or not _has_space(room, added):
-            capacity = (held + added) * 3 // 2 + _SPARE_STEPS
+            capacity = (held + added) * 3 // 2 + _SPARE_TOKENS
             buffers = tuple(x.new_empty(x.shape[0], capacity, *x.shape[2:]) for x in new)
             for buffer, x in zip(buffers, old or (), strict=False):
                 buffer[:, :held] = x
@@ -97,16 +97,16 @@ class FLALayer:
         return joined
 
     def keep(self, steps: tuple[Tensor, ...], window: int | None) -> None:
-        """Makes the last `window` of `steps` the attention state."""
+        """Makes the last `window` tokens of `steps`, each [N, S, width], the KV cache."""
         if window is not None and steps[0].shape[1] > window:
             steps = tuple(x[:, -window:].clone() for x in steps)  # a view would keep a whole prompt alive
         self.state["attn_state"], self.window, self.room = steps, window, None
 
     def check_attention(self, new: Sequence[Tensor], window: int | None) -> None:
         if not isinstance(new, tuple | list) or not new or not all(isinstance(x, Tensor) and x.ndim > 1 for x in new):
-            raise TypeError("`attn_state` must be a tuple of tensors, each [sequences, steps, ...]")
+            raise TypeError("`attn_state` must be a tuple of tensors, each [sequences, tokens, ...]")
         if any(x.shape[:2] != new[0].shape[:2] for x in new):
-            raise ValueError(f"the tensors of `attn_state` differ in sequences or steps: {[x.shape for x in new]}")
+            raise ValueError(f"the tensors of `attn_state` differ in sequences or tokens: {[x.shape for x in new]}")
         if window is not None and window < 1:
             raise ValueError(f"`window_size` must be positive, got {window}")
         old = self.state["attn_state"]
@@ -115,7 +115,7 @@ class FLALayer:
 
     @property
     def steps(self) -> int:
-        """Attention steps held."""
+        """The number of tokens in the KV cache."""
         return 0 if self.state["attn_state"] is None else self.state["attn_state"][0].shape[1]
 
     @property
@@ -141,7 +141,7 @@ class FLALayer:
     get_max_cache_shape = get_max_length
 
     def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
-        """How many keys a call of that many tokens (or positions) attends to, and the position of the first."""
+        """Returns the number of keys that a call of that many tokens attends to, and the position of the first."""
         new = query_length.shape[0] if isinstance(query_length, Tensor) else query_length
         old = self.seen if self.window is None else min(self.seen, self.window - 1)
         return old + new, self.seen - old
@@ -209,5 +209,5 @@ def _has_space(room: Room, added: int) -> bool:
     return writable and room.end + added <= room.buffers[0].shape[1]
 
 
-def _describe(steps: Sequence[Tensor]) -> list[tuple[Any, ...]]:
-    return [([x.shape[0], "steps", *x.shape[2:]], x.dtype, x.device) for x in steps]
+def _describe(entries: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    return [([x.shape[0], "tokens", *x.shape[2:]], x.dtype, x.device) for x in entries]

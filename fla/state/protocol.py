@@ -69,8 +69,8 @@ class MixerState(Protocol):
             [B, T, heads, width].
         """
 
-    def history(self, steps: Tensors, window: int | None = None) -> History | None:
-        """Appends `steps` as `attend_with` does, and returns the KV cache, or None if it was empty before."""
+    def history(self, entries: Tensors, window: int | None = None) -> History | None:
+        """Appends `entries` as `attend_with` does, and returns the KV cache, or None if it was empty before."""
 
 
 class OpenState(MixerState, Protocol):

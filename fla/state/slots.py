@@ -1,7 +1,7 @@
-"""The `MixerState` over a `StatePool`, for `generate`'s CUDA graph and for the engine. It never waits for the GPU.
+"""The `MixerState` over a `StatePool`, for `generate`'s CUDA graph and for the engine.
 
-A decode step, with one token for each sequence, updates the pool in place. A prefill, with packed tokens, works on
-copies of its slots and stores them at the end, so that it can start from another slot's state.
+A decode step, with one token for each sequence, updates the pool in place and never waits for the GPU. A prefill, with
+packed tokens, works on copies of its slots and stores them at the end, so that it can start from another slot's state.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from fla.utils.tree import map_tensors, tensors_in
 
 
 class SlotBatch(NamedTuple):
-    """Where the N sequences of one call lie in the pool. Tensors are on its device.
+    """The places in the pool of one call's N sequences. Tensors are on its device.
 
     Attributes:
         batch: [N, 1] tokens for a decode step, or packed ones for a prefill.
@@ -263,16 +263,16 @@ class SlotState:
     ) -> Tensor:
         return attend_to_history(function, queries, steps, self._history(steps, window, append), self.batch)
 
-    def history(self, steps: Tensors, window: int | None = None) -> History | None:
-        return self._history(steps, window, append=True)
+    def history(self, entries: Tensors, window: int | None = None) -> History | None:
+        return self._history(entries, window, append=True)
 
-    def _history(self, steps: Tensors, window: int | None, append: bool) -> History | None:
+    def _history(self, entries: Tensors, window: int | None, append: bool) -> History | None:
         self._check_window(window)
-        tensors = self._gather(steps, window, append)
+        tensors = self._gather(entries, window, append)
         return None if self.call.where.is_fresh else History(tensors, self.call.lengths.long())
 
-    def _gather(self, steps: Tensors, window: int | None, append: bool) -> list[Any]:
-        """Copies out the tokens that this call can see, followed by `steps`, and right-aligned."""
+    def _gather(self, entries: Tensors, window: int | None, append: bool) -> list[Any]:
+        """Copies out the tokens that this call can see, followed by `entries`, and right-aligned."""
         cells, stores = self.call.history_cells(window, self.ring_size), iter(self.kv_cache)
 
         def extend(x: Tensor) -> Tensor:
@@ -284,7 +284,7 @@ class SlotState:
                 store.index_copy_(0, cells.write.flatten(), history[:, -cells.write.shape[1] :].flatten(0, 1))
             return history.unflatten(2, x.shape[2:])
 
-        return each(extend, steps)
+        return each(extend, entries)
 
     def _check_window(self, window: int | None) -> None:
         if window != self.window:

@@ -63,7 +63,7 @@ def check_cu_seqlens(cu_seqlens: Tensor | None, x: Tensor, cu_seqlens_cpu: Tenso
         return x.shape[0]
     check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], x.device, INTEGERS)
     if cu_seqlens.shape[0] < 2:
-        raise ValueError(f"`cu_seqlens` needs at least two offsets, got {cu_seqlens.shape[0]}")
+        raise ValueError(f"`cu_seqlens` needs at least two values, got {cu_seqlens.shape[0]}")
     if x.shape[0] != 1:
         raise ValueError(f"`cu_seqlens` needs a batch size of 1, got {x.shape[0]}: join the rows along time first")
     if cu_seqlens_cpu is not None:

@@ -30,6 +30,7 @@ class Mixer(nn.Module):
         replayable: Whether a CUDA graph can replay a one-token step.
         context_parallel: Whether ranks may each take a part of the sequence. That holds if `mix` sees other tokens
             only through `state.conv`, `state.recur`, `state.positions` and `state.attend`.
+        longest_sequence: The most tokens that a sequence may have, if there is a limit.
     """
 
     no_weight_decay: ClassVar[tuple[str, ...]] = ()
@@ -38,6 +39,7 @@ class Mixer(nn.Module):
     forward_order: ClassVar[str] = ""
     replayable: ClassVar[bool] = True
     context_parallel: ClassVar[bool] = False
+    longest_sequence: int | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

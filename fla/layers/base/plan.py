@@ -1,4 +1,4 @@
-"""How a layer's parameters are split for tensor parallelism."""
+"""The split of a layer's parameters for tensor parallelism."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -15,7 +15,7 @@ LOGIT_FLOOR = -1e30  # stands for -inf, which cannot be subtracted from itself
 
 
 class Sequences:
-    """Where the sequences of a batch lie. Per-token tensors are [B, T, H, D], and per-sequence ones [N, H, D]."""
+    """The layout of a batch's sequences. Per-token tensors are [B, T, H, D], and per-sequence ones [N, H, D]."""
 
     def __init__(self, x: Tensor, cu_seqlens: Tensor | None) -> None:
         """`x` is any per-token tensor."""

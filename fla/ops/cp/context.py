@@ -1,4 +1,4 @@
-"""Where the sequences of a packed row lie among the ranks."""
+"""The split of packed sequences among the ranks of context parallelism."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class FLACPContext:
         return None if x is None else x[:, self.own_cu_seqlens[-2] if goes_on else -1 :]
 
     def stretched(self, steps: int) -> "FLACPContext":
-        """For `steps` rows in place of each token."""
+        """Returns the context for `steps` tokens in place of each one."""
         return FLACPContext([bound * steps for bound in self.bounds], self.group, self.cu_seqlens)
 
 

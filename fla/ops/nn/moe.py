@@ -85,7 +85,7 @@ def _allocate_sums(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tens
 def _allocate_copies(
     x: Tensor, places: Tensor, weights: Tensor | None, rows: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """With `weights` the copies are weighted, and the second output is the product of x with each of its `rows`."""
+    """With `weights` the copies are weighted, and the second output is the dot product of x with each of its `rows`."""
     return x.new_empty(places.numel(), x.shape[1]), None if weights is None else weights.new_empty(weights.shape)
 
 
@@ -100,7 +100,7 @@ def _save_places(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
 
 def _matmul_gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
     x, weight, ends = ctx.saved_tensors
-    for_x, for_weight = (needed and dy is not None for needed in ctx.needs_input_grad[:2])
+    for_x, for_weight, *_ = (needed and dy is not None for needed in ctx.needs_input_grad)
     return _MATMUL(dy, weight.mT, ends) if for_x else None, _OUTER(dy, x, ends) if for_weight else None
 
 
@@ -116,7 +116,7 @@ def _collect_gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]
     return drows, None, dweights
 
 
-_MATMUL = Op("experts_product", "(Tensor x, Tensor weight, Tensor ends) -> Tensor", _matmul, _allocate_matmul)
+_MATMUL = Op("experts_matmul", "(Tensor x, Tensor weight, Tensor ends) -> Tensor", _matmul, _allocate_matmul)
 _OUTER = Op("experts_outer", "(Tensor dy, Tensor x, Tensor ends) -> Tensor", _outer, _allocate_outer)
 _SPREAD = KernelOp("experts_spread", "nn.moe:spread", _allocate_copies)
 _COLLECT = KernelOp("experts_collect", "nn.moe:collect", _allocate_sums)

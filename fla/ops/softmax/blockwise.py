@@ -1,6 +1,6 @@
 """Attention by blocks of queries. The backward pass computes each block again, so memory is linear in the length.
 
-A formula sees its tensors with the heads first: queries [N, H, T, ...] and steps [N, H or H_kv, S, ...].
+A formula sees its tensors with the heads first: queries [N, H, T, ...] and KV entries [N, H or H_kv, S, ...].
 """
 
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class Block:
         return (s >= oldest) & (s <= t if own else s < t)
 
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
-        return product(widen(q) * self.scale, k.mT)
+        return grouped_matmul(widen(q) * self.scale, k.mT)
 
     def masked(self, scores: Tensor, own: bool = True) -> Tensor:
         return hide(scores, self.visible(own))
@@ -79,15 +79,15 @@ class Block:
 def walk(
     formula: Callable[..., Any],
     queries: Tensors,
-    steps: Tensors,
+    entries: Tensors,
     first: Tensor | None = None,
     scale: float | None = None,
     window: int | None = None,
     causal: bool = True,
     size: int | None = None,
 ) -> Any:
-    """Joins `formula(block, *queries, *steps)` over the blocks. A first result of floats takes the queries' dtype."""
-    q, total = queries[0], steps[0].shape[1]
+    """Joins `formula(block, *queries, *entries)` over the blocks. A first result of floats takes the queries' dtype."""
+    q, total = queries[0], entries[0].shape[1]
     scale, window, past = resolved_scale(scale, q), window if causal else None, total - q.shape[1]
     if size is None:
         per_query = len(q) * q.shape[2] * min(total, (window or total) + MOST_QUERIES)
@@ -104,7 +104,7 @@ def walk(
         stop = min(start + size, total)
         keys = range(0 if window is None else max(start - window + 1, 0), stop if causal else total)
         block = Block(range(start, stop), keys, first, window, causal, scale, q.device, tuple(results))
-        parts = (*_columns(queries, start - past, stop - past), *_columns(steps, keys.start, keys.stop))
+        parts = (*_columns(queries, start - past, stop - past), *_columns(entries, keys.start, keys.stop))
         if torch.is_grad_enabled() and not in_func_transform():  # which refuses checkpoints
             results.append(checkpoint(compute, block, *parts, use_reentrant=False, preserve_rng_state=False))
         else:
@@ -124,7 +124,7 @@ def _columns(tensors: Tensors, start: int, stop: int) -> list[Any]:
     return each(lambda x: x[:, start:stop], tensors)
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def grouped_matmul(a: Tensor, b: Tensor) -> Tensor:
     """a [N, H, T, X] times b [N, H_kv, X, Y] in the dtype of a, with no copy of b for each head of a group."""
     rows, heads, length = a.shape[:3]
     folded = a.reshape(rows, b.shape[1], heads // b.shape[1] * length, a.shape[3])
@@ -152,4 +152,4 @@ def with_sink(scores: Tensor, sink_bias: Tensor | None) -> Tensor:
 def average(scores: Tensor, v: Tensor) -> Tensor:
     """The values under the softmax of masked scores. A sink has no value."""
     weights = scores.softmax(-1)
-    return product(weights if scores.shape[3] == v.shape[2] else weights[..., :-1], v)
+    return grouped_matmul(weights if scores.shape[3] == v.shape[2] else weights[..., :-1], v)

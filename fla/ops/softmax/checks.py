@@ -47,7 +47,7 @@ def _check_packed(q: Tensor, kv: PackedKV, cu_seqlens: Tensor | None) -> None:
             raise ValueError(f"with one `cu_seqlens`, the queries and the keys need one length, got {shapes}")
         return
     if check_cu_seqlens(cu_seqlens, q) != sequences:
-        raise ValueError(f"`cu_seqlens` has {len(cu_seqlens)} offsets for the queries and {sequences + 1} for the keys")
+        raise ValueError(f"`cu_seqlens` has {len(cu_seqlens)} values for the queries and {sequences + 1} for the keys")
     if is_on_host(cu_seqlens):
         for queries, keys in zip(cu_seqlens.diff().tolist(), kv.cu_seqlens.diff().tolist(), strict=True):
             if 0 < keys < queries:

@@ -1,4 +1,4 @@
-"""What sparse attention needs to choose its keys. A choice is a list of indices, in which -1 stands for none."""
+"""The choice of keys in sparse attention. A choice is a list of indices, in which -1 stands for none."""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from fla.utils.precision import widen
 
 
 def block_means(x: Tensor, first: Tensor | None, size: int) -> Tensor:
-    """[N, H, blocks, d] for x [N, S, H, d]: the mean of every `size` steps. Those past a row's end mean nothing."""
+    """[N, H, blocks, d] for x [N, S, H, d]: the mean of every `size` tokens. Those past a sequence's end are junk."""
     count = x.shape[1] // size
     if first is not None:
         columns = first[:, None] + torch.arange(count * size, device=x.device)

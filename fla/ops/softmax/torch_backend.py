@@ -42,11 +42,11 @@ def attend(
         counts = q.shape[1] if cu_seqlens is None else cu_seqlens.diff()[:, None]
         kv, gate = _gather_pages(kv, gate, counts, queries.shape[1], mask.window)
     queries = queries[:, -kv.keys.shape[1] :]
-    steps = kv.keys.shape[1]
-    first = None if kv.lengths is None else (steps - kv.lengths).clamp_min(0)
+    key_count = kv.keys.shape[1]
+    first = None if kv.lengths is None else (key_count - kv.lengths).clamp_min(0)
     o = function(queries, kv.keys, kv.values, gate, first=first)
     if first is not None:
-        is_real = torch.arange(steps - queries.shape[1], steps, device=q.device) >= first[:, None]
+        is_real = torch.arange(key_count - queries.shape[1], key_count, device=q.device) >= first[:, None]
         o = o.where(is_real[:, :, None, None], 0)
     return o if cu_seqlens is None else _pack(o, cu_seqlens, q.shape[1])
 
@@ -103,16 +103,16 @@ def _with_history(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, window:
         starts = [0] * len(q) if first is None else first.tolist()
         entries = zip(q.split(1), k.split(1), v.split(1), starts, strict=True)
         return torch.cat([_under_band(q, k[:, start:], v[:, start:], window, scale) for q, k, v, start in entries])
-    steps, outputs = k.shape[1], []
+    key_count, outputs = k.shape[1], []
     for start in range(0, q.shape[1], _QUERY_BLOCK):
         block = q[:, start : start + _QUERY_BLOCK]
-        own = steps - q.shape[1] + start
+        own = key_count - q.shape[1] + start
         low, high = 0 if window is None else max(own - window + 1, 0), own + block.shape[1]
         visible = None
         if block.shape[1] > 1 or first is not None:
             keys = torch.arange(low, high, device=q.device)
             age = torch.arange(own, high, device=q.device)[:, None] - keys
-            visible = ((age >= 0) & (age < (window or steps)))[None]
+            visible = ((age >= 0) & (age < (window or key_count)))[None]
             if first is not None:  # a pad sees itself, since a softmax over nothing is NaN
                 visible = (visible & (keys >= first[:, None, None])) | (age == 0)
         outputs.append(attend_visible(block, k[:, low:high], v[:, low:high], visible, scale))
@@ -163,10 +163,10 @@ def _gather_pages(
     """
     (pages, page_size), columns = kv.keys.shape[:2], kv.page_table.shape[1]
     room = columns * page_size
-    steps = room if window is None else min(room, window - 1 + longest)
+    key_count = room if window is None else min(room, window - 1 + longest)
     if is_on_host(kv.lengths):
-        steps = min(steps, int(kv.lengths.max()))
-    position = kv.lengths[:, None] + torch.arange(-max(steps, longest), 0, device=kv.keys.device)
+        key_count = min(key_count, int(kv.lengths.max()))
+    position = kv.lengths[:, None] + torch.arange(-max(key_count, longest), 0, device=kv.keys.device)
     page = kv.page_table.gather(1, position // page_size % columns)
     lengths = kv.lengths[:, None]
     oldest = torch.zeros_like(lengths) if window is None else (lengths - counts - window + 1).clamp_min(0)
