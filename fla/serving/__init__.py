@@ -1,8 +1,9 @@
 """Runs many requests of different lengths at once, in this process."""
 
 from fla.serving.engine import Engine
+from fla.serving.params import SamplingParams
 from fla.serving.request import Options, Result, Update
 from fla.serving.scheduler import QueueFull
 from fla.serving.stats import Stats
 
-__all__ = ["Engine", "Options", "QueueFull", "Result", "Stats", "Update"]
+__all__ = ["Engine", "Options", "QueueFull", "Result", "SamplingParams", "Stats", "Update"]

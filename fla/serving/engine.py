@@ -8,7 +8,7 @@ import dataclasses
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ import torch
 from tqdm.auto import tqdm
 
 from fla.models.base.causal_lm import CausalLM
-from fla.serving.model_watch import ModelWatch, check_model
+from fla.serving.model_watch import ModelWatch, check_model, copy_weights
+from fla.serving.params import SamplingParams
 from fla.serving.prompts import Prompts
 from fla.serving.request import FinishReason, Request, Result, Update
-from fla.serving.runner import NOT_FINITE, Outputs, Record, Runner
+from fla.serving.runner import NONE_ALLOWED, NOT_FINITE, Outputs, Record, Runner
 from fla.serving.scheduler import QueueFull, Scheduler
 from fla.serving.stats import Stats
 from fla.utils.checks import check_counts
@@ -37,7 +38,7 @@ class Engine:
 
     Args:
         model: In eval mode, on one device.
-        tokenizer: Needed for text prompts, `stop` strings and `Result.text`.
+        tokenizer: Needed for text prompts, chats, grammars, `stop` strings and `Result.text`.
         max_running: The most requests that run at once.
         prefill_chunk: The most prompt tokens in a step.
         max_queue: The most requests that wait.
@@ -45,6 +46,8 @@ class Engine:
         prefix_cache_bytes: The snapshots' share of that. 0 turns the prefix cache off.
         page_size: The tokens in a page of the KV cache.
         cuda_graphs: Whether steps replay CUDA graphs.
+        watch_model: False promises that the model changes only through `update_weights` or during `sleep`. That
+            spares a walk over its modules and a checksum of its weights whenever requests arrive.
     """
 
     def __init__(
@@ -59,11 +62,13 @@ class Engine:
         prefix_cache_bytes: int | None = None,
         page_size: int = 64,
         cuda_graphs: bool = True,
+        watch_model: bool = True,
     ) -> None:
         check_model(model)
         check_counts(max_running=max_running, prefill_chunk=prefill_chunk, max_queue=max_queue, page_size=page_size)
         check_counts(0, memory_bytes=memory_bytes or 0, prefix_cache_bytes=prefix_cache_bytes or 0)
-        self.model, self.max_queue = model, max_queue
+        self.model, self.tokenizer, self.max_queue = model, tokenizer, max_queue
+        self._watches_model, self._is_asleep = watch_model, False
         self._runner = Runner(
             model,
             prefill_chunk,
@@ -95,29 +100,114 @@ class Engine:
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
             finished=self._arrivals - len(self._requests),
-            pool_bytes=runner.capacity.bytes,
+            pool_bytes=0 if self._is_asleep else runner.capacity.bytes,
             prefix_cache_bytes=scheduler.prefixes.bytes,
             used_pages=len(scheduler.pages.users),
             total_pages=runner.capacity.pages,
             graphs=len(runner.decodes.graphs) + len(runner.prefills.graphs),
         )
 
-    def load_adapter(self, name: str, folder: str | Path) -> None:
-        """Loads a LoRA adapter that PEFT has saved, for requests with `adapter=name`."""
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the loaded adapters."""
+        return self._runner.adapters.names
+
+    @property
+    def max_length(self) -> int | None:
+        """The most tokens of a prompt and its reply that the model and the page pool can hold, if there is a limit."""
+        return min(self._prompts.limits.values(), default=None)
+
+    def load_adapter(self, name: str, folder: str | Path, replace: bool = False) -> None:
+        """Loads a LoRA adapter that PEFT has saved, for requests with `adapter=name`.
+
+        With `replace`, it takes the place of one with that name, which stays if the new one cannot be loaded.
+        """
+        with self._lock, self._runner.changing_adapters() as adapters:
+            if replace:
+                self._check_unused(name)
+            adapters.load(name, folder, self._runner.probe, replace)
+
+    def unload_adapter(self, name: str) -> None:
+        """Frees an adapter that no unfinished request uses."""
+        with self._lock, self._runner.changing_adapters() as adapters:
+            self._check_unused(name)
+            adapters.unload(name)
+
+    def _check_unused(self, adapter: str) -> None:
+        if users := sum(request.options.adapter == adapter for request in self._requests.values()):
+            raise ValueError(f"{users} unfinished requests use the adapter {adapter!r}: finish or cancel them first")
+
+    def update_weights(self, weights: Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Copies tensors into the model, and empties the prefix cache. Running requests keep their states.
+
+        Args:
+            weights: Any part of the model's state dict, on any device and in any dtype. If a name or a shape is wrong,
+                nothing is copied.
+        """
         with self._lock:
-            self._runner.load_adapter(name, folder)
+            self.clear_prefix_cache()
+            copy_weights(self.model, dict(weights))
+
+    def sleep(self) -> None:
+        """Frees the states, pages, snapshots and graphs until `wake`, for a trainer to use. The weights stay.
+
+        Unfinished requests keep their tokens, and read them again after `wake`.
+        """
+        with self._lock, self._changing():
+            self._is_asleep = True
+            self._restart()
+            self._runner.release()
+
+    def wake(self) -> None:
+        """Takes the memory again. If that fails, or the model is still in training mode, the engine sleeps on."""
+        with self._lock:
+            if not self._is_asleep:
+                return
+            try:
+                self._watch.poll(thorough=True)
+                self._watch.check_mode()
+                self._runner.allocate()
+            except BaseException:
+                self._runner.release()
+                raise
+            self._is_asleep = False
+
+    def _check_awake(self) -> None:
+        if self._is_asleep:
+            raise RuntimeError("the engine is asleep: call `wake` first")
 
     def clear_prefix_cache(self) -> None:
         """Drops all snapshots. Requests that are running now add no more."""
         with self._lock, self._changing():
             self._scheduler.forget_prefixes()
 
-    def submit(self, prompt: Any, **options: Any) -> Result:
-        """Queues a list of token ids, or a text, with the keywords of `Options`. `step` fills the result."""
+    def submit(self, prompt: Any, params: SamplingParams | None = None, **options: Any) -> Result:
+        """Queues a request, and returns its result, which `step` fills.
+
+        Args:
+            prompt: A list of token ids, a text, or a list of chat messages.
+            params: The request's settings.
+            **options: Fields of `SamplingParams`, which override those of `params`.
+        """
+        return self.enqueue(self._prompts.request(prompt, **_keywords(params, options)))
+
+    def prepare(self, prompt: Any, params: SamplingParams | None = None, n: int = 1, **options: Any) -> list[Request]:
+        """The first half of `submit`: checks, tokenises and compiles `n` samples of a prompt, for `enqueue`.
+
+        It takes no turn, so a server can do this work on another thread while the engine steps.
+        """
+        check_counts(n=n)
+        return self._prompts.samples(self._prompts.request(prompt, **_keywords(params, options)), n)
+
+    def enqueue(self, request: Request) -> Result:
+        """The second half of `submit`."""
         with self._lock:
+            self._check_awake()
+            if request.number in self._requests or request.result.finish_reason is not None:
+                raise ValueError("`request` has been enqueued before")
             if len(self._scheduler.waiting) >= self.max_queue:
                 raise QueueFull(f"`max_queue={self.max_queue}` requests are waiting: call `step` first")
-            request = self._prompts.request(prompt, **options)
+            request.adapter = self._runner.adapters.number_of(request.options.adapter)  # it may have been replaced
             with self._changing():
                 if not self._requests:
                     self._follow_model(thorough=False)
@@ -138,6 +228,7 @@ class Engine:
         updates: dict[Any, Update] = {}
         try:
             with self._lock:
+                self._check_awake()
                 with self._changing():
                     if self._requests:
                         self._follow_model(thorough=self._has_arrivals)
@@ -148,20 +239,31 @@ class Engine:
             self._updates = updates | self._updates
             raise
 
-    def generate(self, prompts: Iterable[Any], *, progress: bool = True, n: int = 1, **options: Any) -> list[Result]:
+    def generate(
+        self,
+        prompts: Iterable[Any],
+        params: SamplingParams | None = None,
+        *,
+        progress: bool = True,
+        n: int = 1,
+        **options: Any,
+    ) -> list[Result]:
         """Runs all prompts to their ends.
 
         Args:
-            prompts: Each a list of token ids, a text, or a dict of `prompt` and options of its own.
+            prompts: Each a list of token ids, a text, a list of chat messages, or a dict of `prompt` and options of
+                its own.
+            params: The settings of all requests. Prompt i gets the seed `seed + i`.
             progress: Whether a long call shows a progress bar.
             n: The samples for each prompt. They share its seed, and differ in `stream`.
-            **options: The keywords of `Options`. Prompt i gets the seed `seed + i`.
+            **options: Fields of `SamplingParams`, which override those of `params`.
 
         Returns:
             `n` results for each prompt, in order.
         """
         with self._lock:
-            requests = self._prompts.requests(prompts, n, options)
+            self._check_awake()
+            requests = self._prompts.requests(prompts, n, _keywords(params, options))
             try:
                 with self._changing():
                     self._run_all(requests, progress)
@@ -206,16 +308,16 @@ class Engine:
         runner = self._runner
         self._in_flight: Outputs | None = None
         self._has_arrivals = True
-        self._scheduler = Scheduler(
-            runner.capacity, runner.prefill_chunk, runner.attends, self._stats, self._watch.values_have_changed
-        )
+        are_stale = self._watch.values_have_changed if self._watches_model else lambda: False
+        self._scheduler = Scheduler(runner.capacity, runner.prefill_chunk, runner.attends, self._stats, are_stale)
         for request in self._requests.values():
+            request.rewind()
             self._scheduler.add(request)
             self._arrivals = max(self._arrivals, request.arrival + 1)
 
     def _follow_model(self, thorough: bool) -> None:
         """Drops what a change of the model has made stale, or raises if the model can no longer be served."""
-        if self._watch.poll(thorough):
+        if self._watches_model and self._watch.poll(thorough):
             self._scheduler.forget_prefixes()
         if thorough or not self._requests:
             self._watch.check_mode()
@@ -232,20 +334,19 @@ class Engine:
         start = time.perf_counter()
         try:
             plan = self._scheduler.plan()
-            if plan.prefills and self._runner.capacity.snapshots:
+            if plan.prefills and self._runner.capacity.snapshots and self._watches_model:
                 self._watch.note_values()
-            arrived, self._in_flight = self._in_flight, self._runner.launch(plan)
+            arrived, self._in_flight = self._in_flight, self._runner.launch(plan, self._in_flight)
             return [] if arrived is None else self._collect(arrived)
         finally:
             self._stats.seconds += time.perf_counter() - start
 
     def _collect(self, outputs: Outputs) -> list[Request]:
-        if outputs.arrival is not None:
-            outputs.arrival.synchronize()
+        tokens, scores, ended = outputs.wait(), outputs.scores, []
         for record in outputs.records:
             _keep(record)
-        scores, ended = None if outputs.logprobs is None else outputs.logprobs.tolist(), []
-        for index, (span, token) in enumerate(zip(outputs.spans, outputs.tokens.tolist(), strict=True)):
+        logprobs = [] if scores is None else scores.chosen.tolist()
+        for index, (span, token) in enumerate(zip(outputs.spans, tokens, strict=True)):
             request, result = span.request, span.request.result
             if result.finish_reason is not None or not span.samples:
                 continue
@@ -253,9 +354,14 @@ class Engine:
                 request.error = f"the model's logits are not finite after {span.end} tokens"
             elif not request.options.max_new_tokens:
                 request.ending = "length"
+            elif token == NONE_ALLOWED:
+                cause = (request.grammar and request.grammar.error) or "its options leave no finite logit"
+                request.error = f"no token can follow the request's {span.end} tokens: {cause:.500}"
             else:
-                if result.logprobs is not None and scores is not None:
-                    result.logprobs[request.generated :] = [scores[index]]
+                if result.logprobs is not None:
+                    result.logprobs[request.generated :] = [logprobs[index]]
+                if result.top_logprobs is not None and scores is not None:
+                    result.top_logprobs[request.generated :] = [scores.top(index, request.options.top_logprobs)]
                 request.tokens.append(token)
                 self._stats.generated_tokens += 1
             if self._publish(request):
@@ -269,9 +375,11 @@ class Engine:
         result.token_ids[request.published :] = request.tokens[request.prompt_length + request.published :]
         if result.logprobs is not None:
             del result.logprobs[count:]
+        if result.top_logprobs is not None:
+            del result.top_logprobs[count:]
         reason = self._finish_reason(request)
         if request.posts_updates and (token is not None or reason is not None):
-            self._updates[request.number, count, token is None] = Update(result, token, reason)
+            self._updates[request.number, count, token is None] = _update(request, token, reason)
         if reason is None:
             request.published = count
             return False
@@ -286,6 +394,8 @@ class Engine:
     def _finish_reason(self, request: Request) -> FinishReason | None:
         """Also sets the text of a request that ends. A tokenizer that fails twice on a request ends it."""
         try:
+            if request.options.stream_text:
+                self._prompts.follow_text(request)
             reason = self._prompts.finish_reason(request)
             if reason is not None:
                 request.result.text = self._prompts.text(request)
@@ -298,12 +408,39 @@ class Engine:
             return "error"
 
 
+def _keywords(params: SamplingParams | None, options: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(params, SamplingParams | None):
+        raise TypeError(f"`params` must be a `SamplingParams`, got {type(params).__name__}")
+    return options if params is None else vars(params) | options
+
+
+def _update(request: Request, token: int | None, reason: FinishReason | None) -> Update:
+    result, stream = request.result, request.text_stream
+    update = Update(result, token, reason)
+    if stream is None and result.logprobs is None:
+        return update
+    if stream is None:
+        text = ""
+    elif reason is None:
+        text = stream.pieces[-1]
+    else:  # all that was held back
+        text = (result.text or "")[sum(map(len, stream.pieces[: request.published])) :]
+    logprob = result.logprobs[-1] if token is not None and result.logprobs else None
+    top = dict(result.top_logprobs[-1]) if token is not None and result.top_logprobs else None
+    return update.with_details(text, logprob, top)
+
+
 def _keep(record: Record) -> None:
     """A pre-empted request computes its early positions twice."""
     request, known = record.span.request, record.span.request.recorded - record.span.start
     if request.result.finish_reason is None and record.span.end > request.recorded:
         if record.hidden is not None:
             request.hidden[request.recorded] = record.hidden[known:].clone()  # out of pinned memory
-        if record.logprobs is not None and request.result.prompt_logprobs is not None:
-            request.result.prompt_logprobs[request.recorded :] = record.logprobs[known:].tolist()
+        result, count = request.result, request.options.top_logprobs
+        if result.prompt_logprobs is not None and record.scores:
+            logprobs = [logprob for piece in record.scores for logprob in piece.chosen.tolist()]
+            result.prompt_logprobs[request.recorded :] = logprobs[known:]
+        if result.prompt_top_logprobs is not None and record.scores:
+            tops = [piece.top(position, count) for piece in record.scores for position in range(len(piece.chosen))]
+            result.prompt_top_logprobs[request.recorded :] = tops[known:]
         request.recorded = record.span.end

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,23 +36,49 @@ class Adapters:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.numbers: dict[str | None, int] = {None: NO_ADAPTER}
+        self._unused_numbers = count(NO_ADAPTER + 1)  # never reused, since snapshots are filed under them
         self.factors: dict[nn.Module, Factors] = {}
         self.repeats: dict[nn.Module, int] = {}  # the size of the axes before the tokens, in a module's input
         self._current = threading.local()  # `numbers` while this thread applies them
 
-    def load(self, name: str, folder: str | Path, run: Callable[[int], Any]) -> None:
+    def load(self, name: str, folder: str | Path, run: Callable[[int], Any], replace: bool) -> None:
         """`run(n)` sends n tokens through the decoder."""
-        if not isinstance(name, str) or name in self.numbers:
-            raise ValueError(f"`name` must be a string that no adapter has yet, got {name!r}")
+        if not isinstance(name, str) or (name in self.numbers and not replace):
+            raise ValueError(f"`name` must be a string that no adapter has yet, unless `replace=True`; got {name!r}")
         found = _read(Path(folder), self.model)
         self.repeats |= _find_tokens({path: self.model.get_submodule(path) for path in found}, run)
-        number, factors = len(self.numbers), dict(self.factors)
+        number, factors = next(self._unused_numbers), self._factors_without(name)
         for path, (down, up) in found.items():
             module, new = self.model.get_submodule(path), Factors(down, up, down.new_full([len(down)], number).long())
             if module in factors:
                 new = Factors._make(map(torch.cat, zip(factors[module], new, strict=True)))
             factors[module] = new
         self.factors, self.numbers[name] = factors, number
+
+    def unload(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"`name` must be a string, got {name!r}")
+        self.number_of(name)
+        self.factors = self._factors_without(name)
+        del self.numbers[name]
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in list(self.numbers) if name is not None]
+
+    def number_of(self, name: str | None) -> int:
+        if name not in self.numbers:
+            raise ValueError(f"`adapter` {name!r} is unknown; `load_adapter` has loaded {self.names}")
+        return self.numbers[name]
+
+    def _factors_without(self, name: str) -> dict[nn.Module, Factors]:
+        if name not in self.numbers:
+            return dict(self.factors)
+        remaining = {}
+        for module, factors in self.factors.items():
+            if (kept := factors.owner != self.numbers[name]).any():
+                remaining[module] = Factors._make(x[kept] for x in factors)
+        return remaining
 
     @contextmanager
     def applied(self, numbers: Tensor | None, only: nn.Module | None = None) -> Iterator[None]:

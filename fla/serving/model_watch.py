@@ -1,6 +1,10 @@
 """Which models can be served, and what the engine does when its model changes, as in reinforcement learning."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from fla._compat.signatures import original
 from fla.models.base.causal_lm import CausalLM
@@ -20,6 +24,21 @@ def check_model(model: Any) -> None:
         raise ValueError(f"`model` must have all its weights on one device, got {sorted(devices)}")
     if model.training:
         raise ValueError("`model` is in training mode: call `model.eval()` first")
+
+
+def copy_weights(model: CausalLM, weights: Mapping[str, Tensor]) -> None:
+    """Checks all of `weights`, and then writes them in place, so that graphs stay valid."""
+    own = model.state_dict()
+    for name, x in weights.items():
+        if name not in own:
+            raise ValueError(f"`weights` holds `{name}`, which is not in the model's state dict")
+        if type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta:
+            raise TypeError(f"`weights[{name!r}]` must be a whole tensor with values, got {type(x).__name__}")
+        if x.shape != own[name].shape:
+            raise ValueError(f"`weights[{name!r}]` has the shape {list(x.shape)}, not {list(own[name].shape)}")
+    with torch.no_grad():
+        for name, x in weights.items():
+            own[name].copy_(x)
 
 
 class ModelWatch:

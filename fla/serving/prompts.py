@@ -7,20 +7,42 @@ from itertools import count
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 
-from fla.serving.request import FinishReason, Options, Request
+from fla.serving.grammar import Grammar, GrammarCompiler
+from fla.serving.params import SamplingParams
+from fla.serving.request import FinishReason, Request
 from fla.serving.runner import Runner
+from fla.serving.text_stream import TextStream
 from fla.utils.checks import check_counts
 
 
+def encode_chat(tokenizer: Any, messages: list[dict[str, Any]], **template_options: Any) -> list[int]:
+    """The token ids of `messages` under the tokenizer's chat template, up to the start of the assistant's reply."""
+    if not getattr(tokenizer, "chat_template", None):
+        raise ValueError("chat `messages` need a tokenizer with a chat template, and this model has none")
+    try:
+        encoded = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, **template_options
+        )
+    except (TemplateError, TypeError) as error:
+        raise ValueError(f"the chat template refuses these `messages`: {error}") from None
+    return encoded["input_ids"]
+
+
 class Prompts:
+    """`request` and `samples` change nothing in the engine, so any thread may call them during a step."""
+
     def __init__(self, runner: Runner, tokenizer: Any) -> None:
         model, capacity = runner.model, runner.capacity
-        self.tokenizer, self.adapters, self.numbers = tokenizer, runner.adapters.numbers, count()
+        self.tokenizer, self.adapters, self.numbers = tokenizer, runner.adapters, count()
         self.vocabulary = model.config.vocab_size
-        eos = model.generation_config.eos_token_id
-        eos = getattr(tokenizer, "eos_token_id", None) if eos is None else eos
+        eos, tokenizer_eos = model.generation_config.eos_token_id, getattr(tokenizer, "eos_token_id", None)
+        eos = tokenizer_eos if eos is None else eos
         self.eos = set() if eos is None else {eos} if isinstance(eos, int) else set(eos)
+        # Some checkpoints name the token that ends a chat's turn only in their tokenizer.
+        self.turn_ends = self.eos if tokenizer_eos is None else self.eos | {tokenizer_eos}
+        self._grammars: GrammarCompiler | None = None
         self.limits: dict[str, Any] = {
             type(module).__name__: module.longest_sequence
             for module in model.modules()
@@ -39,39 +61,60 @@ class Prompts:
             seed = {"seed": options["seed"] + index} if isinstance(options.get("seed"), int) else {}
             keywords = options | seed | (prompt if isinstance(prompt, dict) else {"prompt": prompt})
             try:
-                first = self.request(**keywords)
-                streams = range(first.options.stream + 1, first.options.stream + samples)
-                requests += [
-                    first,
-                    *(self.request(**keywords | {"prompt": first.tokens, "stream": s}) for s in streams),
-                ]
+                requests += self.samples(self.request(**keywords), samples)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"prompts[{index}]: {error}") from None
         return requests
 
+    def samples(self, first: Request, total: int) -> list[Request]:
+        """`first`, and copies of it on the following streams."""
+        requests = [first]
+        for stream in range(first.options.stream + 1, first.options.stream + total):
+            options = dataclasses.replace(first.options, stream=stream)
+            requests.append(Request(next(self.numbers), first.tokens[:], options, first.adapter, first.stop_ids))
+            requests[-1].grammar = None if first.grammar is None else first.grammar.copy()
+        return requests
+
     def request(self, prompt: Any, **keywords: Any) -> Request:
-        options = Options(**keywords)
-        if self.tokenizer is None and (options.stop or isinstance(prompt, str)):
-            raise ValueError("a text `prompt` and `stop` strings need an engine with a `tokenizer`")
+        options = SamplingParams(**keywords)
+        is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], dict)
+        self._check_options(options, is_text=isinstance(prompt, str))
+        if is_chat:
+            prompt = encode_chat(self.tokenizer, list(prompt))
         tokens = self._ids("prompt", self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
         if not tokens:
             raise ValueError("`prompt` is empty")
-        if options.adapter not in self.adapters:
-            loaded = [name for name in self.adapters if name is not None]
-            raise ValueError(f"`adapter` {options.adapter!r} is unknown; `load_adapter` has loaded {loaded}")
-        stop_ids = set(self._ids("stop_token_ids", options.stop_token_ids)) | (
-            set() if options.ignore_eos else self.eos
-        )
+        adapter = self.adapters.number_of(options.adapter)
+        stop_ids = set(self._ids("stop_token_ids", options.stop_token_ids))
+        if not options.ignore_eos:
+            stop_ids |= self.turn_ends if is_chat or options.has_grammar else self.eos
         if options.temperature and options.seed is None:
-            options = dataclasses.replace(options, seed=int(torch.randint(2**62, (), device="cpu")))
-        request = Request(next(self.numbers), tokens, options, self.adapters[options.adapter], stop_ids)
+            options.seed = int(torch.randint(2**62, (), device="cpu"))
+        request = Request(next(self.numbers), tokens, options, adapter, stop_ids)
         for owner, limit in self.limits.items():
             if request.length > limit:
                 raise ValueError(
                     f"a `prompt` of {len(tokens)} tokens with `max_new_tokens={options.max_new_tokens}` "
                     f"can never fit: {owner} holds {limit} tokens"
                 )
+        if options.has_grammar:
+            request.grammar = self._compile(options)
         return request
+
+    def _check_options(self, options: SamplingParams, is_text: bool) -> None:
+        if self.tokenizer is None and (options.stop or is_text):
+            raise ValueError("a text `prompt` and `stop` strings need an engine with a `tokenizer`")
+        if (options.stream_text or options.has_grammar) and not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise ValueError("`stream_text`, `json_schema` and `regex` need an engine with a fast `tokenizer`")
+        if options.top_logprobs > self.vocabulary:
+            raise ValueError(f"`top_logprobs` is {options.top_logprobs}, above the vocabulary of {self.vocabulary}")
+        if options.logit_bias:
+            self._ids("logit_bias", options.logit_bias)
+
+    def _compile(self, options: SamplingParams) -> Grammar:
+        if self._grammars is None:
+            self._grammars = GrammarCompiler(self.tokenizer, self.vocabulary, self.turn_ends)
+        return self._grammars.compile(options)
 
     def _ids(self, name: str, given: Any) -> array:
         try:
@@ -83,6 +126,13 @@ class Prompts:
                 raise ValueError(f"`{name}` holds the id {extreme}, outside the vocabulary of {self.vocabulary}")
         return ids
 
+    def follow_text(self, request: Request) -> None:
+        """Brings the text stream of a request with `stream_text` level with its result."""
+        if request.text_stream is None:
+            backend, options = self.tokenizer.backend_tokenizer, request.options
+            request.text_stream = TextStream(backend, options.stop, options.skip_special_tokens)
+        request.text_stream.catch_up(request.result.token_ids)
+
     def finish_reason(self, request: Request) -> FinishReason | None:
         if request.error is not None:
             return "error"
@@ -93,6 +143,8 @@ class Prompts:
         return "length" if request.generated == request.options.max_new_tokens else None
 
     def _ends_in_stop_string(self, request: Request) -> bool:
+        if request.text_stream is not None and request.text_stream.has_stopped:
+            return True
         stops = request.options.stop
         # A token is at least a byte, and the first few may lack the start of their character.
         tail = self.tokenizer.decode(request.result.token_ids[-4 - max(len(stop.encode()) for stop in stops) :])
@@ -101,5 +153,7 @@ class Prompts:
     def text(self, request: Request) -> str | None:
         if self.tokenizer is None:
             return None
-        text = self.tokenizer.decode(request.result.token_ids, skip_special_tokens=True)
+        # A stream cannot take back a space, as transformers' own `decode` may.
+        decoder = self.tokenizer.backend_tokenizer if request.options.stream_text else self.tokenizer
+        text = decoder.decode(request.result.token_ids, skip_special_tokens=request.options.skip_special_tokens)
         return text[: min((text.index(stop) for stop in request.options.stop if stop in text), default=None)]

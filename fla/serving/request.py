@@ -1,51 +1,22 @@
-"""What a caller asks for and gets back, and how far a request has come."""
+"""A request's progress, and the results and updates that its caller gets."""
 
-import math
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from fla.utils.checks import check_counts
+from fla.serving.params import SamplingParams
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from fla.serving.grammar import Grammar
+    from fla.serving.text_stream import TextStream
+
 __all__ = ["Options", "Result", "Update"]
 
 FinishReason = Literal["length", "stop", "cancelled", "error"]
-
-
-@dataclass
-class Options:
-    """The keywords of `Engine.submit` and `Engine.generate`. A temperature of 0 is greedy."""
-
-    max_new_tokens: int = 128
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int | None = None
-    ignore_eos: bool = False
-    stop_token_ids: Sequence[int] = ()
-    stop: Sequence[str] = ()
-    adapter: str | None = None
-    logprobs: bool = False
-    prompt_logprobs: bool = False
-    hidden_states: bool = False
-    stream: int = 0  # requests with one seed and different streams draw independently
-
-    def __post_init__(self) -> None:
-        check_counts(0, max_new_tokens=self.max_new_tokens, top_k=self.top_k, seed=self.seed or 0, stream=self.stream)
-        if not isinstance(self.temperature, int | float) or not 0 <= self.temperature < math.inf:
-            raise ValueError(f"`temperature` must be a finite number of at least 0, got {self.temperature!r}")
-        if not isinstance(self.top_p, int | float) or not 0 < self.top_p <= 1:
-            raise ValueError(f"`top_p` must be above 0 and at most 1, got {self.top_p!r}")
-        self.stop = (self.stop,) if isinstance(self.stop, str) else self.stop
-        if not isinstance(self.stop, list | tuple) or not all(isinstance(text, str) and text for text in self.stop):
-            raise ValueError(f"`stop` must be a string or a list of strings, none empty, got {self.stop!r}")
-        for name in ("ignore_eos", "logprobs", "prompt_logprobs", "hidden_states"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"`{name}` must be True or False, got {getattr(self, name)!r}")
+TopLogprobs = dict[int, float]  # by token id, the most likely first
+Options = SamplingParams  # its earlier name
 
 
 @dataclass
@@ -61,24 +32,54 @@ class Result:
     hidden_states: "Tensor | None" = None  # after the final norm, for each token that the model has read
     cached_tokens: int = 0  # of the prompt, taken from the prefix cache
     error: str | None = None  # the cause, if `finish_reason` is "error"
+    top_logprobs: list[TopLogprobs] | None = None  # beside `logprobs`
+    prompt_top_logprobs: list[TopLogprobs] | None = None  # beside `prompt_logprobs`
 
 
-class Update(NamedTuple):
-    """A new token, the end of a request, or both."""
-
+class _UpdateTuple(NamedTuple):
     result: Result
     token_id: int | None
     finish_reason: FinishReason | None
 
 
+class Update(_UpdateTuple):
+    """A new token, the end of a request, or both. It unpacks as `result, token_id, finish_reason`.
+
+    `result` keeps growing. All else is fixed, so another thread may read it at any time.
+
+    Attributes:
+        text: With `stream_text`, the new text. The texts of a request's updates add up to `result.text`.
+        logprob: With `logprobs`, that of `token_id`.
+        top_logprobs: With `top_logprobs`, those of the most likely tokens in its place.
+    """
+
+    text: str = ""
+    logprob: float | None = None
+    top_logprobs: TopLogprobs | None = None
+
+    def with_details(self, text: str, logprob: float | None, top_logprobs: TopLogprobs | None) -> "Update":
+        update = Update(*self)
+        vars(update).update(text=text, logprob=logprob, top_logprobs=top_logprobs)
+        return update
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"an update cannot be changed, so `{name}` cannot be set")
+
+
 class Request:
-    def __init__(self, number: int, tokens: array, options: Options, adapter: int, stop_ids: set[int]) -> None:
+    def __init__(self, number: int, tokens: array, options: SamplingParams, adapter: int, stop_ids: set[int]) -> None:
         self.number, self.tokens, self.options, self.adapter, self.stop_ids = number, tokens, options, adapter, stop_ids
         self.prompt_length = len(tokens)
         self.length = len(tokens) + max(options.max_new_tokens - 1, 0)  # the model never reads the last new token
         self.result = Result(number)
         self.result.logprobs = [] if options.logprobs else None
         self.result.prompt_logprobs = [] if options.prompt_logprobs else None
+        self.result.top_logprobs = [] if options.logprobs and options.top_logprobs else None
+        self.result.prompt_top_logprobs = [] if options.prompt_logprobs and options.top_logprobs else None
+        self.reads_history = options.has_penalty or options.has_grammar  # to choose a token
+        self.has_rules = self.reads_history or bool(options.logit_bias or options.min_new_tokens)
+        self.grammar: Grammar | None = None
+        self.text_stream: TextStream | None = None
         self.hidden: dict[int, Tensor] = {}  # by first position
         self.records = options.prompt_logprobs or options.hidden_states
         self.recorded = 0  # positions whose log-probability or hidden state has arrived
@@ -96,6 +97,12 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    def rewind(self) -> None:
+        """Forgets how far the grammar and the text have followed `tokens`. Both catch up when next asked."""
+        self.text_stream = None
+        if self.grammar is not None:
+            self.grammar.rewind()
 
 
 class Span(NamedTuple):

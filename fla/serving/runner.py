@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,21 +15,22 @@ from fla.models.base.decode_graph import MODEL_CLASSES
 from fla.runtime.decode_runner import DecodeRunner, SlotCall
 from fla.runtime.model_guard import ModelGuard
 from fla.serving.device_io import PackedRecord, download, upload, upload_integers
+from fla.serving.logit_rules import apply_rules
 from fla.serving.lora import HOOKS_LOCK, NO_ADAPTER, Adapters
 from fla.serving.pages import Capacity
-from fla.serving.request import Span
-from fla.serving.sampler import log_probabilities, sample
+from fla.serving.request import Request, Span
+from fla.serving.sampler import Scores, sample, score
 from fla.serving.scheduler import MOST_PROMPTS, Plan
 from fla.state.batch import Batch
 from fla.state.pool import SPARE_PAGE, StateLayout, StatePool
 from fla.state.protocol import StateProvider
 from fla.state.slots import SlotBatch, SlotStates
 from fla.state.store import StateStore
-from fla.utils.tree import map_tensors
 
 _LEAST_SEQUENCES, _LEAST_TOKENS, _LEAST_HISTORY = 8, 128, 256  # of a graph
 _MOST_TOKENS_AHEAD = 16384  # larger graphs are captured at first use
 NOT_FINITE = -1  # in place of a token whose logits hold NaN or +inf, or only -inf
+NONE_ALLOWED = -2  # in place of a token where the request's rules leave none
 _SCORED_AT_ONCE = 512  # positions of a prompt, whose logits would not fit together
 
 
@@ -50,7 +50,7 @@ class Record(NamedTuple):
 
     span: Span
     hidden: Tensor | None
-    logprobs: Tensor | None
+    scores: list[Scores]  # of consecutive pieces
 
 
 class Outputs(NamedTuple):
@@ -58,9 +58,15 @@ class Outputs(NamedTuple):
 
     spans: list[Span]
     tokens: Tensor
-    logprobs: Tensor | None
+    scores: Scores | None
     records: list[Record]
     arrival: Any
+
+    def wait(self) -> list[int]:
+        """Returns each span's token."""
+        if self.arrival is not None:
+            self.arrival.synchronize()
+        return self.tokens.tolist()
 
 
 def bucket(size: int, least: int) -> int:
@@ -78,18 +84,30 @@ class Runner:
         kind = self.device.type
         self.autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         with self.mode():
-            layout = StateLayout(self.probe(2).layers)
-            self.attends = layout.attends
-            self.capacity = capacity = Capacity.plan(layout, self.device, **sizes)
-            self.pool = StatePool(layout, capacity.slots, capacity.pages, capacity.page_size)
-            self.pool.fill(capacity.empty_slot, layout.slot)
-            self.pool.fill(capacity.spare_slot, layout.slot)
-            self.next_tokens = torch.zeros(capacity.slots, dtype=torch.long, device=self.device)
+            self._layout = StateLayout(self.probe(2).layers)
+            self.attends = self._layout.attends
+            self.capacity = Capacity.plan(self._layout, self.device, **sizes)
             with HOOKS_LOCK:
                 self.guard = ModelGuard(model, self.device, MODEL_CLASSES, cuda_graphs)
+        self.allocate()
+
+    def allocate(self) -> None:
+        """Takes the memory for states, and captures the common graphs."""
+        capacity = self.capacity
+        with self.mode():
+            self.pool = StatePool(self._layout, capacity.slots, capacity.pages, capacity.page_size)
+            self.pool.fill(capacity.empty_slot, self._layout.slot)
+            self.pool.fill(capacity.spare_slot, self._layout.slot)
+            self.next_tokens = torch.zeros(capacity.slots, dtype=torch.long, device=self.device)
             self._graph_pages: Tensor | None = None  # the page table that all decode graphs read
             self.drop_graphs()
             self._capture_ahead()
+
+    def release(self) -> None:
+        """Gives back what `allocate` took. No step may run until that is called again."""
+        self.pool, self._graph_pages = StatePool(self._layout, slots=0), None
+        self.drop_graphs()
+        torch.cuda.empty_cache()  # for other processes; without a GPU it does nothing
 
     @contextmanager
     def mode(self) -> Iterator[None]:
@@ -103,10 +121,11 @@ class Runner:
         self.prefills = DecodeRunner(self.pool, self.device, replayable and not self.attends, warns=False)
         self._gathers_history: bool | None = None
 
-    def load_adapter(self, name: str, folder: str | Path) -> None:
+    @contextmanager
+    def changing_adapters(self) -> Iterator[Adapters]:
         factors = self.adapters.factors
         try:
-            self.adapters.load(name, folder, self.probe)
+            yield self.adapters
         finally:
             if self.adapters.factors is not factors:
                 self.drop_graphs()
@@ -128,7 +147,8 @@ class Runner:
             self._forward(None, cu_seqlens.new_zeros(1, tokens), Batch(1, tokens, cu_seqlens, documents=True), store)
         return store
 
-    def launch(self, plan: Plan) -> Outputs | None:
+    def launch(self, plan: Plan, previous: Outputs | None) -> Outputs | None:
+        """`previous` is the last step's, whose tokens the requests do not hold yet."""
         spans = plan.decodes + plan.prefills
         with self.mode():
             for source, target in plan.final_snapshots:
@@ -147,11 +167,15 @@ class Runner:
             if plan.prefills:
                 hidden = hidden[upload_integers([end - 1 for end in ends], self.device)]
             logits = self._head(hidden, [span.request.adapter for span in spans])
-            tokens = sample(logits, spans)
+            has_rules = any(span.request.has_rules for span in spans)
+            ruled = apply_rules(logits, spans, _newest_tokens(spans, previous)) if has_rules else logits
+            tokens = sample(ruled, spans)
             self.next_tokens.index_copy_(0, upload_integers([span.target for span in spans], self.device), tokens)
-            scores = log_probabilities(logits, tokens) if any(s.request.options.logprobs for s in spans) else None
-            tokens = tokens.where(logits.amax(1).isfinite(), NOT_FINITE)
-            tokens, scores = map_tensors(download, (tokens, scores))
+            tops = [span.request.options.top_logprobs for span in spans if span.request.options.logprobs]
+            scores = score(logits, tokens, max(tops)) if tops else None
+            if has_rules:
+                tokens = tokens.where(ruled.amax(1).isfinite(), NONE_ALLOWED)
+            tokens = download(tokens.where(logits.amax(1).isfinite(), NOT_FINITE))
         arrival = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
         return Outputs(spans, tokens, scores, records, arrival)
 
@@ -264,10 +288,18 @@ class Runner:
 
     def _record(self, span: Span, hidden: Tensor) -> Record:
         """The span's positions are the last of `hidden`."""
-        request, hidden, scores = span.request, hidden[span.start - span.end :], None
+        request, hidden, scores = span.request, hidden[span.start - span.end :], []
         following = request.tokens[span.start + 1 : min(span.end + 1, request.prompt_length)]
         if request.options.prompt_logprobs and following:
             targets = upload_integers(following, self.device).split(_SCORED_AT_ONCE)
             pieces = zip(hidden[: len(following)].split(_SCORED_AT_ONCE), targets, strict=True)
-            scores = torch.cat([log_probabilities(self._head(x, [request.adapter] * len(x)), y) for x, y in pieces])
-        return Record(span, *map_tensors(download, (hidden if request.options.hidden_states else None, scores)))
+            top = request.options.top_logprobs
+            scores = [score(self._head(x, [request.adapter] * len(x)), y, top) for x, y in pieces]
+        return Record(span, download(hidden) if request.options.hidden_states else None, scores)
+
+
+def _newest_tokens(spans: list[Span], previous: Outputs | None) -> dict[Request, int]:
+    """Waits for the last step, if a penalty or a grammar needs its token. The GPU has this step's forward to do."""
+    if previous is None or not any(span.request.reads_history for span in spans):
+        return {}
+    return {span.request: token for span, token in zip(previous.spans, previous.wait(), strict=True)}

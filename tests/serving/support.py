@@ -1,9 +1,11 @@
 import copy
 import random
+from collections import Counter
 
 import pytest
 import torch
 
+from fla.evals.user_input import byte_tokenizer
 from fla.serving import Engine
 from tests.models.case import VOCABULARY, Case
 
@@ -83,3 +85,43 @@ def tiny_engine(model, pages, snapshots, **sizes):
     engine = Engine(model, memory_bytes=memory, prefix_cache_bytes=prefix, **sizes)
     assert engine.stats.total_pages == pages and engine.stats.pool_bytes == memory
     return engine
+
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{% if message.role == 'system' and not loop.first %}{{ raise_exception('the system message comes first') }}"
+    "{% endif %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def chat_tokenizer():
+    """One token for each byte, so a random model splits characters all the time. Id 256 ends a turn."""
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = CHAT_TEMPLATE
+    return tokenizer
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}, "size": {"type": "integer", "minimum": 3, "maximum": 40}},
+    "required": ["ok", "size"],
+    "additionalProperties": False,
+}
+
+
+def check_accounts(engine):
+    scheduler, capacity = engine._scheduler, engine._runner.capacity
+    snapshots = scheduler.prefixes.snapshots.values()
+    users = Counter(page for owner in (*scheduler.running, *snapshots) for page in owner.pages)
+    assert users == scheduler.pages.users
+    assert sorted([*users, *scheduler.pages.free]) == list(range(1, capacity.pages + 1))
+    assert sorted([*(s.slot for s in snapshots), *scheduler.prefixes.free_slots]) == list(capacity.snapshot_slots)
+    assert len({request.slot for request in scheduler.running}) == len(scheduler.running) <= capacity.running
+    assert scheduler.prefixes.bytes <= capacity.prefix_bytes
+
+
+def fused_step(model):
+    ids = torch.tensor(draw(9), device=model.device)
+    model(ids, labels=ids).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()

@@ -12,19 +12,13 @@ import torch
 from fla.runtime.checksum import checksum
 from fla.serving import Engine
 from fla.serving import engine as engine_file
-from tests.serving.support import HYBRID, RECURRENT, SMALL, Letters, adapted, drain, draw, greedy, tokens
+from tests.serving.support import HYBRID, RECURRENT, SMALL, Letters, adapted, drain, draw, fused_step, greedy, tokens
 from tests.support.compare import assert_near
 from tests.support.cuda_graphs import watch_graphs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 DEVICES = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 SCORED = {"max_new_tokens": 3, "logprobs": True}
-
-
-def fused_step(model):
-    ids = torch.tensor(draw(9), device=model.device)
-    model(ids, labels=ids).loss.backward()
-    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
 
 
 CHANGES = {

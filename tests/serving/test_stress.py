@@ -7,23 +7,12 @@ import pytest
 
 from fla.serving import QueueFull
 from tests.models.case import Case
-from tests.serving.support import draw, greedy, tiny_engine
+from tests.serving.support import check_accounts, draw, greedy, tiny_engine
 from tests.support.cuda_graphs import watch_graphs
 
 LAYERS = [{"layers": [1], "num_heads": 4, "num_kv_heads": 2}, {"layers": [2], "num_heads": 4, "window_size": 6}]
 ALL_POOLS = Case("gated_deltanet", changes={"num_hidden_layers": 3, "attn": LAYERS})
 MOST_NEW = 12
-
-
-def check_accounts(engine):
-    scheduler, capacity = engine._scheduler, engine._runner.capacity
-    snapshots = scheduler.prefixes.snapshots.values()
-    users = Counter(page for owner in (*scheduler.running, *snapshots) for page in owner.pages)
-    assert users == scheduler.pages.users
-    assert sorted([*users, *scheduler.pages.free]) == list(range(1, capacity.pages + 1))
-    assert sorted([*(s.slot for s in snapshots), *scheduler.prefixes.free_slots]) == list(capacity.snapshot_slots)
-    assert len({request.slot for request in scheduler.running}) == len(scheduler.running) <= capacity.running
-    assert scheduler.prefixes.bytes <= capacity.prefix_bytes
 
 
 @pytest.mark.parametrize(("count", "graphs"), [(2000, False), pytest.param(2000, True, marks=pytest.mark.slow)])

@@ -1,0 +1,38 @@
+"""A reply's text, piece by piece."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+
+class TextStream:
+    """Gives each token its share of the text. A share holds whole characters, and nothing of a stop string.
+
+    Args:
+        backend: A `tokenizers.Tokenizer`.
+        stops: Text that may be the start of one of these is held back until that is decided.
+    """
+
+    def __init__(self, backend: Any, stops: Sequence[str], skip_special_tokens: bool) -> None:
+        self._backend, self._stops = backend, stops
+        self._decoder = DecodeStream(skip_special_tokens=skip_special_tokens)
+        self._held = ""
+        self.pieces: list[str] = []  # one for each token
+
+    @property
+    def has_stopped(self) -> bool:
+        return any(stop in self._held for stop in self._stops)
+
+    def catch_up(self, token_ids: list[int]) -> None:
+        """Reads those of the reply's `token_ids` that it has not yet."""
+        for token in token_ids[len(self.pieces) :]:
+            text = self._held + (self._decoder.step(self._backend, token) or "")
+            end = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+            self._held = text[end:]
+            self.pieces.append(text[:end])
+
+
+def _possible_start(text: str, stop: str) -> int:
+    """The first place where `stop` occurs, or may once more text has come. The end of `text` always may."""
+    return next(start for start in range(len(text) + 1) if stop.startswith(text[start : start + len(stop)]))

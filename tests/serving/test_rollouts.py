@@ -1,0 +1,86 @@
+"""The calls of a reinforcement-learning loop: new weights, new adapters, and lending memory."""
+
+import weakref
+
+import pytest
+import torch
+
+from fla.serving import Engine
+from tests.serving.support import HYBRID, RECURRENT, SMALL, adapted, drain, draw, fused_step, greedy, tokens
+from tests.support.cuda_graphs import watch_graphs
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+DEVICES = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@DEVICES
+@pytest.mark.parametrize("watch_model", [True, False])
+def test_update_weights_copies_all_or_nothing(watch_model, where):
+    model, trained, prompts = HYBRID.model().to(where), HYBRID.model(), draw(35)
+    engine, weights = Engine(model, watch_model=watch_model, **SMALL), trained.state_dict()
+    before = greedy(model, prompts, 4)
+    for name, bad in (("nothing", torch.ones(1)), ("lm_head.weight", torch.ones(1)), ("lm_head.weight", [1])):
+        with pytest.raises((TypeError, ValueError), match=name):
+            engine.update_weights(weights | {name: bad})
+    assert tokens(engine.generate(prompts, max_new_tokens=4)) == before
+    engine.update_weights(weights.items())
+    (result,) = engine.generate(prompts, max_new_tokens=4)
+    assert result.cached_tokens == 0 and [result.token_ids] == greedy(trained, prompts, 4) != before
+
+
+@DEVICES
+def test_sleep_frees_the_pool_and_wake_continues(where, monkeypatch):
+    watch_graphs(monkeypatch, where)
+    model, prompts = HYBRID.model().to(where), draw(35, 6)
+    engine, wanted = Engine(model, watch_model=False, **SMALL), greedy(model, prompts, 6)
+    results = [engine.submit(prompt, max_new_tokens=6) for prompt in prompts]
+    while not results[0].token_ids:
+        engine.step()
+    pool = weakref.ref(engine._runner.pool)
+    engine.sleep()
+    assert pool() is None and engine.stats.pool_bytes == engine.stats.graphs == 0
+    for call in (engine.step, lambda: engine.submit([1]), lambda: engine.generate([[1]])):
+        with pytest.raises(RuntimeError, match="asleep"):
+            call()
+    engine.wake()
+    drain(engine)
+    assert tokens(results) == wanted
+
+    engine.sleep()
+    fused_step(model.train())
+    with pytest.raises(ValueError, match="training mode"):
+        engine.wake()
+    model.eval()
+    engine.wake()
+    assert tokens(engine.generate(prompts, max_new_tokens=6)) == greedy(model, prompts, 6) != wanted
+
+
+@DEVICES
+def test_adapters_can_be_replaced_and_unloaded(tmp_path, where, monkeypatch):
+    watch_graphs(monkeypatch, where)
+    model, prompts = RECURRENT.model().to(where), draw(22)
+    engine = Engine(model, **SMALL)
+    old, new, other = (greedy(adapted(model, tmp_path / name), prompts, 4) for name in ("old", "new", "other"))
+
+    def answer(adapter):
+        return tokens(engine.generate(prompts, max_new_tokens=4, adapter=adapter))
+
+    engine.load_adapter("policy", tmp_path / "old")
+    engine.load_adapter("other", tmp_path / "other")
+    engine.submit([1], max_new_tokens=1, adapter="policy")
+    with pytest.raises(ValueError, match="1 unfinished requests"):
+        engine.unload_adapter("policy")
+    drain(engine)
+    with pytest.raises((OSError, ValueError), match="missing"):
+        engine.load_adapter("policy", tmp_path / "missing", replace=True)
+    assert answer("policy") == old
+    (early,) = engine.prepare(prompts[0], max_new_tokens=4, adapter="policy")
+    engine.load_adapter("policy", tmp_path / "new", replace=True)
+    engine.enqueue(early)
+    assert answer("policy") == [early.result.token_ids] == new != old
+    engine.unload_adapter("policy")
+    assert answer("other") == other and engine.adapters == ["other"]
+    engine.unload_adapter("other")
+    assert not engine._runner.adapters.factors
+    with pytest.raises(ValueError, match="unknown"):
+        engine.unload_adapter("other")
