@@ -17,9 +17,9 @@ TREES = {
     for file in sorted((ROOT / "fla").rglob("*.py"))
 }
 NAME_FILES = ["fla", "fla._catalog"]
-FOLDERS = "_compat utils kernels ops state modules layers runtime models interop serving distributed evals"
+FOLDERS = "_compat utils kernels ops state modules layers runtime models interop serving distributed evals cli __main__"
 ORDER = [*NAME_FILES, *(f"fla.{folder}" for folder in FOLDERS.split())]
-HOMES = {"triton": {"fla.kernels"}, "transformers": {"fla.models", "fla.interop", "fla.evals"}}
+HOMES = {"triton": {"fla.kernels"}, "transformers": {"fla.models", "fla.interop", "fla.evals", "fla.cli"}}
 INHERITED = {*dir(nn.Module()), *dir(PreTrainedModel), "_asdict", "_fields", "_make", "_replace"}
 
 

@@ -1,0 +1,120 @@
+"""Every subcommand's arguments. Only the standard library is imported here, so `--help` is quick."""
+
+import argparse
+from pathlib import Path
+from typing import Any, NoReturn
+
+import fla
+
+EVALS = ("harness", "perplexity", "needle", "compare", "synthetic")
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+    def option(self, flag: str, kind: Any, meaning: str, default: Any = None, **more: Any) -> None:
+        note = "" if default is None else " (default: %(default)s)"
+        self.add_argument(flag, type=kind, default=default, help=meaning + note, **more)
+
+
+def build_parser() -> Parser:
+    parser = Parser("fla", description="Serve, run, convert and score linear-attention and hybrid language models.")
+    parser.add_argument("--version", action="version", version=fla.__version__)
+    parser.set_defaults(traceback=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, add_arguments, summary in (
+        ("serve", _serve, "serve a model over OpenAI's HTTP interface"),
+        ("chat", _chat, "chat with a model in the terminal"),
+        ("generate", _generate, "continue a prompt"),
+        ("convert", _convert, "convert a checkpoint of transformers into one of fla, or back"),
+        ("eval", _eval, "score a model, or compare architectures"),
+        ("doctor", _doctor, "show versions and the kernels that will run, and test them"),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add_arguments(command)
+        if name != "eval":
+            command.add_argument("--traceback", action="store_true", help="show where an error came from")
+    return parser
+
+
+def _model(parser: Parser) -> None:
+    parser.add_argument("model", help="checkpoint folder or hub name; a model of transformers is converted")
+    _device(parser)
+    parser.option("--dtype", str, "of the weights (default: float32 on the CPU, else the checkpoint's)", choices=DTYPES)
+
+
+def _device(parser: Parser) -> None:
+    parser.option("--device", str, "such as cuda:1 (default: a GPU if there is one, else the CPU)")
+
+
+def _sampling(parser: Parser) -> None:
+    parser.option("--max-new-tokens", int, "in a reply", 512)
+    parser.option("--temperature", float, "0 is greedy", 0.0)
+    parser.option("--top-k", int, "0 keeps all tokens", 0)
+    parser.option("--top-p", float, "the probability to keep", 1.0)
+    parser.option("--min-p", float, "the least probability, as a share of the largest", 0.0)
+    parser.option("--repetition-penalty", float, "1 is none", 1.0)
+    parser.option("--seed", int, "makes sampling repeatable")
+    parser.option("--adapter", Path, "folder with a LoRA adapter that PEFT has saved")
+
+
+def _named_folder(text: str) -> tuple[str, Path]:
+    name, _, folder = text.partition("=")
+    if not name or not folder:
+        raise argparse.ArgumentTypeError(f"must be NAME=FOLDER, got {text!r}")
+    return name, Path(folder)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"must be from 0 to 65535, got {text!r}")
+    return int(text)
+
+
+def _serve(parser: Parser) -> None:
+    _model(parser)
+    parser.option("--host", str, "the address to listen on", "127.0.0.1")
+    parser.option("--port", _port, "0 picks a free one", 8000)
+    parser.option("--api-key", str, "that clients must send (default: $FLA_API_KEY, or none)")
+    parser.option("--name", str, "that requests use (default: the model as given here)")
+    parser.option("--adapter", _named_folder, "a LoRA adapter; repeat for more", action="append", metavar="NAME=FOLDER")
+    parser.option("--max-running", int, "replies that run at once", 64)
+    parser.option("--prefill-chunk", int, "prompt tokens in a step", 2048)
+    parser.option("--memory-bytes", int, "for states, KV pages and snapshots (default: sized from the device)")
+    parser.option("--prefix-cache-bytes", int, "the snapshots' share of that; 0 turns the prefix cache off")
+    parser.option("--max-length", int, "tokens of a prompt and its reply (default: max_position_embeddings)")
+    parser.option("--max-pending", int, "replies waiting or running, beyond which requests get 429", 1024)
+    parser.option("--max-choices", int, "replies to one request: n times its prompts", 64)
+    parser.option("--max-body-bytes", int, "beyond which a request gets 413", 2**21)
+    parser.option("--shutdown-seconds", int, "that running requests get after SIGTERM", 300)
+
+
+def _chat(parser: Parser) -> None:
+    _model(parser)
+    parser.option("--system", str, "the system message")
+    _sampling(parser)
+
+
+def _generate(parser: Parser) -> None:
+    _model(parser)
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", help="text to continue")
+    prompt.add_argument("--text", type=Path, help="text file to continue")
+    parser.add_argument("--chat", action="store_true", help="send it as a user's message, through the chat template")
+    _sampling(parser)
+
+
+def _convert(parser: Parser) -> None:
+    parser.add_argument("model", help="checkpoint folder or hub name; one that was converted before goes back")
+    parser.add_argument("output", type=Path, help="new or empty folder for the result and its tokenizer")
+    parser.option("--dtype", str, "of the weights (default: the checkpoint's)", choices=DTYPES)
+
+
+def _eval(parser: Parser) -> None:
+    parser.add_argument("name", choices=EVALS, help="`fla eval NAME --help` lists its options")
+
+
+def _doctor(parser: Parser) -> None:
+    _device(parser)

@@ -1,0 +1,35 @@
+"""Runs a subcommand, and reports bad input in one line."""
+
+import sys
+from importlib import import_module
+
+from fla.cli.arguments import build_parser
+
+_EXTRAS = {
+    "serve": ("fastapi", "llguidance", "prometheus_client", "pydantic", "pydantic_core", "starlette", "uvicorn"),
+    "evals": ("accelerate", "datasets", "lm_eval", "matplotlib"),
+}
+_INTERRUPTED = 130
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    is_eval = argv[:1] == ["eval"]  # an eval parses its own options
+    arguments = build_parser().parse_args(argv[:2] if is_eval else argv)
+    try:
+        if is_eval:
+            import_module(f"fla.evals.{arguments.name}").main(argv[2:])
+        else:
+            import_module(f"fla.cli.{arguments.command}").run(arguments)
+    except ModuleNotFoundError as error:
+        missing = (error.name or "").partition(".")[0]
+        for extra, packages in _EXTRAS.items():
+            if missing in packages:
+                sys.exit(f"fla {arguments.command} needs {missing}: pip install 'fla-zoo[{extra}]'")
+        raise
+    except (OSError, ValueError) as error:
+        if arguments.traceback:
+            raise
+        sys.exit(f"fla {arguments.command}: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
