@@ -89,7 +89,7 @@ class CATModel(Decoder):
         super().build_layers(config)
 
     @property
-    def longest_sequence(self) -> int:
+    def longest_sequence(self) -> int:  # type: ignore[override]
         """At the default chunk size."""
         return self.config.max_position_embeddings // self.config.max_chunk_size * self.config.max_chunk_size
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 
+from fla.layers.base.mixer import Mixer
+from fla.models.base.decoder import Decoder
 from fla.serving.grammar import Grammar, GrammarCompiler
 from fla.serving.params import SamplingParams
 from fla.serving.request import FinishReason, Request
@@ -46,7 +48,7 @@ class Prompts:
         self.limits: dict[str, Any] = {
             type(module).__name__: module.longest_sequence
             for module in model.modules()
-            if getattr(module, "longest_sequence", None) is not None
+            if isinstance(module, Mixer | Decoder) and module.longest_sequence is not None
         }
         if capacity.page_bytes:
             self.limits["the page pool, which `memory_bytes` sizes,"] = capacity.pages * capacity.page_size

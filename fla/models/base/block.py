@@ -41,7 +41,7 @@ class Call:
         return output if self.output_scale == 1 else output * self.output_scale
 
     def _output_of(self, layer: Any, x: Tensor, keywords: bool) -> Tensor:
-        if not hasattr(layer, "extra_inputs"):
+        if not hasattr(layer, "extra_inputs"):  # not `isinstance`, which would miss a mixer inside a wrapper
             output = layer(x)
             if isinstance(output, tuple):  # from a mixture of experts
                 output, logits = output

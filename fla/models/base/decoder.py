@@ -83,6 +83,7 @@ class Decoder(Pretrained):
     norm_name: ClassVar[str] = "norm"
     pads_embedding: ClassVar[bool] = True  # whether `pad_token_id` is the embedding's `padding_idx`
     sum_over_ranks: Callable[[Tensor], Tensor] | None = None  # where other ranks have other tokens of the batch
+    longest_sequence: int | None = None  # the most tokens that a sequence may have, if there is a limit
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -104,6 +105,7 @@ class Decoder(Pretrained):
             self.res_proj, self.res_norm = depth_scorer(config)
         stacks = nn.ModuleList(module for module in self.children() if isinstance(module, nn.ModuleList))
         shapes = sorted((name, list(p.shape)) for stack in stacks for name, p in stack.named_parameters())
+        # Any module's counts, as saved caches hold this checksum for users' own layers too.
         windows = [module.window_size for module in stacks.modules() if hasattr(module, "window_size")]
         shape = (
             f"{config.model_type} with {config.num_hidden_layers} layers of width {config.hidden_size} "
