@@ -10,11 +10,16 @@ from typing import Any
 from fla._catalog import ALIASES, AUTOGRAD_CLASSES
 from fla._compat.hf_auto import SHARED_CONFIG_MODULES, claim_shared_type, offer_models
 from fla._compat.lazy import Package
+from fla._compat.peft_defaults import PEFT_CONSTANTS, offer_targets
 
 AUTO_CONFIG = "transformers.models.auto.configuration_auto"
 ALIAS_PARENTS = {alias.rpartition(".")[0] for alias in ALIASES}
-# Modules of transformers, and what runs once each has been imported.
-IMPORT_HOOKS = {**dict.fromkeys(SHARED_CONFIG_MODULES, claim_shared_type), AUTO_CONFIG: offer_models}
+# Modules of transformers and PEFT, and what runs once each has been imported.
+IMPORT_HOOKS = {
+    **dict.fromkeys(SHARED_CONFIG_MODULES, claim_shared_type),
+    AUTO_CONFIG: offer_models,
+    PEFT_CONSTANTS: offer_targets,
+}
 
 
 def install() -> None:

@@ -52,6 +52,10 @@ def _redirected(theirs: Any, file: str, stem: str) -> Any:
     def from_dict(cls: Any, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         # Only `AutoConfig` passes `name_or_path`. A caller who names transformers' class gets that class.
         if cls is theirs and "name_or_path" in kwargs and any(key.startswith("fuse_") for key in config_dict):
+            # TRL loads transformers' class if one has the name in `architectures`. It is saved as it was.
+            if names := config_dict.get("architectures"):
+                qualified = [f"fla.models.{name}" if name.startswith(stem) else name for name in names]
+                config_dict = {**config_dict, "architectures": qualified}
             return getattr(import_module(f"fla.models.{file}"), f"{stem}Config").from_dict(config_dict, **kwargs)
         return plain(cls, config_dict, **kwargs)
 

@@ -166,9 +166,14 @@ _HAS_REGISTRIES = _has(_module, "_parameters", "_buffers", "_modules")
 _HAS_APPLY = _has(_module, "_apply")
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Whether a hook, the module's own or a global one, may run around its `forward`."""
-    if not (_HAS_HOOKS and _HAS_GLOBAL_HOOKS) or module._forward_hooks or module._forward_pre_hooks:
+def has_forward_hooks(module: nn.Module, is_harmless: Callable[[Any], bool] | None = None) -> bool:
+    """Whether a hook, the module's own or a global one, may run around its `forward`.
+
+    `is_harmless` picks hooks on the module's output that do not count.
+    """
+    if not (_HAS_HOOKS and _HAS_GLOBAL_HOOKS) or module._forward_pre_hooks:
+        return True
+    if module._forward_hooks and (is_harmless is None or not all(map(is_harmless, module._forward_hooks.values()))):
         return True
     return bool(_globals._global_forward_hooks or _globals._global_forward_pre_hooks)
 

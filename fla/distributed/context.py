@@ -68,7 +68,9 @@ class ContextParallelState(EagerState):
     def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
         return convolution(x, cp_context=self.context)[0]
 
-    def recur(self, recurrence: Recurrence, *inputs: Any, **options: Any) -> Any:
+    def recur(self, recurrence: Recurrence, *inputs: Any, initial_state: Any = None, **options: Any) -> Any:
+        if initial_state is not None:
+            raise ValueError("`cp` cannot split a layer that gives `state.recur` an `initial_state`")
         if recurrence.context_parallel is None:
             raise ValueError("`cp` cannot split this layer: its `Recurrence` has no `context_parallel` form")
         output, _ = recurrence.context_parallel(*inputs, cp_context=self.context, **options)

@@ -12,6 +12,7 @@ from fla.modules import init
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
 from fla.ops.cyfa import CYFA
 from fla.state.protocol import MixerState
+from fla.utils.modules import is_plain
 from fla.utils.precision import widen
 
 __all__ = ["CyclicFlowAttention"]
@@ -76,15 +77,19 @@ class CyclicFlowAttention(MultiHeadMixer):
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         g = log_decay(self.a_proj(x), self.A_log, self.dt_bias)
         delta, beta = widen(self.d_proj(x.detach())).sigmoid(), widen(self.b_proj(x)).sigmoid()
+        q, k, v = self.project(x, state)
+        fuses = is_plain(self.q_norm, RMSNorm) and is_plain(self.k_norm, RMSNorm)  # not offloaded, say
         o = state.recur(
             CYFA,
-            *self.project(x, state),
+            q if fuses else self.q_norm(q),
+            k if fuses else self.k_norm(k),
+            v,
             g,
             delta,
             beta,
             readout=self.readout.flatten(0, 1),
-            q_norm_weight=self.q_norm.weight,
-            k_norm_weight=self.k_norm.weight,
+            q_norm_weight=self.q_norm.weight if fuses else None,
+            k_norm_weight=self.k_norm.weight if fuses else None,
             q_norm_eps=self.q_norm.eps,
             k_norm_eps=self.k_norm.eps,
         )

@@ -5,7 +5,7 @@ from torch import Tensor
 from fla.layers.mom import MomAttention
 from fla.models.base.block import Block
 from fla.models.base.causal_lm import CausalLM, register
-from fla.models.base.config import DecoderConfig
+from fla.models.base.config import NO_SINGLE_ROUTER, DecoderConfig, derived
 from fla.models.base.decoder import Decoder
 from fla.models.base.loss import balancing_loss
 
@@ -33,6 +33,18 @@ class MomConfig(DecoderConfig):
     single_kv_proj: bool = False
     mom_backend: str = "gated_deltanet"
 
+    output_router_logits = True
+
+    @derived
+    def router_aux_loss_coef(self) -> float:
+        return self.aux_loss_scale or super().router_aux_loss_coef
+
+    @derived
+    def num_experts_per_tok(self) -> int:
+        if self.moe is not None:
+            raise AttributeError(NO_SINGLE_ROUTER)
+        return self.topk
+
     def check(self) -> None:
         super().check()
         if self.mom_backend != "gated_deltanet":
@@ -52,6 +64,16 @@ class MomModel(Decoder):
     config_class = MomConfig
     block_class = MomBlock
 
+    def auxiliary_loss(self, router_logits: tuple[Tensor, ...], mask: Tensor) -> tuple[Tensor | None, float]:
+        """The logits of any experts follow those of the memories, and have a loss of their own."""
+        config, (experts, factor) = self.config, super().auxiliary_loss(router_logits, mask)
+        own = router_logits[: len(router_logits) - self.num_sparse_layers]
+        if not own:
+            return experts, factor
+        memories = balancing_loss(own, mask, config.topk, self.sum_over_ranks)
+        scale = config.aux_loss_scale
+        return (memories, scale) if experts is None else (scale * memories + factor * experts, 1.0)
+
 
 @register
 class MomForCausalLM(CausalLM):
@@ -59,13 +81,3 @@ class MomForCausalLM(CausalLM):
 
     model_class = MomModel
     trains_without_logits = True
-
-    def auxiliary_loss(self, router_logits: tuple[Tensor, ...], mask: Tensor) -> tuple[Tensor | None, float]:
-        """The logits of any experts follow those of the memories, and have a loss of their own."""
-        config, (experts, factor) = self.config, super().auxiliary_loss(router_logits, mask)
-        own = router_logits[: len(router_logits) - self.get_decoder().num_sparse_layers]
-        if not own:
-            return experts, factor
-        memories = balancing_loss(own, mask, config.topk, self.get_decoder().sum_over_ranks)
-        scale = config.aux_loss_scale
-        return (memories, scale) if experts is None else (scale * memories + factor * experts, 1.0)

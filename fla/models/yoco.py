@@ -179,7 +179,9 @@ class YOCOForCausalLM(CausalLM):
         inputs = super().prepare_inputs_for_generation(*given, *args, **kwargs)
         tokens, keep = inputs.get("inputs_embeds", inputs["input_ids"]), inputs.get("logits_to_keep")
         wants_states = inputs.get("output_hidden_states") or self.config.output_hidden_states
-        speculates = getattr(inputs["past_key_values"], "is_recording", False)  # that loop asks for more logits later
+        speculates = getattr(
+            inputs.get("past_key_values"), "is_recording", False
+        )  # that loop asks for more logits later
         if tokens.shape[1] > 1 and isinstance(keep, int) and keep == 1 and not (wants_states or speculates):
             inputs.setdefault("skip_cross_decoder", True)
         return inputs

@@ -43,8 +43,8 @@ def chunk_cyfa(
     delta: Tensor,
     beta: Tensor,
     readout: Tensor,
-    q_norm_weight: Tensor,
-    k_norm_weight: Tensor,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
     q_norm_eps: float,
     k_norm_eps: float,
     scale: float | None = None,
@@ -68,7 +68,7 @@ def chunk_cyfa(
         delta: Steps [B, T, H] of the clock.
         beta: Write strengths [B, T, H].
         readout: [H, P, P], for an odd number P of slots.
-        q_norm_weight: The weight [K] of the RMS norm of q.
+        q_norm_weight: The weight [K] of the RMS norm of q, or None if q is normalised already.
         k_norm_weight: The same for k.
         q_norm_eps: The epsilon of the RMS norm of q.
         k_norm_eps: The same for k.
@@ -104,8 +104,8 @@ def fused_recurrent_cyfa(
     delta: Tensor,
     beta: Tensor,
     readout: Tensor,
-    q_norm_weight: Tensor,
-    k_norm_weight: Tensor,
+    q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None,
     q_norm_eps: float,
     k_norm_eps: float,
     scale: float | None = None,
@@ -127,7 +127,7 @@ def fused_recurrent_cyfa(
         delta: Steps [B, T, H] of the clock.
         beta: Write strengths [B, T, H].
         readout: [H, P, P], for an odd number P of slots.
-        q_norm_weight: The weight [K] of the RMS norm of q.
+        q_norm_weight: The weight [K] of the RMS norm of q, or None if q is normalised already.
         k_norm_weight: The same for k.
         q_norm_eps: The epsilon of the RMS norm of q.
         k_norm_eps: The same for k.
@@ -143,8 +143,10 @@ def fused_recurrent_cyfa(
     )
 
 
-def _normalize(name: str, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _normalize(name: str, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     check_tensor(name, x, ("B", "T", "H", "K"))
+    if weight is None:
+        return x
     check_tensor(f"{name}_norm_weight", weight, x.shape[3:], x.device)
     return normalize(x, weight, eps)
 

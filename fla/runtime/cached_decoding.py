@@ -87,7 +87,8 @@ class CachedDecoding:
             return None
         if self._hooks != count_hooks():  # the first step, or a hook has been added somewhere since
             self.close()
-            self._hooks, self._fingerprint = count_hooks(), fingerprint(self._model, input_ids.device, self._classes)
+            self._hooks = count_hooks()
+            self._fingerprint = fingerprint(self._model, input_ids.device, self._classes, is_called=True)
         if not self._fingerprint.replayable:
             return None
         if attention_mask is not None:

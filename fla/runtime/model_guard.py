@@ -40,8 +40,11 @@ class Fingerprint(NamedTuple):
     replayable: bool  # whether a step may be captured at all
 
 
-def fingerprint(model: nn.Module, device: torch.device, classes: ModelClasses) -> Fingerprint:
-    """Walks the whole model, under the current autocast and inference mode."""
+def fingerprint(model: nn.Module, device: torch.device, classes: ModelClasses, is_called: bool = False) -> Fingerprint:
+    """Walks the whole model, under the current autocast and inference mode.
+
+    If the model itself `is_called` around each replay, its own hooks and wrappers run, and only its modules' count.
+    """
     matmul, config = torch.backends.cuda.matmul, getattr(model, "config", None)
     facts: list[Any] = [
         torch.is_inference_mode_enabled(),
@@ -57,7 +60,7 @@ def fingerprint(model: nn.Module, device: torch.device, classes: ModelClasses) -
             continue
         children, attributes = own_children(module), vars(module)
         pending += children.values()
-        facts += [type(module), *children]
+        facts += [type(module), module.training, *children]
         for x in (*own_parameters(module).values(), *own_buffers(module).values()):
             replayable = replayable and (x is None or (_is_plain_tensor(x) and x.device == device))
             facts.append(_summary(x))
@@ -65,16 +68,25 @@ def fingerprint(model: nn.Module, device: torch.device, classes: ModelClasses) -
             for name, value in attributes.items():
                 if name not in _MODULE_INTERNALS:
                     facts += name, value if type(value) in _PLAIN else _summary(value)
-        if not is_unmodified(module):  # its hooks are among the internals
+        if not (
+            (is_called and module is model) or is_unmodified(module, _only_asks_for_gradients)
+        ):  # its hooks are among the internals
             replayable = False
             facts.append({name: _summary(attributes.get(name)) for name in (*_MODULE_INTERNALS, "forward")})
-        replayable = replayable and not module.training and _allows_replay(module, classes)
+        is_checkpointed = module.training and attributes.get("gradient_checkpointing")  # that reads the RNG on the host
+        replayable = replayable and not is_checkpointed and _allows_replay(module, classes)
     return Fingerprint(facts, replayable)
 
 
 def count_hooks() -> int:
     """A number that grows whenever a hook is added to any module. Unlike a fingerprint, it can be read each token."""
     return RemovableHandle.next_id
+
+
+def _only_asks_for_gradients(hook: Any) -> bool:
+    """Gradient checkpointing leaves this hook on the embeddings. It changes no value."""
+    is_from_transformers = getattr(hook, "__module__", None) == "transformers.modeling_utils"
+    return is_from_transformers and getattr(hook, "__name__", None) == "make_inputs_require_grads"
 
 
 def _allows_replay(module: nn.Module, classes: ModelClasses) -> bool:

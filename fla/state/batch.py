@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -40,7 +40,11 @@ class Batch:
             keywords.pop(name, None)
         ours, theirs = keywords.pop("cu_seqlens", None), keywords.pop("cu_seq_lens_q", None)
         position_ids, seq_idx = keywords.pop("position_ids", None), keywords.pop("seq_idx", None)
-        cu_seqlens = theirs if ours is None else ours
+        cu_seqlens, reset_rows = theirs if ours is None else ours, keywords.pop("reset_rows", None)
+        if reset_rows is not None:
+            check_tensor("reset_rows", reset_rows, [rows], dtypes=(torch.bool,))
+            if cu_seqlens is not None or (seq_idx is not None and position_ids is None):
+                raise ValueError("with `reset_rows`, mark packed documents by `position_ids`")
         if isinstance(cu_seqlens, Tensor) and cu_seqlens.ndim == 2:  # data loaders add a batch axis
             cu_seqlens = cu_seqlens.squeeze(0)
         flat = ours is None and theirs is not None and attention_mask is None  # transformers counts through the rows
@@ -50,8 +54,8 @@ class Batch:
         batch = cls(rows, length) if attention_mask is None else cls.from_mask(x, attention_mask, seen)
         if position_ids is not None:
             positions = batch._real_tokens("position_ids", position_ids, x)
-            batch = batch._split(positions[1:] <= positions[:-1])
-            return batch._with_restarts(positions, seen) if _reads_cached(positions, seen) else batch
+            batch = batch._split((positions[1:] < positions[:-1]) | (positions[1:] == 0))  # image tokens repeat one
+            return batch._with_restarts(positions, seen, reset_rows) if _reads_cached(positions, seen) else batch
         if seq_idx is not None:
             labels = batch._real_tokens("seq_idx", seq_idx, x)
             split = batch._split(labels[1:] != labels[:-1])
@@ -61,7 +65,7 @@ class Batch:
                     "mark a packed stream that is cut into several calls with `position_ids`"
                 )
             return split
-        return batch
+        return batch if reset_rows is None or not seen else replace(batch, restarts=tuple(reset_rows.tolist()))
 
     @classmethod
     def from_mask(cls, x: Tensor, attention_mask: Tensor, seen: int = 0) -> "Batch":
@@ -91,11 +95,14 @@ class Batch:
         """`cu_seqlens`, for a dense batch too."""
         return torch.arange(self.rows + 1, device=device) * self.length if self.cu_seqlens is None else self.cu_seqlens
 
-    def _with_restarts(self, positions: Tensor, seen: int) -> "Batch":
+    def _with_restarts(self, positions: Tensor, seen: int, reset_rows: Tensor | None) -> "Batch":
         """Notes which documents are new. Without documents, a restart means that the cache was passed by mistake."""
         cu_seqlens = self.cu_seqlens_on(positions.device)
         restarts = (F.pad(positions, (0, 1))[cu_seqlens[:-1]] == 0) & (cu_seqlens.diff() > 0)
-        if self.documents:
+        if reset_rows is not None:
+            firsts = list(accumulate(self.documents_per_row or (1,) * self.rows, initial=0))[:-1]
+            restarts[firsts] |= reset_rows.to(restarts.device)
+        if self.documents or reset_rows is not None:
             return replace(self, restarts=tuple(restarts.tolist()))
         if (restarts if self.real_before is None else restarts & (self.real_before > 0)).any():
             raise ValueError(f"`position_ids` restart at 0, but the cache holds {seen} earlier tokens")

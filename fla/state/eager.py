@@ -14,7 +14,7 @@ from fla.ops.softmax.kv import DenseKV, Mask, PackedKV
 from fla.ops.softmax.varlen import RowFunction, Tensors, each
 from fla.state.batch import Batch, token_positions
 from fla.state.documents import match_documents
-from fla.state.forms import attend_to_history, restart_sequences, run_recurrence
+from fla.state.forms import attend_to_history, for_each_sequence, restart_sequences, run_recurrence
 from fla.state.layer_cache import FLALayer, PackedCache
 from fla.state.protocol import History
 from fla.utils.tree import map_tensors, tensors_in
@@ -96,15 +96,17 @@ class EagerState:
         self.next.state["conv_state"] = new if alone else tuple(self.convolutions)
         return y
 
-    def recur(self, recurrence: Recurrence, *inputs: Any, **options: Any) -> Any:
+    def recur(self, recurrence: Recurrence, *inputs: Any, initial_state: Any = None, **options: Any) -> Any:
         """Runs a recurrence. Among `options`, tensors with three or more axes are per token, like `inputs`.
 
         A parameter with that many axes must be bound into the recurrence's functions instead.
         """
-        self._record(EagerState.recur, inputs, options, recurrence)
+        self._record(partial(EagerState.recur, initial_state=initial_state), inputs, options, recurrence)
         old = recurrence.read(self._old)
         if old is not None and self.is_new is not None:
-            old = restart_sequences(recurrence, old, self.is_new, inputs, options)
+            old = restart_sequences(recurrence, old, self.is_new, inputs, options, initial_state)
+        elif old is None and initial_state is not None:
+            old = for_each_sequence(initial_state, self.batch.sequences)
         o, new = run_recurrence(recurrence, old, self.batch, inputs, options, self.keep, self.in_place)
         self.next.state.update(recurrence.entries(new))
         return o

@@ -29,21 +29,36 @@ def run_recurrence(
     return form(*inputs, initial_state=old, output_final_state=keep, cu_seqlens=cu_seqlens, **options)
 
 
-def restart_sequences(recurrence: Recurrence, old: Any, is_new: Tensor, inputs: tuple, options: dict[str, Any]) -> Any:
+def for_each_sequence(initial_state: Any, sequences: int) -> Any:
+    """Repeats a layer's own first state."""
+    shapes = [list(x.shape) for x in tensors_in(initial_state)]
+    if any(shape[:1] != [1] for shape in shapes):
+        raise ValueError(f"`initial_state` must be the state of one sequence, [1, ...], got {shapes}")
+    return map_tensors(lambda x: x.repeat_interleave(sequences, 0), initial_state)
+
+
+def restart_sequences(
+    recurrence: Recurrence, old: Any, is_new: Tensor, inputs: tuple, options: dict[str, Any], initial_state: Any = None
+) -> Any:
     """`old`, but with the state before any token where `is_new` [N] is true. That state need not be zero."""
-    per_token = {name: x[:, :1] for name, x in options.items() if isinstance(x, Tensor) and x.ndim >= 3}
-    with torch.no_grad():
-        _, states = recurrence.chunk(
-            *map_tensors(lambda x: x[:, :1], inputs),
-            initial_state=None,
-            output_final_state=True,
-            cu_seqlens=torch.tensor([0, 0, 1], device=is_new.device),  # an empty sequence, and one token
-            **options | per_token,
-        )
-    blanks = iter(tensors_in(states))
+    first = _blank_state(recurrence, inputs, options, is_new.device) if initial_state is None else initial_state
+    blanks = iter(tensors_in(first))
     return map_tensors(
         lambda x: torch.where(is_new.view(-1, *[1] * (x.ndim - 1)), next(blanks)[:1].to(x.dtype), x), old
     )
+
+
+def _blank_state(recurrence: Recurrence, inputs: tuple, options: dict[str, Any], device: torch.device) -> Any:
+    per_token = {name: x[:1, :1] for name, x in options.items() if isinstance(x, Tensor) and x.ndim >= 3}
+    with torch.no_grad():
+        _, states = recurrence.chunk(
+            *map_tensors(lambda x: x[:1, :1], inputs),
+            initial_state=None,
+            output_final_state=True,
+            cu_seqlens=torch.tensor([0, 0, 1], device=device),  # an empty sequence, and one token
+            **options | per_token,
+        )
+    return states
 
 
 def attend_to_history(

@@ -37,9 +37,10 @@ class MixerState(Protocol):
         A layer's n-th call owns entry n of `conv_state`. A call that is `alone` owns all of `conv_state`.
         """
 
-    def recur(self, recurrence: Recurrence, *inputs: Any, **options: Any) -> Any:
+    def recur(self, recurrence: Recurrence, *inputs: Any, initial_state: Any = None, **options: Any) -> Any:
         """Continues `recurrence` over the per-token `inputs`, and returns its output.
 
+        Each new sequence starts from `initial_state` [1, ...], such as a parameter, if that is given.
         Among `options`, tensors with three or more axes are per token too. A parameter with that many axes must be
         bound into the recurrence's functions instead.
         """

@@ -195,7 +195,9 @@ class SlotState:
         self._write(pooled, new)
         return y
 
-    def recur(self, recurrence: Recurrence, *inputs: Any, **options: Any) -> Any:
+    def recur(self, recurrence: Recurrence, *inputs: Any, initial_state: Any = None, **options: Any) -> Any:
+        if initial_state is not None and not self.call.is_decode:  # new slots would keep its value of the start
+            raise NotImplementedError("the engine cannot serve a layer that gives `state.recur` an `initial_state`")
         if inputs[0].ndim == 4 and not on_kernels(inputs[0]):  # PyTorch's path sends its schedule from the host
             self.call.host_reason = "a recurrence that has no kernel for these inputs"
         old = recurrence.read(self.old.__getitem__)

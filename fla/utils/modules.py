@@ -1,5 +1,6 @@
 """Whether a module is unmodified. Code that bypasses a module's call, to fuse or replay it, asks here first."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,13 +10,13 @@ from fla._compat.signatures import original
 from fla._compat.torch_internals import has_backward_hooks, has_forward_hooks, is_compiled_in_place, own_parameters
 
 
-def is_unmodified(module: nn.Module) -> bool:
+def is_unmodified(module: nn.Module, is_harmless: Callable[[Any], bool] | None = None) -> bool:
     """Whether calling `module` runs its class's `forward` and nothing else. Its children are not looked at.
 
     Hooks count, global ones too, as do a `forward` set on the instance and `module.compile()`. Backward hooks count
-    only while gradients are on.
+    only while gradients are on, and hooks on the output unless `is_harmless` says so.
     """
-    if "forward" in module.__dict__ or has_forward_hooks(module) or is_compiled_in_place(module):
+    if "forward" in module.__dict__ or has_forward_hooks(module, is_harmless) or is_compiled_in_place(module):
         return False
     return not (has_backward_hooks(module) and torch.is_grad_enabled())
 

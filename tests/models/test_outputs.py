@@ -28,10 +28,10 @@ def test_loss_is_the_mean_over_next_tokens(flags):
     output.loss.backward()
     assert_near(output.loss, expected, EXACT)
     assert_near(model(ids, shift_labels=F.pad(labels[:, 1:], (0, 1), value=-100)).loss, expected, EXACT)
-    if model.config.fuse_linear_cross_entropy:
-        assert output.logits is None
-    else:
-        assert_near(output.logits, logits, EXACT)
+    assert_near(output.logits, logits, EXACT)
+    trained = model.train()(ids, labels=labels)
+    assert_near(trained.loss, expected, EXACT)
+    assert (trained.logits is None) == model.config.fuse_linear_cross_entropy
 
 
 def test_accumulation_equals_the_joined_batch():

@@ -10,6 +10,10 @@ import fla.models
 from fla._catalog import MODELS
 from fla.layers import GatedDeltaNet, Mixer
 from fla.models.base import Block, CausalLM, Decoder, DecoderConfig
+from fla.models.utils import Cache
+from fla.ops.simple_gla import SIMPLE_GLA
+from tests.support.compare import assert_near
+from tests.support.tolerances import EXACT
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 10, "intermediate_size": 8}
 
@@ -93,3 +97,31 @@ def test_trainer_finds_only_labels():
 
 def test_every_config_and_model_has_a_docstring():
     assert not [name for names in MODELS.values() for name in names if not getattr(fla.models, name).__doc__]
+
+
+class Primed(Mixer):
+    """Starts each sequence from a learned state."""
+
+    def __init__(self, hidden_size, layer_idx=None):
+        super().__init__(layer_idx)
+        self.first = nn.Parameter(torch.empty(1, 1, hidden_size, hidden_size))
+
+    def reset_parameters(self):
+        nn.init.normal_(self.first)
+
+    def mix(self, x, state):
+        x = x[:, :, None]
+        return state.recur(SIMPLE_GLA, x, x, x, initial_state=self.first)[:, :, 0]
+
+
+def test_a_recurrence_starts_from_a_parameter():
+    layer, x, cache = Primed(16, 0), torch.randn(2, 7, 16), Cache()
+    layer.reset_parameters()
+    expected = ((x @ x.mT).tril() @ x + x @ layer.first[0]) / 4
+    assert_near(layer(x)[0], expected, EXACT)
+    assert_near(*(torch.autograd.grad(y.sum(), layer.first)[0] for y in (layer(x)[0], expected)), EXACT)
+    cache.activate_past_recording()
+    layer(x[:, :5], past_key_values=cache, use_cache=True)
+    cache.crop(3)
+    assert_near(layer(x[:, 3:], past_key_values=cache)[0], expected[:, 3:], EXACT)
+    assert_near(layer(x, past_key_values=cache, reset_rows=torch.tensor([True, True]))[0], expected, EXACT)

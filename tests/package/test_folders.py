@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import pytest
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from fla import _catalog
 from tests.support.processes import ROOT
@@ -17,10 +17,22 @@ TREES = {
     for file in sorted((ROOT / "fla").rglob("*.py"))
 }
 NAME_FILES = ["fla", "fla._catalog"]
-FOLDERS = "_compat utils kernels ops state modules layers runtime models interop serving distributed evals cli __main__"
+FOLDERS = "_compat utils kernels ops state modules layers runtime models training interop serving distributed evals"
+FOLDERS += " cli __main__"
 ORDER = [*NAME_FILES, *(f"fla.{folder}" for folder in FOLDERS.split())]
-HOMES = {"triton": {"fla.kernels"}, "transformers": {"fla.models", "fla.interop", "fla.evals", "fla.cli"}}
-INHERITED = {*dir(nn.Module()), *dir(PreTrainedModel), "_asdict", "_fields", "_make", "_replace"}
+HOMES = {
+    "triton": {"fla.kernels"},
+    "transformers": {"fla.models", "fla.training", "fla.interop", "fla.evals", "fla.cli"},
+}
+INHERITED = {
+    *dir(nn.Module()),
+    *dir(PreTrainedModel),
+    *dir(PretrainedConfig),
+    "_asdict",
+    "_fields",
+    "_make",
+    "_replace",
+}
 
 
 def folder_of(module):

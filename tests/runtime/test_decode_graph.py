@@ -143,9 +143,17 @@ def test_what_a_graph_cannot_do_runs_eagerly(graphs):
     model.generate(prompt, max_new_tokens=3, disable_compile=True)
     model.generate(prompt, max_new_tokens=3, past_key_values=Cache(offloading=True))
     output = model.generate(prompt, max_new_tokens=3, return_dict_in_generate=True, output_hidden_states=True)
+    model.gradient_checkpointing_enable()
     model.train().generate(prompt, max_new_tokens=3)
     assert [len(states) for states in output.hidden_states] == [3, 3, 3]
     assert graphs.captures == 0
+
+
+def test_training_mode_and_a_wrapper_around_the_whole_model_keep_the_graph(graphs):
+    model, calls = graphs.model().train(), []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    assert_as_eager(model, graphs.tokens(1, 4))
+    assert (graphs.captures, len(calls)) == (1, 2 * 6)
 
 
 def test_inference_mode_and_autocast_get_their_own_graphs(graphs):

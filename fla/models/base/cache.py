@@ -13,6 +13,7 @@ from fla.state import serialization
 from fla.state.layer_cache import KEYS, FLALayer
 from fla.state.serialization import SavedCache
 from fla.state.store import StateStore
+from fla.state.token_log import TokenLog
 
 # What the installed transformers calls the cache in `generate` and in model outputs.
 _BASE_PARAMETERS = inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation).parameters
@@ -33,6 +34,7 @@ class Cache(StateStore, transformers.Cache):  # type: ignore[misc]
     """
 
     is_compileable = False  # or `generate` would compile the step and build 4-D masks
+    max_cache_len = -1  # unbounded; PEFT reads it
     # Set during `generate`. Maps the model, ids [B, 1] and the mask to logits, or to None if `forward` has to run.
     graph_steps: Callable[[nn.Module, Tensor | None, Tensor | None], Tensor | None] | None = None
 
@@ -76,6 +78,15 @@ class Cache(StateStore, transformers.Cache):  # type: ignore[misc]
 
     def _peek(self, layer_idx: int) -> FLALayer:
         return self.layers[layer_idx] if layer_idx < len(self) else FLALayer(self._start)
+
+    def detach(self) -> "Cache":
+        """Cuts the states off from the graph that computed them, in place, for truncated backpropagation.
+
+        It also forgets the token ids that `generate` would compare, so that an endless stream takes constant memory.
+        """
+        self._map_states(Tensor.detach)
+        self._tokens = TokenLog()
+        return self
 
     def to_legacy_cache(self) -> tuple[dict[str, Any], ...]:
         """One dict for each layer. Later calls on this cache do not change them."""

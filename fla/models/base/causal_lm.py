@@ -1,7 +1,6 @@
 """A decoder with a language-model head."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -13,43 +12,31 @@ from fla._compat.torch_internals import unwrap_compiled
 from fla.models.base import loss
 from fla.models.base.cache import CACHE_KEY, Cache
 from fla.models.base.decode_graph import DecodeGraphs
-from fla.models.base.decoder import Decoder
+from fla.models.base.decoder import Decoder, WithDecoder
 from fla.models.base.generation import FLAGenerationMixin, either_cache
 from fla.models.base.kept_tensors import add_kept_tensors
-from fla.models.base.pretrained import Pretrained
+from fla.models.base.outputs import CausalLMOutput
 from fla.models.base.registry import register as register
 from fla.modules.fused_linear_cross_entropy import FusedLinearCrossEntropyLoss
 from fla.modules.l2warp import l2_warp
 
 
-@dataclass
-class CausalLMOutput(CausalLMOutputWithPast):
-    """`aux_loss` is the routers' loss before its factor. Each of `router_logits` is [B * T, experts]."""
-
-    aux_loss: Tensor | None = None
-    router_logits: tuple[Tensor, ...] | None = None
-    token_accuracy: Tensor | None = None
-
-
-class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
+class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
     """A decoder with a language-model head. Subclasses name their `model_class`.
 
     A module assigned to `criterion` replaces the loss.
     """
 
-    model_class: ClassVar[type[Decoder]]
+    auto_name = "AutoModelForCausalLM"
     trains_without_logits: ClassVar[bool] = False  # whether `fuse_cross_entropy` selects the fused head in training
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "model_class" in vars(cls):
-            cls.config_class, cls._no_split_modules = cls.model_class.config_class, cls.model_class._no_split_modules
-            cls.base_model_prefix = cls.model_class.base_model_prefix
             cls._tied_weights_keys = {"lm_head.weight": f"{cls.base_model_prefix}.embeddings.weight"}
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.add_module(self.base_model_prefix, self.model_class(config))
         self.vocab_size = config.vocab_size
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         add_kept_tensors(self, config.kept_tensors)
@@ -57,20 +44,16 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
         self._decode_graphs = DecodeGraphs()
         self.post_init()
 
-    def get_input_embeddings(self) -> nn.Module:
-        return self.get_decoder().get_input_embeddings()
-
-    def set_input_embeddings(self, value: Any) -> None:
-        self.get_decoder().set_input_embeddings(value)
-
     def get_output_embeddings(self) -> nn.Module:
         return self.lm_head
 
     def set_output_embeddings(self, new_embeddings: Any) -> None:
         self.lm_head = new_embeddings
 
-    def get_decoder(self) -> Decoder:
-        return getattr(self, self.base_model_prefix)
+    @property
+    def num_experts_per_tok(self) -> int:
+        """Where TRL reads the config's value on transformers 4."""
+        return self.config.num_experts_per_tok
 
     def forward(
         self,
@@ -97,7 +80,8 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
 
         Args:
             labels: [B, T], shifted here. Targets of -100 do not count.
-            logits_to_keep: Without targets, the number of last positions that get logits (0 for all), or their indices.
+            logits_to_keep: The number of last positions that get logits (0 for all), or their indices. Targets may
+                cover just those; with targets for all positions it is disregarded.
             num_items_in_batch: The divisor of the summed loss, by default the number of targets.
             num_logits_to_keep: The older name of `logits_to_keep`.
             output_router_logits: Whether the output has the routers' logits.
@@ -123,7 +107,7 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
             logits = cache.graph_steps(self, input_ids, attention_mask)
             if logits is not None:
                 carried: dict[str, Any] = {CACHE_KEY: cache}
-                return CausalLMOutputWithPast(logits=logits, **carried)
+                return CausalLMOutput(logits=logits, **carried)
         with cache.transaction() if isinstance(cache, Cache) else nullcontext():
             output = self.get_decoder()(
                 input_ids,
@@ -144,7 +128,10 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
                 logits = self.lm_head(_kept_positions(hidden, logits_to_keep, mask))
             else:
                 ignored = getattr(self.criterion, "ignore_index", loss.IGNORED)
-                targets = loss.next_tokens(hidden, labels, shift_labels, ignored)
+                given = labels if shift_labels is None else shift_labels
+                covers_all = not isinstance(given, Tensor) or given.shape[1:] == hidden.shape[1:2]
+                scored = hidden if covers_all else _kept_positions(hidden, logits_to_keep, None)
+                targets = loss.next_tokens(scored, labels, shift_labels, ignored)
                 counted = targets if ignored == loss.IGNORED else targets.masked_fill(targets == ignored, loss.IGNORED)
                 own = loss.TokenLoss(
                     counted,
@@ -153,7 +140,7 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
                     self.config.use_l2warp,
                     self.config.fuse_cross_entropy,
                 )
-                value, fields["token_accuracy"], logits = self._loss(hidden, targets, own, skip_logits)
+                value, fields["token_accuracy"], logits = self._loss(scored, targets, own, skip_logits)
         if routers and (value is not None or output_router_logits):
             fields["aux_loss"], factor = self.auxiliary_loss(routers, loss.real_tokens(hidden, mask, cu_seqlens))
             if value is not None and fields["aux_loss"] is not None:
@@ -176,7 +163,7 @@ class CausalLM(Pretrained, FLAGenerationMixin):  # type: ignore[misc]
         config, head, criterion = self.config, self.lm_head, self.criterion
         fused = config.fuse_linear_cross_entropy
         fused = fused or (self.trains_without_logits and self.training and config.fuse_cross_entropy)
-        skips = fused if skips is None else skips
+        skips = fused and self.training if skips is None else skips
         logits = None if skips else head(hidden)
 
         def builtin() -> tuple[Tensor, Tensor | None]:

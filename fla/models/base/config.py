@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar, TypeVar, get_args, get_origin
 
@@ -34,8 +35,22 @@ _KEYWORD_ONLY = (
     "zero_centered_norm",
     "output_gate_bias",
 )
+NO_SINGLE_ROUTER = (
+    "`num_experts_per_tok` needs a model with one kind of router. In TRL, pass `router_aux_loss_coef=0` to train "
+    "without the balancing loss"
+)
 _MULTIPLIERS = ("embedding", "residual", "logits")
 _MODULE_DEFAULTS = (*MODEL_WIDE, "norm_eps", "fuse_swiglu")  # the fields that a `ModuleSpec` inherits
+
+
+class derived:  # lower case, as `property` is
+    """A computed attribute that is not saved. Unlike a property, it gives way to a config key of the same name."""
+
+    def __init__(self, compute: Callable[[Any], Any]) -> None:
+        self.compute = compute
+
+    def __get__(self, config: Any, owner: type) -> Any:
+        return self if config is None else self.compute(config)
 
 
 class DecoderConfig(PretrainedConfig):
@@ -116,8 +131,9 @@ class DecoderConfig(PretrainedConfig):
         super().__init__(**kwargs)
         for name in sorted(fields, key=lambda name: name == "attn"):  # `attn` is checked against the depth
             setattr(self, name, copy.deepcopy(given.arguments[name]))
-        if self.moe is not None and not hasattr(self, "output_router_logits"):
+        if self.moe is not None and "output_router_logits" not in vars(self):
             self.output_router_logits = False
+        self.auto_map = getattr(self, "auto_map", None) or {}  # TRL reads it for every class that transformers lacks
         self.check()
 
     def __eq__(self, other: object) -> bool:
@@ -133,6 +149,31 @@ class DecoderConfig(PretrainedConfig):
         if name == "attnres_block_size" and value not in (None, 1) and (value < 2 or value % 2):
             raise ValueError(f"`attnres_block_size` must be None, 1 or a positive even number, got {value}")
         super().__setattr__(name, value)
+
+    def to_dict(self) -> dict[str, Any]:
+        saved = {key: value for key, value in super().to_dict().items() if key != "auto_map" or value}
+        if saved.get("architectures"):  # `fla._compat.hf_auto` may have qualified them
+            saved["architectures"] = [name.removeprefix("fla.models.") for name in saved["architectures"]]
+        return saved
+
+    @derived
+    def router_aux_loss_coef(self) -> float:
+        """The factor of the balancing loss, by the name under which TRL reads it."""
+        return (self.moe or {}).get("aux_loss_scale", 0.0)
+
+    @derived
+    def num_experts_per_tok(self) -> int:
+        """The choices of each router. TRL reads this to compute the balancing loss from the routers' logits."""
+        mixers = [spec.mixer.module for spec in self.layer_specs() if spec.mixer]
+        if self.moe is None or any("router_logits" in getattr(mixer, "extra_outputs", ()) for mixer in mixers):
+            raise AttributeError(NO_SINGLE_ROUTER)
+        if self.moe.get("scoring") == "sigmoid":
+            warnings.warn(
+                "a balancing loss that a trainer computes takes the softmax of the routers' logits, "
+                "where this model's own normalises their sigmoids",
+                stacklevel=1,
+            )
+        return self.moe["top_k"]
 
     @classmethod
     def field_names(cls) -> list[str]:

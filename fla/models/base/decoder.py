@@ -14,28 +14,20 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fla.layers.attn import Attention
+from fla.layers.base.mixer import Mixer
 from fla.models.base.block import Block, depth_scorer, mix_depths, stream_gate
 from fla.models.base.cache import CACHE_KEY, Cache
+from fla.models.base.checkpointing import RepeatableStates
 from fla.models.base.generation import either_cache
 from fla.models.base.handoff import Handoff
 from fla.models.base.loss import balancing_loss
+from fla.models.base.outputs import DecoderOutput
 from fla.models.base.pretrained import Pretrained
 from fla.models.base.unread_fields import check_fields_are_read
 from fla.state.batch import Batch
 from fla.state.origin import Origin, describe_settings
 from fla.state.protocol import StateProvider
 from fla.utils.checks import INTEGERS, check_tensor
-
-
-@dataclass
-class DecoderOutput(BaseModelOutputWithPast):
-    """The output of a model with routers.
-
-    Attributes:
-        router_logits: One [B * T, experts] for each router, zero at the pads: first the mixers', then the experts'.
-    """
-
-    router_logits: tuple[Tensor, ...] | None = None
 
 
 @dataclass
@@ -179,7 +171,8 @@ class Decoder(Pretrained):
             output_router_logits: False leaves the routers' logits out.
             num_items_in_batch: Trainers pass it to every model. A decoder has no loss to scale by it.
             **kwargs: The boundaries of packed documents (`cu_seqlens`, `cu_seq_lens_q`, `seq_idx` or restarting
-                `position_ids`), and keywords for the mixers.
+                `position_ids`), and keywords for the mixers. `reset_rows` [B] is true for the rows that start
+                anew although the cache is filled.
 
         Returns:
             `last_hidden_state` [B, T, D], the cache, and any `hidden_states` and `router_logits`.
@@ -192,7 +185,8 @@ class Decoder(Pretrained):
         cache, use_cache = self._cache(either_cache(past_key_values, cache), use_cache)
         batch = Batch.from_call(tokens, attention_mask, 0 if cache is None else cache.get_seq_length(), kwargs)
         x = batch.pack(tokens) if input_ids is None else self.embed(batch.pack(tokens))
-        flow = Flow(x, batch, cache, use_cache, kwargs, [] if output_hidden_states else None)
+        provider = RepeatableStates(cache) if cache is not None and self._repeats_blocks() else cache
+        flow = Flow(x, batch, provider, use_cache, kwargs, [] if output_hidden_states else None)
         with nullcontext() if cache is None else cache.transaction():
             last = self.run_blocks(flow)
         if cache is not None and use_cache:
@@ -203,8 +197,7 @@ class Decoder(Pretrained):
         routers = [] if output_router_logits is False else [*flow.handoff.router_logits, *flow.handoff.expert_logits]
         if routers:
             fields["router_logits"] = tuple(flow.batch.unpack(x).flatten(0, 1) for x in routers)
-        kind: Any = DecoderOutput if routers else BaseModelOutputWithPast
-        output = kind(last_hidden_state=states[-1], **fields)
+        output = DecoderOutput(last_hidden_state=states[-1], **fields)  # type: ignore[arg-type]
         return output if self._returns_dict(return_dict) else output.to_tuple()
 
     def run_blocks(self, flow: Flow) -> Tensor:
@@ -239,21 +232,64 @@ class Decoder(Pretrained):
 
     def _cache(self, given: Any, use_cache: bool | None) -> tuple[Cache | None, bool]:
         if use_cache is None:
-            use_cache = self.config.use_cache and not self.training
+            use_cache = self.config.use_cache and not self.training and not torch.compiler.is_exporting()
             if not use_cache and isinstance(given, Cache):  # an empty one can only have been passed to be filled
                 use_cache = given.advances_by_default = given.advances_by_default or given.batch_size is None
         if given is None and not use_cache:
             return None, False
-        cache = Cache.from_legacy_cache(given)
-        if cache is not given and isinstance(given, transformers.Cache):
+        is_foreign = isinstance(given, transformers.Cache) and not isinstance(given, Cache)
+        if is_foreign and given.get_seq_length() > 0:
+            return self._from_prefix(given), use_cache
+        if is_foreign:
             warnings.warn(
                 f"the {type(given).__name__} stays empty: continue with the cache in the output", stacklevel=5
             )
-        self.check_cache(cache)
-        if self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing:
-            # The backward pass runs each block again, and would find the state advanced.
-            if cache.batch_size is not None:
-                raise ValueError("a filled cache cannot be used in training with gradient checkpointing")
-            warnings.warn("`use_cache` is ignored in training with gradient checkpointing", stacklevel=5)
+        if (given is None or is_foreign) and self._repeats_blocks():
+            warnings.warn(
+                "`use_cache` is ignored in training with gradient checkpointing: pass a `Cache`", stacklevel=5
+            )
             return None, False
+        cache = Cache.from_legacy_cache(given)
+        self.check_cache(cache)
         return cache, use_cache
+
+    def _repeats_blocks(self) -> bool:
+        return self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing
+
+    def _from_prefix(self, prefix: Any) -> Cache:
+        """Converts a cache of transformers with keys and values [B, heads, T, width], as prefix tuning makes."""
+        layers = [module for module in self.modules() if isinstance(module, Mixer)]
+        if len(prefix) != len(layers) or any(type(layer) is not Attention for layer in layers):
+            raise TypeError(
+                f"a filled {type(prefix).__name__} cannot stand for a `fla.models.utils.Cache` unless every layer is "
+                "plain `Attention`. In place of prefix tuning, use `fla.training.InitialState`"
+            )
+        cache = Cache()
+        for index, (keys, values, *_) in enumerate(prefix):
+            cache.update(attn_state=[x.transpose(1, 2).flatten(2) for x in (keys, values)], layer_idx=index)
+        return cache
+
+
+class WithDecoder(Pretrained):
+    """The base of the models that put a head on a decoder. Subclasses name their `model_class`."""
+
+    model_class: ClassVar[type[Decoder]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "model_class" in vars(cls):
+            cls.config_class, cls._no_split_modules = cls.model_class.config_class, cls.model_class._no_split_modules
+            cls.base_model_prefix = cls.model_class.base_model_prefix
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.add_module(self.base_model_prefix, self.model_class(config))
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.get_decoder().get_input_embeddings()
+
+    def set_input_embeddings(self, value: Any) -> None:
+        self.get_decoder().set_input_embeddings(value)
+
+    def get_decoder(self) -> Decoder:
+        return getattr(self, self.base_model_prefix)

@@ -17,9 +17,17 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from fla.models.base.cache import CACHE_KEY, Cache
+from fla.models.base.wrappers import count_virtual_tokens, is_wrapped_by_trl
 from fla.state.batch import check_mask_values
 
-_NOT_FOR_FORWARD = ("labels", "cache_position", "next_sequence_length", "is_first_iteration")
+_NOT_FOR_FORWARD = (
+    "labels",
+    "cache_position",
+    "next_sequence_length",
+    "is_first_iteration",
+    "tokenizer",
+    "assistant_tokenizer",
+)
 _NO_PAGED_CACHE = (
     "`cache_implementation='paged'` and transformers' continuous batching cannot hold this model's states: "
     "use `fla.serving.Engine`"
@@ -53,6 +61,11 @@ class FLAGenerationMixin(GenerationMixin):
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
+
+    @wraps(GenerationMixin.generate)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        cache = either_cache(kwargs.pop("past_key_values", None), kwargs.pop("cache", None))
+        return super().generate(*args, **kwargs, **({} if cache is None else {CACHE_KEY: cache}))  # type: ignore[misc]
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
         """transformers' continuous batching pages keys and values only."""
@@ -94,7 +107,7 @@ class FLAGenerationMixin(GenerationMixin):
     ) -> dict[str, Any]:
         cache = either_cache(past_key_values, cache)
         cache = None if cache is None else Cache.from_legacy_cache(cache)
-        seen = 0 if cache is None else cache.get_seq_length()
+        seen = 0 if cache is None else self._tokens_seen(cache)
         name, tokens = _prompt(input_ids, inputs_embeds)
         total = tokens.shape[1] if attention_mask is None else attention_mask.shape[1]
         new = total - seen
@@ -115,10 +128,15 @@ class FLAGenerationMixin(GenerationMixin):
         return {
             "input_ids": None,
             **inputs,
-            "past_key_values": cache,
+            # PEFT's prompt learning looks for the cache under the name that the installed transformers uses.
+            CACHE_KEY if count_virtual_tokens(self) else "past_key_values": cache,
             "attention_mask": attention_mask,
             "use_cache": use_cache,
         }
+
+    def _tokens_seen(self, cache: Cache) -> int:
+        """Counts the cached tokens that the caller's mask covers."""
+        return max(cache.get_seq_length() - count_virtual_tokens(self), 0)
 
     @contextmanager
     def _decoding(
@@ -139,6 +157,11 @@ class FLAGenerationMixin(GenerationMixin):
         length, drafts = kwargs["attention_mask"].shape[1], getattr(config, "is_assistant", False)
         if (positions := kwargs.get("position_ids")) is not None:  # like the mask, they must cover the history
             kwargs["position_ids"] = F.pad(positions, (max(length - positions.shape[-1], 0), 0))
+        if count_virtual_tokens(self) and (speculates or drafts or chunk is not None or cache.get_seq_length()):
+            raise ValueError(
+                "PEFT's prompt learning feeds one token at a time after the prompt, so it cannot be combined with "
+                "speculative decoding, `prefill_chunk_size` or a filled cache"
+            )
         if speculates and length != input_ids.shape[1]:
             raise ValueError("speculative decoding needs the whole sequence as `input_ids`")
         if drafts and cache.get_seq_length() >= length:  # older releases say `crop(0)` for "keep nothing"
@@ -157,9 +180,14 @@ class FLAGenerationMixin(GenerationMixin):
                 stack.callback(cache.deactivate_past_recording)
             if speculates or drafts:
                 cache.activate_past_recording()
-            elif not config.disable_compile:
+            elif self._may_use_graphs(config):
                 stack.enter_context(self.graph_decoding(cache))
             yield
+
+    def _may_use_graphs(self, config: GenerationConfig) -> bool:
+        if is_wrapped_by_trl(self):  # its rollouts always set `disable_compile`, against `torch.compile`
+            config = self.generation_config  # type: ignore[attr-defined]
+        return not config.disable_compile
 
     def graph_decoding(self, cache: Cache) -> AbstractContextManager[None]:
         """A context around the decoding loop, in which a model may run its one-token steps on `cache` faster."""

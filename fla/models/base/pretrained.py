@@ -1,6 +1,5 @@
 """The ties between our models and transformers' `PreTrainedModel`: loading and initialisation."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -12,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel, modeling_utils
 from fla._compat.hf_auto import accept_byte_order_marks
 from fla._compat.parameter_order import FORWARD_PARAMETERS, listed_order
 from fla._compat.signatures import reordered
+from fla.models.base.foreign_fields import warn_of_ignored_keys
 from fla.models.base.legacy_checkpoints import (
     find_old_tensors,
     read_shapes,
@@ -19,42 +19,47 @@ from fla.models.base.legacy_checkpoints import (
     split_old_tensors,
     tensor_shapes,
 )
+from fla.models.base.remote_code import own_class_and_config
 from fla.modules.init import apply_initialisers
 
 __all__ = ["Loading", "Pretrained"]
 
 accept_byte_order_marks(GenerationConfig)  # without a file of its own it reads config.json
 
-# Old names of config fields. Upstream FLA ignores them, and a checkpoint must give the same logits here.
-_RENAMED = {
-    "attention_bias": "qkv_bias",
-    "layer_norm_epsilon": "norm_eps",
-    "rms_norm": "rmsnorm",
-    "rms_norm_eps": "norm_eps",
-    "time_step_floor": "dt_init_floor",
-    "time_step_max": "dt_max",
-    "time_step_min": "dt_min",
-}
+_DECAY_PARAMETERS = ("A_log", "dt_bias")  # rounded to bfloat16, they would be off by a percent or two in each step
 
 
 class Loading(PreTrainedModel):
     """Converts old layouts in `from_pretrained` and `load_state_dict`."""
 
+    auto_name: ClassVar[str] = "AutoModel"  # the Auto class that loads this kind of model
+
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(config, *args, **kwargs)
-        for old, new in _RENAMED.items():
-            if new in config.field_names() and getattr(config, old, getattr(config, new)) != getattr(config, new):
-                warnings.warn(
-                    f"`{old}` is ignored: the field is now `{new}`, and is {getattr(config, new)}", stacklevel=1
-                )
+        super().__init__(_with_own_attention(config), *args, **kwargs)
+        warn_of_ignored_keys(config)
+
+    if hasattr(PreTrainedModel, "_autoset_attn_implementation"):  # older releases check before they construct
+
+        @classmethod
+        def _autoset_attn_implementation(cls, config: Any, *args: Any, **kwargs: Any) -> Any:
+            return super()._autoset_attn_implementation(_with_own_attention(config), *args, **kwargs)  # type: ignore[misc]
+
+    def post_init(self) -> None:
+        super().post_init()
+        if names := {name.rpartition(".")[2] for name in _decay_parameters(self)}:
+            self._keep_in_fp32_modules_strict = {*(self._keep_in_fp32_modules_strict or ()), *names}
 
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
         """As transformers', but raises if a layer both lacks tensors and has some that it does not know."""
+        path = args[0] if args else kwargs.get("pretrained_model_name_or_path")
+        if (own := own_class_and_config(cls.auto_name, path, kwargs)) is not None and own[0] is not cls:
+            return own[0].from_pretrained(*args, output_loading_info=output_loading_info, **kwargs | {"config": own[1]})
         loaded: Any = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         model, report = loaded
         if not kwargs.get("ignore_mismatched_sizes"):
             refuse_unknown_layout(report["missing_keys"], report["unexpected_keys"])
+        _narrow_exact_decays(model)
         return loaded if output_loading_info else model
 
     @classmethod
@@ -121,6 +126,25 @@ class Pretrained(Loading):
 
     def _returns_dict(self, return_dict: bool | None) -> bool:
         return self.config.return_dict is not False if return_dict is None else return_dict
+
+
+def _with_own_attention(config: Any) -> Any:
+    """Accepts any request for a fast attention kernel: all compute the same, and the layers choose their own."""
+    if any(name in (getattr(config, "_attn_implementation", None) or "") for name in ("flash", "flex")):
+        config._attn_implementation = "sdpa"
+    return config
+
+
+def _decay_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in model.named_parameters() if name.rpartition(".")[2].startswith(_DECAY_PARAMETERS)}
+
+
+def _narrow_exact_decays(model: PreTrainedModel) -> None:
+    """Gives the decay parameters the model's dtype if that rounds none of them, since sharding wants one dtype."""
+    wide = [p for p in _decay_parameters(model).values() if p.dtype != model.dtype]
+    if all(not p.is_meta and torch.equal(p, p.to(model.dtype).to(p.dtype)) for p in wide):
+        for parameter in wide:
+            parameter.data = parameter.data.to(model.dtype)
 
 
 def _is_marked(module_or_tensor: Any) -> bool:
