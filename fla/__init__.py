@@ -12,7 +12,7 @@ from fla._compat.mixed_install import refuse_mixed_install as _refuse_mixed_inst
 __version__ = "0.6.0"
 
 if TYPE_CHECKING:
-    from fla import distributed, evals, layers, models, modules, ops, serving, utils  # noqa: F401
+    from fla import distributed, evals, layers, models, modules, ops, serving, training, utils  # noqa: F401
     from fla.interop.convert.exporter import to_transformers  # noqa: F401
     from fla.interop.convert.loader import from_transformers  # noqa: F401
     from fla.interop.patch.api import patch, unpatch  # noqa: F401

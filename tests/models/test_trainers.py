@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
@@ -15,11 +14,11 @@ from tests.support.compare import assert_near
 from tests.support.manual import run_page
 from tests.support.tiny_models import tiny_model, tokens
 from tests.support.tolerances import EXACT
+from tests.support.trainers import QUIET, word_tokenizer
 from tests.support.transformers_models import tiny_transformers_model
 
 pytest.importorskip("accelerate")
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1, "save_strategy": "no"}
 
 
 def make(kind):
@@ -30,12 +29,6 @@ def make(kind):
 
 def documents():
     return [{"input_ids": tokens(1, length)[0].tolist()} for length in (5, 9, 6, 12)]
-
-
-def word_tokenizer():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(100)}, "0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
 
 
 def weights(model):
@@ -87,6 +80,14 @@ def test_a_resumed_run_in_mixed_precision_equals_the_whole_one(kind, steps, tmp_
     assert resumed.evaluate()["eval_loss"] < loss_of_each_alone(model, rows)
 
 
+def test_evaluation_has_a_loss_and_predictions_with_the_fused_head(tmp_path):
+    model, rows = make("fused"), documents()
+    result = trainer(model, rows, tmp_path, per_device_eval_batch_size=4).predict(rows)
+    alone = torch.cat([model(torch.tensor([row["input_ids"]])).logits for row in rows], 1)
+    assert_near(torch.from_numpy(result.predictions), alone, EXACT)
+    assert result.metrics["test_loss"] == pytest.approx(loss_of_each_alone(model, rows).item(), rel=EXACT)
+
+
 @pytest.mark.parametrize("extras", [{}, {"return_flash_attn_kwargs": True, "return_seq_idx": True}])
 def test_flattened_documents_stay_apart(extras):
     model, rows = make("ours"), documents()
@@ -122,5 +123,6 @@ def test_the_finetuning_example(script):
 
 def test_the_training_page(tmp_path, monkeypatch):
     page = run_page("training", tmp_path, monkeypatch)
-    assert page.output.logits is None
+    assert page.rewards.shape == (2, 1) and page.cache.get_seq_length() == 32 and page.scores.shape == (2, 4, 6)
+    assert all(parameter.grad.any() for parameter in page.first_state.parameters())
     assert_near(page.log_probs, -F.cross_entropy(page.head(page.hidden).mT, page.target, reduction="none"), EXACT)
