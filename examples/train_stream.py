@@ -8,6 +8,7 @@ import argparse
 from itertools import cycle, islice
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 
@@ -17,7 +18,13 @@ from fla.models.utils import Cache
 from fla.training import parameter_groups
 from fla.utils.tree import tensors_in
 
-SMALL_MODEL = {"hidden_size": 64, "num_hidden_layers": 2, "num_heads": 2, "head_dim": 32, "expand_v": 1.0}
+SMALL_MODEL: dict[str, Any] = {
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_heads": 2,
+    "head_dim": 32,
+    "expand_v": 1.0,
+}
 REPORTS = 10
 
 

@@ -55,7 +55,7 @@ def test_no_target_gives_zero_gradients():
 @pytest.mark.parametrize("items", [None, 5])
 @pytest.mark.parametrize("path", ["logits", "fused", "hooked", "criterion"])
 def test_l2warp_changes_only_the_gradient(items, path):
-    model, ids = tiny_model(), tokens(2, 6)
+    model, ids = tiny_model().train(), tokens(2, 6)
     plain = model(ids, labels=ids, num_items_in_batch=items)
     penalty = gradients(model, 1e-4 / (2 * (items or 12)) * plain.logits.amax(-1).square().sum())
     model.config.use_l2warp = True
