@@ -1,0 +1,101 @@
+"""The engine's throughput over HTTP, beside `Engine.generate` on the same requests: `python -m benchmarks.server`.
+
+On a GPU it runs the model and the requests of `benchmarks.serving`, and on a CPU smaller ones. All requests are sent at
+once and streamed, by clients in another process.
+"""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+import uvicorn
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+
+from benchmarks.meters import describe
+from benchmarks.serving import Requests, draw
+from benchmarks.suites import decoder
+from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM
+from fla.serving import Engine
+from fla.serving.http import Limits, create_app
+
+
+def workload(device: str) -> tuple[Engine, Requests]:
+    if device == "cuda":
+        model, requests, running = decoder()[0], draw(512, 0), 256
+    else:
+        config = GatedDeltaNetConfig(hidden_size=256, num_hidden_layers=4, num_heads=4, head_dim=64, expand_v=1)
+        model, requests, running = GatedDeltaNetForCausalLM(config).eval(), draw(64, 0, (32, 256), (16, 128)), 32
+    words = models.WordLevel({f"w{token}": token for token in range(model.config.vocab_size)}, "w0")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
+    requests.sort(key=lambda request: -request["max_new_tokens"])  # the order in which `generate` starts them
+    return Engine(model, tokenizer, max_running=running, watch_model=False), requests
+
+
+def in_process(engine: Engine, requests: Requests) -> float:
+    """New tokens a second."""
+    engine.clear_prefix_cache()
+    start = time.perf_counter()
+    results = engine.generate(requests, progress=False)
+    return sum(len(result.token_ids) for result in results) / (time.perf_counter() - start)
+
+
+def over_http(engine: Engine, requests: Requests) -> list[dict[str, Any]]:
+    """Each request's number of new tokens, and the times of its events."""
+    engine.clear_prefix_cache()
+    app = create_app(engine, "model", limits=Limits(max_length=8192))
+    fixed = {"model": "model", "temperature": 0, "ignore_eos": True}
+    bodies = [fixed | {"prompt": request["prompt"], "max_tokens": request["max_new_tokens"]} for request in requests]
+    with socket.create_server(("127.0.0.1", 0), backlog=len(requests)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        work = json.dumps({"port": listener.getsockname()[1], "bodies": bodies})
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            while thread.is_alive() and not server.started:
+                time.sleep(0.01)
+            command = [sys.executable, "-m", "benchmarks.http_clients"]
+            return json.loads(subprocess.check_output(command, input=work, text=True))
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def with_cpu_seconds(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """Those of this process, which other programs disturb less than they do the clock."""
+    start = time.process_time()
+    return work(*arguments), time.process_time() - start
+
+
+def percentiles(seconds: list[float]) -> str:
+    median, high = torch.tensor(seconds).quantile(torch.tensor([0.5, 0.99])).mul(1e3).tolist()
+    return f"median {median:,.1f} ms, 99th percentile {high:,.1f} ms"
+
+
+def lines(engine: Engine, requests: Requests) -> Iterator[str]:
+    in_process(engine, [request | {"max_new_tokens": 2} for request in requests])  # compiles the kernels
+    before, cpu_before = with_cpu_seconds(in_process, engine, requests)
+    replies, cpu_served = with_cpu_seconds(over_http, engine, requests)
+    after, cpu_after = with_cpu_seconds(in_process, engine, requests)
+    served = sum(reply["tokens"] for reply in replies) / max(reply["times"][-1] for reply in replies)
+    yield f"in process: {before:,.0f} new tokens a second before, and {after:,.0f} after"
+    yield f"over HTTP: {served:,.0f}, which is {2 * served / (before + after):.0%} of their mean"
+    yield f"CPU seconds: {cpu_before:.1f} before, {cpu_served:.1f} over HTTP, {cpu_after:.1f} after"
+    yield f"first token, with the wait in the queue: {percentiles([reply['times'][0] for reply in replies])}"
+    gaps = [later - earlier for reply in replies for earlier, later in pairwise(reply["times"])]
+    yield f"gap between a request's events: {percentiles(gaps)}"
+
+
+if __name__ == "__main__":
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    print(describe(device))
+    for line in lines(*workload(device)):
+        print(line, flush=True)
