@@ -1,6 +1,7 @@
 """`fla convert`."""
 
 import argparse
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -17,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     folder = on_disk(arguments.model)
     goes_back, tokenizer = is_ours(folder), load_tokenizer(folder)
     if goes_back:
-        ours = AutoModelForCausalLM.from_pretrained(folder, torch_dtype=dtype or "auto", use_safetensors=True)
+        ours: Any = AutoModelForCausalLM.from_pretrained(folder, torch_dtype=dtype or "auto", use_safetensors=True)
         model = fla.to_transformers(ours, share_weights=True)
     else:
         model = fla.from_transformers(folder, dtype=dtype)

@@ -55,6 +55,9 @@ def assert_works(site):
     facts = "import fla, importlib.metadata as m; print(fla.__file__, m.version('fla-zoo') == fla.__version__)"
     lines = run_installed(facts + USE_A_MODEL, site).splitlines()
     assert lines == [f"{site / 'fla' / '__init__.py'} True", "GatedDeltaNetForCausalLM"]
+    command = str(site / "bin" / "fla")
+    script = f"import runpy, sys; sys.argv[1:] = ['--help']; runpy.run_path({command!r}, None, '__main__')"
+    assert "doctor" in run_installed(script, site)
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel, source):

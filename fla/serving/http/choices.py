@@ -16,7 +16,7 @@ class TokenTexts:
     def __init__(self, tokenizer: Any) -> None:
         self._backend = tokenizer.backend_tokenizer
         # SentencePiece drops the space at the start of a text, so tokens are decoded after another.
-        self._before = self._backend.encode("a", add_special_tokens=False).ids
+        self._before = tokenizer.encode("a", add_special_tokens=False)
         self._known: dict[int, str] = {}
 
     def __getitem__(self, token: int) -> str:
@@ -53,7 +53,7 @@ class CompletionChoice:
         request, result = self._request, self._request.result
         if result.prompt_logprobs is None:
             return []
-        tops = result.prompt_top_logprobs or [None] * len(result.prompt_logprobs)
+        tops: list[Any] = result.prompt_top_logprobs or [None] * len(result.prompt_logprobs)
         return list(
             zip(request.tokens[: request.prompt_length], [None, *result.prompt_logprobs], [None, *tops], strict=True)
         )
