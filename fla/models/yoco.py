@@ -13,6 +13,7 @@ from fla.models.base.block import Block, depth_scorer, mix_depths
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
 from fla.models.base.decoder import Decoder, Flow
+from fla.models.base.wrappers import count_virtual_tokens
 from fla.modules.init import fan_in, starts_as
 from fla.state.batch import Batch
 from fla.state.eager import EagerState
@@ -175,13 +176,13 @@ class YOCOForCausalLM(CausalLM):
         *args: Any,
         **kwargs: Any,
     ) -> dict[str, Any]:
+        if count_virtual_tokens(self):
+            raise NotImplementedError("PEFT's prompt learning embeds the prompt without YOCO's factor √hidden_size")
         given = (input_ids, past_key_values, attention_mask, inputs_embeds)  # `generate` looks for these names
         inputs = super().prepare_inputs_for_generation(*given, *args, **kwargs)
         tokens, keep = inputs.get("inputs_embeds", inputs["input_ids"]), inputs.get("logits_to_keep")
         wants_states = inputs.get("output_hidden_states") or self.config.output_hidden_states
-        speculates = getattr(
-            inputs.get("past_key_values"), "is_recording", False
-        )  # that loop asks for more logits later
+        speculates = getattr(inputs["past_key_values"], "is_recording", False)  # that loop asks for more logits later
         if tokens.shape[1] > 1 and isinstance(keep, int) and keep == 1 and not (wants_states or speculates):
             inputs.setdefault("skip_cross_decoder", True)
         return inputs

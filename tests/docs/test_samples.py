@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from tests.support.compare import assert_near
 from tests.support.manual import FILES, PAGES, run_page, samples
@@ -75,6 +76,9 @@ def test_a_model_from_outside_the_package_loads_pads_packs_and_caches(tmp_path, 
     wanted = uncached(model, ids[1:, 4:])
     assert_near(in_pieces(model, ids, [6, 2, 1], left_mask([9, 5], 9))[1:, 4:], wanted, EXACT)
     assert_near(model(ids[1:], cu_seqlens=torch.tensor([0, 4, 9])).logits[:, 4:], wanted, EXACT)
+    classifier = AutoModelForSequenceClassification.from_config(model.config)
+    assert type(classifier) is page.FadeForSequenceClassification
+    assert_near(classifier(ids, left_mask([9, 5], 9)).logits[1:], classifier(ids[1:, 4:]).logits, EXACT)
 
 
 def test_experts_page(tmp_path, monkeypatch):

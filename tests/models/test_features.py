@@ -19,6 +19,8 @@ from tests.support.tiny_models import left_mask, tiny_config, tiny_model, tokens
 from tests.support.tolerances import EXACT, MODEL_BFLOAT16
 
 SCORED = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+PROMPT_TUNING = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3, "num_attention_heads": 1}
+WITHOUT_PROMPT_TUNING = {"cat": "compressor needs `input_ids`", "yoco": "without YOCO's factor"}
 OWN_CODE = """
 from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM
 
@@ -114,6 +116,8 @@ def test_documented_calls_give_no_warning(monkeypatch):
         model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, max_new_tokens=2)
         stops = {"stop_strings": ["7"], "tokenizer": byte_tokenizer(), "eos_token_id": 2}
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2, **stops)
+        with torch.enable_grad():
+            model.train()(ids, past_key_values=Cache())
     assert logged == []
 
 
@@ -166,15 +170,22 @@ def test_lora_reaches_the_experts(peft):
     assert len(factors) == 4 and all(factor.grad.any() for factor in factors)
 
 
-@each_slowly([case for case in PLAIN if case.name != "cat"], "padding")  # which takes no embeddings
+@each_slowly([case for case in PLAIN if case.name not in WITHOUT_PROMPT_TUNING], "padding")
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
 def test_prompt_tuning(case, peft):
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, num_attention_heads=1)
+    config = peft.PromptTuningConfig(**PROMPT_TUNING)
     adapted, ids = peft.get_peft_model(case.model(), config).eval(), case.tokens(2)
     assert_generates_as_plain_passes(adapted, ids, left_mask([case.length, 9], case.length), case.tolerance)
     if "cache" not in case.lacks:
         with pytest.raises(ValueError, match="PEFT's prompt learning"):
             adapted.generate(input_ids=ids[:1], max_new_tokens=2, prompt_lookup_num_tokens=2)
+
+
+@each_slowly([case for case in PLAIN if case.name in WITHOUT_PROMPT_TUNING])
+def test_prompt_tuning_is_refused_with_a_reason(case, peft):
+    adapted = peft.get_peft_model(case.model(), peft.PromptTuningConfig(**PROMPT_TUNING))
+    with pytest.raises(NotImplementedError, match=WITHOUT_PROMPT_TUNING[case.name]):
+        adapted.generate(input_ids=case.tokens(1), max_new_tokens=2)
 
 
 def test_prefix_tuning_works_on_softmax_layers_and_is_refused_on_others(peft):

@@ -12,6 +12,7 @@ from fla.layers import GatedDeltaNet, Mixer
 from fla.models.base import Block, CausalLM, Decoder, DecoderConfig
 from fla.models.utils import Cache
 from fla.ops.simple_gla import SIMPLE_GLA
+from fla.serving import Engine
 from tests.support.compare import assert_near
 from tests.support.tolerances import EXACT
 
@@ -125,3 +126,12 @@ def test_a_recurrence_starts_from_a_parameter():
     cache.crop(3)
     assert_near(layer(x[:, 3:], past_key_values=cache)[0], expected[:, 3:], EXACT)
     assert_near(layer(x, past_key_values=cache, reset_rows=torch.tensor([True, True]))[0], expected, EXACT)
+
+
+def test_a_learned_first_state_generates_and_is_refused_by_the_engine():
+    model, ids = language_model(Primed).eval(), torch.tensor([[3, 4, 5]])
+    output = model.generate(ids, max_new_tokens=3, eos_token_id=None, output_logits=True, return_dict_in_generate=True)
+    assert_near(torch.stack(output.logits, 1), model(output.sequences[:, :-1]).logits[:, 2:], EXACT)
+    for prompt in ([3], [3, 4]):
+        with pytest.raises(NotImplementedError, match="`initial_state`"):
+            Engine(model, max_running=1).generate([prompt], max_new_tokens=1)

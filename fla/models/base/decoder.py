@@ -254,7 +254,9 @@ class Decoder(Pretrained):
         return cache, use_cache
 
     def _repeats_blocks(self) -> bool:
-        return self.training and torch.is_grad_enabled() and self.is_gradient_checkpointing
+        if not (self.training and torch.is_grad_enabled()):
+            return False
+        return any(module.gradient_checkpointing for module in self.modules() if isinstance(module, Block))
 
     def _from_prefix(self, prefix: Any) -> Cache:
         """Converts a cache of transformers with keys and values [B, heads, T, width], as prefix tuning makes."""
