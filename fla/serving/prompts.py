@@ -155,7 +155,9 @@ class Prompts:
     def text(self, request: Request) -> str | None:
         if self.tokenizer is None:
             return None
-        # A stream cannot take back a space, as transformers' own `decode` may.
-        decoder = self.tokenizer.backend_tokenizer if request.options.stream_text else self.tokenizer
-        text = decoder.decode(request.result.token_ids, skip_special_tokens=request.options.skip_special_tokens)
+        if request.text_stream is not None:  # `decode` may take back characters that the stream has sent
+            text = request.text_stream.whole_text()
+        else:
+            skips = request.options.skip_special_tokens
+            text = self.tokenizer.decode(request.result.token_ids, skip_special_tokens=skips)
         return text[: min((text.index(stop) for stop in request.options.stop if stop in text), default=None)]

@@ -6,6 +6,7 @@ from array import array
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper
 
 from fla.serving import Engine, SamplingParams
@@ -111,6 +112,16 @@ def test_a_stream_holds_back_parts_of_characters_and_of_stop_strings():
     assert stream.pieces == ["", "é", "", "", "", "🙂", "", "", "a", "aax", "", ""] and not stream.has_stopped
     stream.catch_up(tokenizer.encode("é🙂aaaxaa<|end|>b"))
     assert "".join(stream.pieces) == "é🙂aaax" and stream.has_stopped
+
+
+def test_a_bad_byte_takes_back_nothing_that_was_streamed():
+    backend = Tokenizer(models.BPE({"<0xC3>": 0, "<0xA9>": 1, "▁a": 2}, []))
+    spaces = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(spaces)
+    stream = TextStream(backend, [], skip_special_tokens=True)
+    stream.catch_up([0, 1, 0, 2, 2, 0, 1, 0])
+    assert stream.pieces == ["", "é", "", "\ufffd a", " a", "", "é", ""]
+    assert stream.whole_text() == "".join(stream.pieces) + "\ufffd"
 
 
 def test_streamed_texts_add_up_to_the_whole_even_after_a_fault(engine):

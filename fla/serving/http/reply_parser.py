@@ -45,6 +45,8 @@ class ReplyFormat:
             self._fields["reasoning_content"] = _REASONING
         if "<tool_call>" in chat_template:
             self._fields["tool_calls"] = _XML_CALLS if "<function=" in chat_template else _JSON_CALLS
+        if self._own is not None:
+            self._fields = self._own["fields"]
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         has_special_tags = self._can_parse and bool(special & {"<think>", "<tool_call>"})
         self.needs_special_tokens = self._own is not None or has_special_tags  # in the text that a parser reads
@@ -52,7 +54,7 @@ class ReplyFormat:
     def check_tools(self) -> None:
         if not self._can_parse:
             raise ApiError(400, "`tools` need transformers 5.17 or later on the server", "tools")
-        if "tool_calls" not in (self._own["fields"] if self._own else self._fields):
+        if "tool_calls" not in self._fields:
             raise ApiError(400, "`tools` are not supported: this model's format for calls is unknown", "tools")
 
     def starts_in_reasoning(self, prompt: list[int]) -> bool:
@@ -61,7 +63,8 @@ class ReplyFormat:
     def parser(self, prompt: list[int], tools: list[dict[str, Any]]) -> "ReplyParser":
         fields = {name: form for name, form in self._fields.items() if tools or name != "tool_calls"}
         if self._own is not None:
-            return ReplyParser(self._tokenizer.get_response_parser(prefix=prompt, tools=tools))
+            template = self._own | {"fields": fields}
+            return ReplyParser(self._tokenizer.get_response_parser(template, prefix=prompt, tools=tools))
         if not (fields and self._can_parse):
             return ReplyParser(None)
         template = {"start_anchor": _REPLY_START, "fields": fields | {"content": {"content": "text"}}}
