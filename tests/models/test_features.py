@@ -136,6 +136,9 @@ def test_a_checkpoints_own_code_runs_only_if_trusted(tmp_path, monkeypatch):
     model, ids, folder = tiny_model(), tokens(1, 4), tmp_path / "checkpoint"
     model.config.auto_map = {"AutoConfig": "own.DoubledConfig", "AutoModelForCausalLM": "own.Doubled"}
     model.save_pretrained(folder)
+    if transformers.__version__ >= "5.17":  # older ones look for the file themselves
+        with pytest.warns(UserWarning, match="`own.Doubled` is not used"):
+            AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     (folder / "own.py").write_text(OWN_CODE)
     assert type(AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)) is type(model)
     own = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)

@@ -53,7 +53,7 @@ class Loading(PreTrainedModel):
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
         """As transformers', but raises if a layer both lacks tensors and has some that it does not know."""
         path = args[0] if args else kwargs.get("pretrained_model_name_or_path")
-        if (own := own_class_and_config(cls.auto_name, path, kwargs)) is not None and own[0] is not cls:
+        if (own := own_class_and_config(cls, path, kwargs)) is not None:
             return own[0].from_pretrained(*args, output_loading_info=output_loading_info, **kwargs | {"config": own[1]})
         loaded: Any = super().from_pretrained(*args, output_loading_info=True, **kwargs)
         model, report = loaded
