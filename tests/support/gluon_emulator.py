@@ -189,8 +189,8 @@ def wait_for_products(keep, deps):
 
 
 def inline(code, constraints, arguments, dtype, pure, pack):
-    """The kernels use assembly only for casts and for an opaque zero."""
-    return arguments[0].to(dtype) if arguments else 0
+    """The kernels use assembly only for casts and for opaque zeros."""
+    return arguments[0].to(dtype) if dtype.is_floating_point else 0
 
 
 def tensors(function):

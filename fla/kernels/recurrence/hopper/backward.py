@@ -33,6 +33,7 @@ from fla.kernels.recurrence.hopper.tiles import (
     square,
     start_matmul,
     triangle,
+    unshared,
     widen,
 )
 from fla.kernels.recurrence.hopper.tma import (
@@ -119,11 +120,11 @@ def load(sources, place, buffers, HV: gl.constexpr, MEMBERS: gl.constexpr):
 
 
 @gluon.jit
-def decays_between(table):
-    """The decay between each two tokens, times the earlier one's key norm factor."""
+def decays_between(table, weights):
+    """The decay between each two tokens, times the earlier one's entry of `weights`."""
     row, column = triangle(CHUNK, NARROW)
     later, earlier = by_row(table, tiles.LOG_DECAY, NARROW), by_column(table, tiles.LOG_DECAY, NARROW)
-    return decay_between(later, earlier, row >= column) * by_column(table, tiles.KEY_NORM, NARROW)
+    return decay_between(later, earlier, row >= column) * weights
 
 
 @gluon.jit
@@ -144,7 +145,8 @@ def scan_step(state, chunk, memory, pairs, barriers, step, scale, HALF: gl.const
         wait_for(barriers, WITH_PAIRS, step)
     else:
         raw = start_matmul(queries, flipped(keys), NARROW)
-        weights = decays_between(table) * (scale * by_row(table, tiles.QUERY_NORM, NARROW))
+        weights = decays_between(table, by_column(table, tiles.KEY_NORM, NARROW))
+        weights *= scale * by_row(table, tiles.QUERY_NORM, NARROW)
         reads.store(narrow(finish(raw) * weights))
         publish()
     wait_for(barriers, WITH_D_OUT, step)
@@ -177,11 +179,7 @@ def store_term(terms, ROW: gl.constexpr, term):
 @gluon.jit
 def along(gradient, side):
     """The dot product of each token's gradient with its q or k."""
-    parts, total = halves(gradient), None
-    for half in gl.static_range(2):
-        own = gl.convert_layout(parts[half], NARROW, assert_trivial=True)
-        total = fold_products(own, widen(square(side, half).load(NARROW)), total)
-    return gl.convert_layout(gl.sum(total, 1), gl.SliceLayout(1, WIDE))
+    return gl.convert_layout(gl.sum(fold_products(gradient, widen(side.load(WIDE)), None), 1), gl.SliceLayout(1, WIDE))
 
 
 @gluon.jit
@@ -194,7 +192,7 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
     d_reads = start_matmul(d_out, written, NARROW)
     if ERASE:
         d_overlaps = start_matmul(flipped(d_target), written, NARROW)
-    between = decays_between(table) * by_column(table, tiles.BETA, NARROW)
+    between = decays_between(table, by_column(table, tiles.KEY_NORM, NARROW) * by_column(table, tiles.BETA, NARROW))
     row, column = triangle(CHUNK, NARROW)
     own = on_diagonal(row, column)
     tma.store_wait(0)  # dV has left
@@ -213,6 +211,7 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
     arrive(barriers, PAIRED, step)
 
     # A pair counts for the decays from its earlier token's next to its later token's own.
+    keys = unshared(keys, step, 1)
     reads = start_matmul(queries, flipped(keys), NARROW)
     if ERASE:
         reads, overlaps = warpgroup_mma_wait(0, deps=[reads, start_matmul(keys, flipped(keys), NARROW)])
@@ -222,7 +221,7 @@ def query_share(chunk, memory, barriers, step, terms, scale, ERASE: gl.constexpr
     read = gl.sum(by_decay, 1)
     if ERASE:  # a store here also keeps the assembler from starting dq before that sum has freed its registers
         store_term(terms, BETA_TERM, d_beta)
-    dq = start_matmul(d_out, state, WIDE)
+    dq = start_matmul(unshared(d_out, step, 2), state, WIDE)
     earlier = -gl.sum(by_decay.reshape([WARPS, CHUNK // WARPS, CHUNK]), 1)
     dq = finish(dq)
     sync()
@@ -275,9 +274,8 @@ def key_share(chunk, memory, barriers, step, terms, ERASE: gl.constexpr):
 def send_gradient(target, gradient, chunk, out, token, left, head, HALF: gl.constexpr, NORMALIZE: gl.constexpr):
     if NORMALIZE:  # as `through_norm`
         queries, keys, table = chunk
-        norm, side = by_row(table, tiles.QUERY_NORM + HALF, WIDE), widen((queries if HALF == 0 else keys).load(WIDE))
-        dots = gl.convert_layout(gl.sum(fold_products(gradient, side, None), 1), gl.SliceLayout(1, WIDE))
-        gradient -= (dots[:, None] * norm * norm) * side
+        norm, side = by_row(table, tiles.QUERY_NORM + HALF, WIDE), queries if HALF == 0 else keys
+        gradient -= (along(gradient, side)[:, None] * norm * norm) * widen(side.load(WIDE))
     rounded = halves(narrow(gradient))
     for column in gl.static_range(2):
         if column == 0 or out.shape[1] == 64:
@@ -374,5 +372,5 @@ def fused_backward(
             (load, (sources, place, buffers, HV, HV // H)),
         ],
         [4, 1],
-        [240, 24],
+        [232, 24],
     )

@@ -97,7 +97,22 @@ def opaque_zero():
 def afresh(buffers):
     """The same buffers, at addresses that are worked out anew."""
     zero = opaque_zero()
-    return [reinterpret(x, x.dtype, [1, x.shape[0], x.shape[1]], x.layout).index(zero) for x in buffers]
+    return [offset_by(x, zero) for x in buffers]
+
+
+@gluon.jit
+def unshared(buffer, step, USE: gl.constexpr):
+    """The same buffer, at an address that not even the assembler can match with that of another step or USE.
+
+    It would otherwise keep one matmul's descriptors for the next, and run out of uniform registers.
+    """
+    zero = gl.inline_asm_elementwise("shr.u32 $0, $1, 31;", "=r,r", [step + USE], gl.int32, False, 1)
+    return offset_by(buffer, zero)
+
+
+@gluon.jit
+def offset_by(buffer, zero):
+    return reinterpret(buffer, buffer.dtype, [1, buffer.shape[0], buffer.shape[1]], buffer.layout).index(zero)
 
 
 @gluon.jit

@@ -100,7 +100,8 @@ def scan_forward(
         state = load_rows(first_state, run, row, V, K, BV, BK, V_FIRST, has_first != 0).to(tl.float32)
     else:
         state = tl.where(row - ROWS + tl.arange(0, BV)[:, None] == tl.arange(0, BK)[None, :], 1.0, 0.0)
-    identity = tl.where(tl.arange(0, CHUNK)[:, None] == tl.arange(0, CHUNK)[None, :], 1.0, 0.0)
+    # Rounded here: from a cast inside the loop, Triton 3.9 would store it to shared memory again in every pass.
+    identity = tl.where(tl.arange(0, CHUNK)[:, None] == tl.arange(0, CHUNK)[None, :], 1.0, 0.0).to(tl.bfloat16)
 
     for chunk in tl.range(tl.cdiv(tokens, CHUNK), num_stages=STAGES):
         token, left = start + chunk * CHUNK, tokens - chunk * CHUNK
