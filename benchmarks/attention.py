@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.meters import describe, gpu_ms
+from benchmarks.meters import copy_bandwidth, describe, gpu_ms
 from fla.ops.softmax import torch_varlen, triton_backend
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
@@ -35,12 +35,6 @@ def graph_ms(work: Callable[[], Any]) -> float:
     with torch.cuda.graph(graph):
         work()
     return gpu_ms(graph.replay, wall=0.1)
-
-
-def copy_bandwidth() -> float:
-    """Bytes read and written in a millisecond."""
-    source, target = draw(2**28), draw(2**28)
-    return 2 * source.nbytes / graph_ms(lambda: target.copy_(source))
 
 
 def decode_inputs(lengths: list[int], heads: int, kv_heads: int, width: int) -> tuple[Tensor, list[PagedKV]]:

@@ -76,11 +76,12 @@ def wall_and_gpu_ms(work: Work) -> tuple[float, float]:
 
 def floor_ms(moved: int) -> float:
     """The time to read or write so many bytes at the GPU's copy bandwidth."""
-    return 1.0 if WARMING else moved / _bytes_a_ms()
+    return 1.0 if WARMING else moved / copy_bandwidth()
 
 
 @cache
-def _bytes_a_ms() -> float:
+def copy_bandwidth() -> float:
+    """Bytes read and written in a millisecond. Inside a CUDA graph a copy is slower, which would flatter a kernel."""
     source, target = torch.empty(2, 2**30, dtype=torch.uint8, device="cuda")
     return 2 * source.nbytes / gpu_ms(lambda: target.copy_(source), wall=1)
 

@@ -19,7 +19,10 @@ class ParallelMambaAttention(Mixer):
         hidden_size: Channels of the input and the output.
         mamba: Further arguments of `Mamba2`.
         attention: Further arguments of `Attention`.
-        mamba_in, mamba_out, attention_in, attention_out: Constant factors on each one's input and output.
+        mamba_in: A constant factor on the input of `Mamba2`.
+        mamba_out: The same on its output.
+        attention_in: A constant factor on the input of `Attention`.
+        attention_out: The same on its output.
         layer_idx: Index of the layer's entry in a cache.
     """
 

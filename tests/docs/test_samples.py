@@ -82,6 +82,10 @@ def test_a_model_from_outside_the_package_loads_pads_packs_and_caches(tmp_path, 
 
 
 def test_experts_page(tmp_path, monkeypatch):
-    page, ids = run_page("moe", tmp_path, monkeypatch), tokens(1, 5)
+    page = run_page("moe", tmp_path, monkeypatch)
     assert page.loads.sum(1).tolist() == [128] * 3 and page.model.model.layers[1].mlp.router.correction_bias.any()
-    assert_near(uncached(page.converted, ids), uncached(page.llama, ids), EXACT)
+
+
+def test_converting_page(tmp_path, monkeypatch):
+    page, ids = run_page("converting", tmp_path, monkeypatch), tokens(1, 5)
+    assert_near(uncached(page.model, ids), uncached(page.Qwen2ForCausalLM.from_pretrained("trained"), ids), EXACT)

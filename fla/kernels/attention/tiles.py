@@ -20,11 +20,11 @@ class Tile(NamedTuple):
     stages: int
 
 
-# By the wider of the padded key and value widths, for an H100. Other GPUs shrink them to fit.
-DECODE = {64: Tile(16, 128, 4, 3), 128: Tile(16, 64, 4, 3), 256: Tile(16, 32, 4, 3), 512: Tile(16, 32, 4, 3)}
+# By the wider of the padded key and value widths, for Hopper. Other GPUs shrink them to fit.
+DECODE = {64: Tile(16, 128, 4, 3), 128: Tile(16, 32, 4, 4), 256: Tile(16, 32, 4, 3), 512: Tile(16, 32, 4, 3)}
 FORWARD = {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 64, 8, 2)}
 QUERY_GRADIENTS = {64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 3)}
-KEY_GRADIENTS = {64: Tile(64, 128, 8, 3), 128: Tile(64, 128, 8, 3), 256: Tile(32, 128, 8, 3)}
+KEY_GRADIENTS = {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(32, 128, 8, 3)}
 
 
 def padded(width: int) -> int:

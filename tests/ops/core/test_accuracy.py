@@ -109,7 +109,7 @@ def test_small_shared_memory(kernel_device, monkeypatch, kib, size):
 @pytest.mark.parametrize(("size", "offsets"), [(128, None), (72, [0, 20, 20, 500])], ids=["dense", "packed"])
 def test_time_split(kernel_device, monkeypatch, size, offsets):
     monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
-    monkeypatch.setattr(hardware, "gpu", lambda device: GPUS["sm_90"]._replace(sms=18))
+    monkeypatch.setattr(hardware, "gpu", lambda device: GPUS["sm_90"]._replace(sms=18, gluon=False))
     arguments = make(kernel_device, 520, heads=1, keys=size, values=size, offsets=offsets)
     arguments["g"] *= 0.1  # so that every segment still remembers the first
     assert count_segments(arguments) >= 3

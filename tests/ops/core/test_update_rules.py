@@ -110,7 +110,7 @@ def test_later_gates_change_no_bit_of_earlier_outputs(kernel_device, kind):
 @main_kinds
 def test_time_split(kernel_device, monkeypatch, kind):
     monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
-    monkeypatch.setattr(hardware, "gpu", lambda device: GPUS["sm_90"]._replace(sms=6))
+    monkeypatch.setattr(hardware, "gpu", lambda device: GPUS["sm_90"]._replace(sms=6, gluon=False))
     arguments = for_kind(kind, make(kernel_device, 300, heads=1, keys=128, values=128))
     assert count_segments(arguments, kind.erase) > 1
     check_kind(kind, arguments | {"g": 0.1 * arguments["g"]})

@@ -89,7 +89,7 @@ def test_log_linear_attention_decodes_across_chunks():
         o, state = LOG_LINEAR_ATTN.recurrent(*tokens, initial_state=state, output_final_state=True)
         torch.testing.assert_close([o, *state], [rows(whole, start, end), *state_at(end)])
     with pytest.raises(ValueError, match="a sequence of 1036 tokens needs 12"):
-        LOG_LINEAR_ATTN.recurrent(*tokens, initial_state=state._replace(cu_seqlens=state.offsets + 750))
+        LOG_LINEAR_ATTN.recurrent(*tokens, initial_state=state._replace(offsets=state.offsets + 750))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -99,6 +99,6 @@ def test_log_linear_attention_decodes_without_the_host(mode):
     with mode(), HostTraffic() as traffic:
         _, after = LOG_LINEAR_ATTN.recurrent(**tokens, initial_state=state, output_final_state=True)
         with pytest.raises(RuntimeError, match="too long for its `level_scales`"):
-            LOG_LINEAR_ATTN.recurrent(**tokens, initial_state=state._replace(cu_seqlens=state.offsets + 1023))
+            LOG_LINEAR_ATTN.recurrent(**tokens, initial_state=state._replace(offsets=state.offsets + 1023))
     assert traffic.found == []
     assert [(x.shape, x.dtype) for x in after] == [(x.shape, x.dtype) for x in state]
