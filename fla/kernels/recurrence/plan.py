@@ -1,5 +1,7 @@
 """The sizes of one call and of its workspaces."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -58,7 +60,7 @@ class Plan:
         split = torch.sym_min(parts // 3, 1) * int(self.tiling.may_split)
         if self.hopper_heads and erase:  # their programs take a whole head, where a scan's take half
             parts = torch.sym_min(room, most)
-        self.segments = 1 + split * (parts - 1)
+        self.segments: Any = 1 + split * (parts - 1)  # an int, or a symbolic one while tracing
         self.map_size = split * parts * self.sequences * self.heads * self.map_slices * rows * width
 
     def workspaces(self, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,7 +26,6 @@ _MLPS: dict[str, type[nn.Module]] = {"GatedMLP": GatedMLP, "ScaledGatedMLP": Sca
 _UNFIT = {
     "Mixer": "it is only a base class",
     "TensorParallelPlan": "it is no layer",
-    "TensorParallelPlan": "it is no layer",
     "BasedLinearAttention": "it has no cache",
     "ReBasedLinearAttention": "it has no cache",
     "YOCOCrossAttention": "it reads the keys that only a `yoco` model builds",
