@@ -372,5 +372,5 @@ def fused_backward(
             (load, (sources, place, buffers, HV, HV // H)),
         ],
         [4, 1],
-        [232, 24],
+        [240, 24],
     )
