@@ -1,7 +1,7 @@
 """Runs the tests of our models, and of transformers' models that use our ops, on several releases of transformers.
 
     python tests/releases.py            # all eight
-    python tests/releases.py quick      # the four that CI runs
+    python tests/releases.py quick      # the three that CI runs, beside the newest in `make test`
     python tests/releases.py 5.3.0 -- -k beams
 
 Each release is installed once, under `.releases/`, and put ahead of the environment's own on the import path.
@@ -26,7 +26,7 @@ RELEASES = {
     "5.17.0": "tokenizers==0.23.3 huggingface_hub==1.33.0",
     "5.27.1": "tokenizers==0.23.3 huggingface_hub==2.8.0",
 }
-TIERS = {"all": list(RELEASES), "quick": ["4.53.0", "4.57.6", "5.17.0", "5.27.1"]}
+TIERS = {"all": list(RELEASES), "quick": ["4.53.0", "4.57.6", "5.17.0"]}
 # Compiling and sharding are slow, and the PEFT of the environment need not support an old release.
 SELECTION = ["-k", "not (test_compile or test_sharding or adapter)"]
 ZOO = [

@@ -25,6 +25,8 @@ CHECKED = [
 
 @pytest.mark.parametrize("name", [name for name in PAGES if samples(name) and name not in CHECKED])
 def test_page_runs(name, tmp_path, monkeypatch):
+    if name == "patching":
+        pytest.importorskip("transformers.models.qwen3_next", reason="this release of transformers lacks the type")
     run_page(name, tmp_path, monkeypatch)
 
 

@@ -1,5 +1,6 @@
 """The one place that chooses between the portable and the Hopper kernels."""
 
+import os
 from typing import Any, Literal, NamedTuple
 
 from fla.kernels.args import Inputs
@@ -10,6 +11,9 @@ MOST_SCHEDULES = 256
 # The least occupancy at which a fused kernel beats the separate ones, which divide the work further.
 FUSED_FORWARD_OCCUPANCY = 2 / 3
 FUSED_BACKWARD_OCCUPANCY = 0.4
+# Without its scan, `fused_backward` gives wrong gradients of the decay, or an illegal access, if another process on the
+# GPU preempts it. The cause is unknown, so it runs only where the user says that no other process does.
+EXCLUSIVE_GPU = os.environ.get("FLA_EXCLUSIVE_GPU") == "1"
 
 
 class Schedule(NamedTuple):
@@ -39,8 +43,10 @@ def schedule(sizes: plan.Plan) -> Schedule:
         return Schedule(prepare, "split", "portable")
     fused_forward = sizes.shape.erase and sizes.segments == 1 and occupancy(sizes) >= FUSED_FORWARD_OCCUPANCY
     grouped = sizes.shape.value_heads != sizes.shape.heads  # they would need a sum across programs
-    fused_backward = not grouped and occupancy(sizes) >= FUSED_BACKWARD_OCCUPANCY
-    return Schedule(prepare, "fused" if fused_forward else "split", "fused" if fused_backward else "split")
+    forward: Literal["fused", "split"] = "fused" if fused_forward else "split"
+    if not grouped and occupancy(sizes) >= FUSED_BACKWARD_OCCUPANCY:
+        return Schedule(prepare, forward, "fused")
+    return Schedule(prepare, forward, "split" if EXCLUSIVE_GPU else "portable")
 
 
 _known: dict[tuple[Any, ...], tuple[plan.Plan, Schedule]] = {}
@@ -59,6 +65,7 @@ def plan_and_schedule(x: Inputs, erase: bool) -> tuple[plan.Plan, Schedule]:
         x.direction is None,
         hardware.gpu(x.q.device),
         plan.SEGMENT_CHUNKS,
+        EXCLUSIVE_GPU,
     )
     if (found := _known.get(key)) is None:
         if len(_known) >= MOST_SCHEDULES:

@@ -36,6 +36,7 @@ def test_a_batch_past_2_31_elements(monkeypatch, share):
     if hardware.gpu(inputs[0].device).gluon:  # there the batch would choose other kernels than the row
         monkeypatch.setattr("fla.kernels.recurrence.schedule.occupancy", lambda plan: share)
         monkeypatch.setattr("fla.kernels.recurrence.schedule._known", {})
+        monkeypatch.setattr("fla.kernels.recurrence.schedule.EXCLUSIVE_GPU", True)
     last = [found[-1:].clone() for found in run(inputs, inputs[2])]
     alone = run([x[-1:] for x in inputs], inputs[2][-1:])
     assert all(torch.equal(a, b) for a, b in zip(last, alone, strict=True))
