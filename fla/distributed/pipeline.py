@@ -15,7 +15,10 @@ from fla.models.base.decoder import Decoder
 
 def check(model: Any, ranks: int) -> None:
     decoder, config = model.get_decoder(), model.config
-    own_loss = type(model).auxiliary_loss is not CausalLM.auxiliary_loss
+    own_loss = (
+        type(model).auxiliary_loss is not CausalLM.auxiliary_loss
+        or type(decoder).auxiliary_loss is not Decoder.auxiliary_loss
+    )
     mixers = [module for module in decoder.modules() if isinstance(module, Mixer)]
     given = {name for mixer in mixers for name in mixer.extra_outputs}
     taken = {name for mixer in mixers for name in mixer.extra_inputs}
