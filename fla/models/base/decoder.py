@@ -30,6 +30,12 @@ from fla.state.protocol import StateProvider
 from fla.utils.checks import INTEGERS, check_tensor
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked outside the trace, as inside it torch 2.10 answers True under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 @dataclass
 class Flow:
     """One forward pass on its way through the blocks. Its tensors are in the layout of `batch`."""
@@ -232,7 +238,7 @@ class Decoder(Pretrained):
 
     def _cache(self, given: Any, use_cache: bool | None) -> tuple[Cache | None, bool]:
         if use_cache is None:
-            use_cache = self.config.use_cache and not self.training and not torch.compiler.is_exporting()
+            use_cache = self.config.use_cache and not self.training and not _is_exporting()
             if not use_cache and isinstance(given, Cache):  # an empty one can only have been passed to be filled
                 use_cache = given.advances_by_default = given.advances_by_default or given.batch_size is None
         if given is None and not use_cache:
