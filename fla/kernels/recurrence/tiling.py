@@ -156,11 +156,14 @@ def tiling(gpu: hardware.GPU, shape: Shape) -> Tiling:
     )
     if fast:
         _fit_scan(scan, shape, chunk, kib)
+    elif width > 128 and 0 < gpu.arch < 80:  # without tensor cores, the state passes through shared memory too
+        scan["BV"] = 16
+    row_block = max(scan["BV"], rows)
     three_to_an_sm = fast and shape.erase and not shape.by_channel and gpu.arch == 90
     return Tiling(
         operand=torch.bfloat16 if fast else torch.float32,
         may_split=fast and width <= 128 and kib >= 96,
-        rows=ceil_div(values, scan["BV"]) * scan["BV"],
+        rows=ceil_div(values, row_block) * row_block,
         key_parts=ceil_div(keys, key_tiles["BK"]),
         sizes=Sizes(H=shape.heads, HV=shape.value_heads, K=keys, V=values, CHUNK=chunk),
         prepare=prepare,

@@ -182,3 +182,9 @@ def test_large_state_in_float16(device, function):
 
 def test_keys_wider_than_the_kernels_take(device):
     assert_matches_token_loop(chunk_gated_delta_rule, make(device, 70, heads=1, keys=300, values=8))
+
+
+def test_wide_keys_on_the_tiles_of_turing(kernel_device, monkeypatch):
+    monkeypatch.setattr(hardware, "gpu", lambda device: GPUS["sm_75"])
+    arguments = make(kernel_device, 40, heads=1, keys=256, values=40, dtype=torch.float16)
+    assert_matches_token_loop(chunk_gated_delta_rule, arguments)
