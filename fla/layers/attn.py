@@ -29,6 +29,7 @@ class Attention(SoftmaxMixer):
         qk_norm_kind: With `qk_norm`: "head" normalises each head, "zero_centered" does so with a factor of 1 + weight,
             and "all_heads" normalises the whole projection at once.
         softmax_scale: The factor on the scores, by default 1 / sqrt(head_dim).
+        o_bias: Whether the output projection has a bias.
     """
 
     context_parallel = True
@@ -52,6 +53,7 @@ class Attention(SoftmaxMixer):
         use_output_gate: bool = False,
         qk_norm_kind: str = "head",
         softmax_scale: float | None = None,
+        o_bias: bool = False,
     ) -> None:
         super().__init__(
             hidden_size, num_heads, num_kv_heads, layer_idx, head_dim=head_dim, window_size=window_size, qk_norm=qk_norm
@@ -74,7 +76,7 @@ class Attention(SoftmaxMixer):
         self.q_proj = nn.Linear(hidden_size, self.q_dim, bias=qkv_bias)
         self.k_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
         self.v_proj = nn.Linear(hidden_size, self.kv_dim, bias=qkv_bias)
-        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=False)
+        self.o_proj = nn.Linear(self.q_dim, hidden_size, bias=o_bias)
         if qk_norm:
             norm = _QK_NORMS[qk_norm_kind]
             self.q_norm = norm(self.q_dim if self.norm_spans_heads else self.head_dim, eps=qk_norm_eps)

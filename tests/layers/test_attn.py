@@ -31,7 +31,8 @@ def reference(layer, x):
     if layer.qk_norm:
         q, k = (F.rms_norm(y, y.shape[2:], n.weight.double(), 1e-5) for y, n in ((q, layer.q_norm), (k, layer.k_norm)))
     t, group = torch.arange(len(x), device=x.device), layer.num_heads // layer.num_kv_heads
-    q, k = rotated(q, t, layer.rotary.base), rotated(k, t, layer.rotary.base)
+    width = layer.rotary.dim
+    q, k = (torch.cat([rotated(y[..., :width], t, layer.rotary.base), y[..., width:]], -1) for y in (q, k))
     scores = torch.einsum("thd,shd->hts", q, k.repeat_interleave(group, 1)) / layer.head_dim**0.5
     age = t[:, None] - t
     weights = scores.masked_fill((age < 0) | (age >= (layer.window_size or len(x))), -torch.inf).softmax(-1)
@@ -65,6 +66,12 @@ def test_any_split_over_a_cache_equals_one_pass(real, window, where, dtype, tole
     assert not output[~mask].any() and cache[0]["attn_state"][0].shape == (2, window or 640, 32)
     for row, keep in enumerate(mask):
         assert_near(output[row, keep], reference(layer, x[row, keep]), tolerance)
+
+
+def test_partial_rotation_and_an_output_bias():
+    layer, x = Attention(64, 4, rotary_dim=8, o_bias=True), torch.randn(1, 20, 64)
+    assert layer.o_proj.bias.shape == (64,) and layer.rotary.dim == 8
+    assert_near(layer(x)[0][0], reference(layer, x[0]), EXACT)
 
 
 class LargestTensor(TorchDispatchMode):

@@ -8,6 +8,7 @@ CASES = [
     Case("transformer"),
     Case("transformer", "options", {"num_kv_heads": 1, "qkv_bias": True, "qk_norm": True, "window_size": 8}),
     Case("transformer", "experts", {"moe": MOE, "attn_options": LOCAL_AND_GLOBAL}),
+    Case("gated_deltanet", "o_bias", {"attn": {"layers": [1], "num_heads": 4, "rotary_dim": 8, "o_bias": True}}),
     Case("bitnet"),
     Case("mla"),
     Case("mla", "window", {"window_size": 8, "q_lora_rank": None, "v_head_dim": 8}),

@@ -79,7 +79,8 @@ def test_experts_compile_whole():
 def test_later_attention_options_win_and_unknown_keys_of_attn_stay_idle():
     options = [{"head_dim": 8.0, "window_size": 4}, {"layers": [2], "window_size": None, "rotary_dim": 0}]
     attn = {"layers": [0, 2], "num_heads": 3, "qk_norm": True}
-    model = tiny_model("hybrid", attn=attn, attn_options=options)
+    with pytest.warns(UserWarning, match="unknown key 'qk_norm': move it to `attn_options`"):
+        model = tiny_model("hybrid", attn=attn, attn_options=options)
     layers = [layer for layer in model.modules() if isinstance(layer, Attention)]
     found = [(layer.head_dim, layer.window_size, layer.rotary is None, layer.qk_norm) for layer in layers]
     assert found == [(8, 4, False, False), (8, None, True, False)]

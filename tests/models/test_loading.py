@@ -94,6 +94,24 @@ def test_attn_is_copied_with_its_defaults():
         config.attn = {"layers": [2], "num_heads": 4}
 
 
+def test_an_unknown_key_of_attn_warns_by_name():
+    attn = [{"layers": [0], "num_heads": 4}, {"layers": [1], "num_heads": 4, "softcap": 30}]
+    with pytest.warns(UserWarning, match="`attn` ignores the unknown key 'softcap'"):
+        config = tiny_config(attn=attn)
+    with pytest.warns(UserWarning, match="'softcap'"):
+        GatedDeltaNetModel(config)
+
+
+@pytest.mark.filterwarnings("error:.*(unknown key|nothing reads)")
+def test_rotary_dim_and_o_bias_of_attn_are_built_saved_and_loaded(tmp_path):
+    model = tiny_model(attn={"layers": [1], "num_heads": 4, "rotary_dim": 8, "o_bias": True})
+    model.model.layers[1].attn.o_proj.bias.data.normal_()
+    model.save_pretrained(tmp_path)
+    loaded, ids = AutoModelForCausalLM.from_pretrained(tmp_path), tokens(1, 12)
+    assert loaded.model.layers[1].attn.rotary.dim == 8
+    assert torch.equal(uncached(loaded, ids), uncached(model, ids))
+
+
 @pytest.mark.parametrize(
     "message, changes",
     [
@@ -104,6 +122,9 @@ def test_attn_is_copied_with_its_defaults():
         ("rope_theta", {"attn": {"layers": [0], "num_heads": 4, "rope_theta": float("inf")}}),
         ("qkv_bias", {"attn": {"layers": [0], "num_heads": 4, "qkv_bias": 1}}),
         ("num_kv_heads", {"attn": {"layers": [0], "num_heads": 4, "num_kv_heads": 3}}),
+        ("o_bias", {"attn": {"layers": [0], "num_heads": 4, "o_bias": "no"}}),
+        ("rotary_dim", {"attn": {"layers": [0], "num_heads": 4, "rotary_dim": 0}}),
+        ("rotary_dim", {"attn": {"layers": [0], "num_heads": 4, "rotary_dim": 18}}),
         ("attnres_block_size", {"attnres_block_size": 3}),
         ("cannot both", {"fuse_linear_cross_entropy": True}),
         ("hidden_size", {"hidden_size": "64"}),

@@ -110,9 +110,18 @@ def test_an_unknown_layout_leaves_no_weight_random(old, new, tmp_path):
 def test_a_tensor_that_nothing_needs_is_reported(tmp_path):
     model, spare = Case("delta_net").model(), "model.layers.0.attn.norm.weight"
     write(tmp_path, model.config, model.state_dict() | {spare: torch.ones(64)})
-    loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    with pytest.warns(UserWarning, match=f"nothing reads the checkpoint's `{spare}`, so"):
+        loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert list(report["unexpected_keys"]) == [spare]
     assert_same(loaded, model)
+
+
+def test_each_kind_of_unread_tensor_is_named_once_and_a_head_never(tmp_path):
+    model = Case("delta_net").model()
+    spare = {f"model.layers.{index}.attn.{name}": torch.ones(1) for index in (0, 1) for name in ("o_proj.bias", "sink")}
+    write(tmp_path, model.config, model.state_dict() | spare)
+    with pytest.warns(UserWarning, match=r"checkpoint's `\S*0.attn.o_proj.bias`, `\S*0.attn.sink` and 2 more"):
+        type(model.model).from_pretrained(tmp_path)
 
 
 ODDITIES = {

@@ -12,7 +12,7 @@ from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer, open_state
 from fla.models.base.config import DecoderConfig
 from fla.models.base.handoff import Handoff
-from fla.models.base.layer_spec import ATTN_KEYS, LayerSpec
+from fla.models.base.layer_spec import LayerSpec, attention_arguments
 from fla.modules.fused_blocks import norm_and_input
 from fla.modules.init import starts_as
 from fla.modules.mlp import GatedMLP
@@ -132,7 +132,7 @@ class Block(GradientCheckpointingLayer):
 
     def build_attention(self, config: Any, entry: dict[str, Any]) -> Mixer:
         """Constructs the mixer of a layer that `entry` of `config.attn` names."""
-        options = {key: entry[key] for key in ATTN_KEYS}
+        options = attention_arguments(entry)
         return config.build(Attention, self.layer_idx, only=("hidden_size", "max_position_embeddings"), **options)
 
     def build_mlp(self, config: Any, layer_idx: int) -> nn.Module:

@@ -21,6 +21,7 @@ from fla.models.base.layer_spec import (
     check_entries,
     completed_attn,
     describe_layer,
+    warn_of_unknown_attn_keys,
 )
 from fla.modules.moe import MoE
 
@@ -98,7 +99,7 @@ class DecoderConfig(PretrainedConfig):
     fuse_cross_entropy: bool = True
     fuse_linear_cross_entropy: bool = False
     use_l2warp: bool = False
-    # Not keys of `attn`: there, older checkpoints may hold any key without effect.
+    # Not keys of `attn`: there, older checkpoints may hold any key, which only warns.
     attn_options: dict | list | None = None
     moe: dict | None = None
     layer_overrides: dict | list | None = None
@@ -188,7 +189,7 @@ class DecoderConfig(PretrainedConfig):
             require(is_count(getattr(self, name)), name, "a positive integer", getattr(self, name))
         for name in self.lacks:
             require(not getattr(self, name), name, f"left out for {self.model_type}", getattr(self, name))
-        completed_attn(self.attn, self.num_hidden_layers)
+        warn_of_unknown_attn_keys(completed_attn(self.attn, self.num_hidden_layers))
         check_entries(self.num_hidden_layers, self.attn_options, self.moe, self.layer_overrides)
         unusual = [i for i, spec in enumerate(self.layer_specs()) if None in (spec.mixer, spec.mlp) or spec.post_norm]
         if unusual and self.attnres_block_size is not None:

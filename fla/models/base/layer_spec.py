@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,8 @@ from fla.modules.ungated_mlp import UngatedMLP
 
 # Arguments that a module always gets from the model, so that no entry may set them.
 MODEL_WIDE = ("hidden_size", "layer_idx", "num_hidden_layers", "initializer_range", "max_position_embeddings")
-ATTN_KEYS = ("num_heads", "num_kv_heads", "qkv_bias", "window_size", "rope_theta")
+ATTN_KEYS = ("num_heads", "num_kv_heads", "qkv_bias", "window_size", "rope_theta", "rotary_dim", "o_bias")
+# The last two keys are not filled in: a saved cache records `attn`, and fits only a model whose `attn` is the same.
 _ATTN_DEFAULTS = {"num_kv_heads": None, "qkv_bias": False, "window_size": None, "rope_theta": 10000.0}
 _MLPS: dict[str, type[nn.Module]] = {"GatedMLP": GatedMLP, "ScaledGatedMLP": ScaledGatedMLP, "UngatedMLP": UngatedMLP}
 _UNFIT = {
@@ -67,7 +69,7 @@ def describe_layer(
     sublayers: dict[str, ModuleSpec | None] = {}
     post_norm = False
     if attn is not None:
-        sublayers["mixer"] = ModuleSpec(Attention, {key: attn[key] for key in ATTN_KEYS})
+        sublayers["mixer"] = ModuleSpec(Attention, attention_arguments(attn))
     if moe is not None and layer_idx in _checked_layers("moe", moe, depth):
         sublayers["mlp"] = _experts(moe)
     for entry in as_entries(layer_overrides):
@@ -84,6 +86,19 @@ def describe_layer(
     if mixer is not None and mixer.module is Attention:
         mixer = ModuleSpec(Attention, {**mixer.options, **attention_options(layer_idx, depth, attn_options)})
     return LayerSpec(mixer, mlp, post_norm)
+
+
+def attention_arguments(entry: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of `Attention` in a completed entry of `attn`."""
+    return {key: entry[key] for key in ATTN_KEYS if key in entry}
+
+
+def warn_of_unknown_attn_keys(attn: Any) -> None:
+    """A later release of upstream FLA may have saved a key that changes the logits there."""
+    options = inspect.signature(Attention).parameters.keys() - MODEL_WIDE
+    for key in sorted({str(key) for entry in as_entries(attn) for key in entry} - {"layers", *ATTN_KEYS}):
+        advice = "move it to `attn_options`" if key in options else f"the known ones are layers, {', '.join(ATTN_KEYS)}"
+        warnings.warn(f"`attn` ignores the unknown key {key!r}: {advice}", stacklevel=1)
 
 
 def attention_options(layer_idx: int, depth: int, attn_options: Any) -> dict[str, Any]:
@@ -125,9 +140,11 @@ def completed_attn(attn: Any, depth: int) -> dict | list | None:
             taken.add(index)
         entry["layers"] = list(entry["layers"])
         entry["num_kv_heads"] = heads if entry["num_kv_heads"] is None else entry["num_kv_heads"]
-        for key in ("num_heads", "num_kv_heads", *(["window_size"] if entry["window_size"] is not None else [])):
+        optional_counts = [key for key in ("window_size", "rotary_dim") if entry.get(key) is not None]
+        for key in ("num_heads", "num_kv_heads", *optional_counts):
             require(is_count(entry.get(key)), f"attn['{key}']", "a positive integer", entry.get(key))
-        require(type(entry["qkv_bias"]) is bool, "attn['qkv_bias']", "a bool", entry["qkv_bias"])
+        for key in ("qkv_bias", "o_bias"):
+            require(type(entry.get(key, False)) is bool, f"attn['{key}']", "a bool", entry.get(key))
         is_positive = type(theta) in (int, float) and 0 < theta < math.inf
         require(is_positive, "attn['rope_theta']", "finite and positive", theta)
         entries.append(entry)

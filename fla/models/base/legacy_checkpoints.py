@@ -1,12 +1,16 @@
 """Checkpoints in older forms. They convert or raise, and never leave a weight at its random start."""
 
 import re
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel, modeling_utils
+
+_HEADS = ("lm_head.", "score.")  # a model with another head, or with none, leaves these out on purpose
+_NAMED_TENSORS = 8
 
 
 def tensor_shapes(tensors: Mapping[str, Any]) -> dict[str, Sequence[int]]:
@@ -66,3 +70,19 @@ def refuse_unknown_layout(missing: Collection[str], unexpected: Collection[str])
                 f"the checkpoint lacks `{key}` and has the unknown `{unknown[layer(key)]}`: its layout is not this "
                 "model's. Pass `ignore_mismatched_sizes=True` to start the missing weights afresh."
             )
+
+
+def warn_of_unread_tensors(unexpected: Collection[str]) -> None:
+    """A later release of upstream FLA may have saved a tensor that changes the logits there."""
+    # One key stands for its like in all layers, so that the list reaches every kind of tensor.
+    kinds = {
+        re.sub(r"\.\d+\.", ".", key): key for key in sorted(unexpected, reverse=True) if not key.startswith(_HEADS)
+    }
+    if kinds:
+        named = sorted(kinds.values())[:_NAMED_TENSORS]
+        others = sum(not key.startswith(_HEADS) for key in unexpected) - len(named)
+        warnings.warn(
+            f"nothing reads the checkpoint's {', '.join(f'`{key}`' for key in named)}"
+            f"{f' and {others} more' if others else ''}, so the model may compute something else than the saved one",
+            stacklevel=3,
+        )

@@ -18,6 +18,7 @@ from fla.models.base.legacy_checkpoints import (
     refuse_unknown_layout,
     split_old_tensors,
     tensor_shapes,
+    warn_of_unread_tensors,
 )
 from fla.models.base.remote_code import own_class_and_config
 from fla.modules.init import apply_initialisers
@@ -51,7 +52,7 @@ class Loading(PreTrainedModel):
 
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        """As transformers', but raises if a layer both lacks tensors and has some that it does not know."""
+        """As transformers', but warns of tensors that nothing reads, and raises if their layer also lacks some."""
         path = args[0] if args else kwargs.get("pretrained_model_name_or_path")
         if (own := own_class_and_config(cls, path, kwargs)) is not None:
             return own[0].from_pretrained(*args, output_loading_info=output_loading_info, **kwargs | {"config": own[1]})
@@ -59,6 +60,7 @@ class Loading(PreTrainedModel):
         model, report = loaded
         if not kwargs.get("ignore_mismatched_sizes"):
             refuse_unknown_layout(report["missing_keys"], report["unexpected_keys"])
+        warn_of_unread_tensors(report["unexpected_keys"])
         _narrow_exact_decays(model)
         return loaded if output_loading_info else model
 
