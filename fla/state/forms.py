@@ -42,9 +42,14 @@ def restart_sequences(
 ) -> Any:
     """`old`, but with the state before any token where `is_new` [N] is true. That state need not be zero."""
     first = _blank_state(recurrence, inputs, options, is_new.device) if initial_state is None else initial_state
-    blanks = iter(tensors_in(first))
+    return choose_states(is_new, map_tensors(lambda x: x[:1], first), old)
+
+
+def choose_states(takes_first: Tensor, first: Any, second: Any) -> Any:
+    """Each sequence's state from `first` where `takes_first` [N] is true, and else from `second`."""
+    chosen = iter(tensors_in(first))
     return map_tensors(
-        lambda x: torch.where(is_new.view(-1, *[1] * (x.ndim - 1)), next(blanks)[:1].to(x.dtype), x), old
+        lambda x: torch.where(takes_first.view(-1, *[1] * (x.ndim - 1)), next(chosen).to(x.dtype), x), second
     )
 
 

@@ -2,10 +2,13 @@
 
 A decode step, with one token for each sequence, updates the pool in place and never waits for the GPU. A prefill, with
 packed tokens, works on copies of its slots and stores them at the end, so that it can start from another slot's state.
+
+A decode step with several tokens for each sequence is tentative: it verifies drafts. It writes only the KV cache, where
+later tokens overwrite the rejected ones. `finish` then replays the accepted tokens into the other states.
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +21,10 @@ from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
 from fla.ops.softmax.varlen import RowFunction, Tensors, each
 from fla.state.batch import Batch, locate_tokens, token_positions
-from fla.state.forms import attend_to_history, run_recurrence
+from fla.state.forms import attend_to_history, choose_states, run_recurrence
 from fla.state.pool import RINGS, SPARE_PAGE, StatePool
 from fla.state.protocol import History
+from fla.utils.checks import check_tensor
 from fla.utils.tree import map_tensors, tensors_in
 
 
@@ -28,14 +32,15 @@ class SlotBatch(NamedTuple):
     """The places in the pool of one call's N sequences. Tensors are on its device.
 
     Attributes:
-        batch: [N, 1] tokens for a decode step, or packed ones for a prefill.
+        batch: [N, T] tokens for a decode step, or packed ones for a prefill.
         seen: int64 [N]. Each sequence's tokens before this call.
         max_length: No sequence is longer after this call. It sizes any gathered history.
         sources: int64 [N]. The slots to start from. None, in a decode step, means every slot in order.
         targets: int64 [N]. The slots to write. A decode step needs them equal to `sources`, but for padding.
         page_table: int32 [N, columns]. Each sequence's pages, if the pool has any.
         is_fresh: Whether `seen` is all zeros, in a prefill.
-        advances_seen: Whether a decode step adds 1 to `seen`, if any layer has read it.
+        advances_seen: Whether a decode step adds its accepted tokens to `seen`, if any layer has read it.
+        batch_invariant: Whether the fused step must give a token the same bits whatever N and T are.
     """
 
     batch: Batch
@@ -46,6 +51,7 @@ class SlotBatch(NamedTuple):
     page_table: Tensor | None = None
     is_fresh: bool = False
     advances_seen: bool = False
+    batch_invariant: bool = False
 
 
 class HistoryCells(NamedTuple):
@@ -67,6 +73,7 @@ class SlotStates:
     def __init__(self, pool: StatePool, where: SlotBatch) -> None:
         self.pool, self.where, self.batch = pool, where, where.batch
         self.is_decode = where.batch.cu_seqlens is None
+        self.is_tentative = self.is_decode and where.batch.length > 1
         if self.is_decode:
             self.states = pool.states
         else:
@@ -76,18 +83,34 @@ class SlotStates:
         self.host_reason: str | None = None
         self.gathers_history = False
         self._has_counted = False
+        self._replays: list[Callable[[Tensor], None]] = []
         self._token_cells: dict[int | None, Tensor] = {}
         self._history_cells: dict[tuple[int | None, int | None], HistoryCells] = {}
 
     def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> "SlotState":
         return SlotState(self, layer_idx)
 
-    def finish(self) -> None:
+    def on_acceptance(self, replay: Callable[[Tensor], None]) -> None:
+        """Has `finish` call `replay(accepted)`, which writes a state that a tentative step has left alone."""
+        self._replays.append(replay)
+
+    def finish(self, accepted: Tensor | None = None) -> None:
+        """Stores the new states. Of a tentative step it keeps each sequence's first `accepted` [N] tokens, or all."""
+        if accepted is not None:
+            if not self.is_tentative:
+                raise ValueError("`accepted` needs a decode step with more than one token for each sequence")
+            check_tensor("accepted", accepted, [self.batch.rows], self.where.seen.device, (torch.long,))
+        if self.is_tentative:
+            accepted = (
+                torch.full_like(self.where.seen, self.batch.length) if accepted is None else accepted.contiguous()
+            )
+            while self._replays:
+                self._replays.pop()(accepted)
         if not self.is_decode:
             assert self.where.targets is not None
             self.pool.scatter(self.where.targets, self.new_states)
         elif self.where.advances_seen and self._has_counted:
-            self.where.seen.add_(1)
+            self.where.seen.add_(1 if accepted is None else accepted)
 
     @property
     def seen(self) -> Tensor:
@@ -98,7 +121,13 @@ class SlotStates:
     def lengths(self) -> Tensor:
         """int32 [N]: each sequence's tokens after this call."""
         cu_seqlens = self.batch.cu_seqlens
-        return (self.seen + (1 if cu_seqlens is None else cu_seqlens.diff())).int()
+        return (self.seen + (self.batch.length if cu_seqlens is None else cu_seqlens.diff())).int()
+
+    @cached_property
+    def step_positions(self) -> Tensor:
+        """[N, T]: the positions of a decode step's tokens."""
+        first = self.seen[:, None]
+        return first + torch.arange(self.batch.length, device=first.device) if self.is_tentative else first
 
     @cached_property
     def ring_slots(self) -> Tensor:
@@ -126,10 +155,10 @@ class SlotStates:
     def _locate_new_tokens(self, ring_size: int | None) -> Tensor:
         cu_seqlens, page_size = self.batch.cu_seqlens, self.pool.page_size
         if ring_size is not None:
-            return torch.add(self.seen % ring_size, self.ring_slots, alpha=ring_size)
+            return torch.add(self.step_positions % ring_size, self.ring_slots[:, None], alpha=ring_size).flatten()
         if cu_seqlens is None:
-            pages = self.page_table.gather(1, self.seen[:, None] // page_size)[:, 0]
-            return torch.add(self.seen % page_size, pages, alpha=page_size)
+            pages = self.page_table.gather(1, self.step_positions // page_size)
+            return torch.add(self.step_positions % page_size, pages, alpha=page_size).flatten()
         sequence, place = locate_tokens(cu_seqlens, self.batch.length)
         positions = self.seen[sequence] + place
         is_real = positions < self.lengths[sequence]
@@ -189,11 +218,18 @@ class SlotState:
 
     def _step_convolution(self, convolution: Any, x: Tensor, pooled: Tensor) -> Tensor:
         slots = self.call.where.targets
+        if self.call.is_tentative:
+            self.call.on_acceptance(partial(self._replay_convolution, x, pooled))
+            return convolution(x, cache=self._read(pooled), output_final_state=False, cu_seqlens=None)[0]
         if slots is not None and hasattr(convolution, "can_step_slots") and convolution.can_step_slots(x):
             return convolution.step_slots(x, pooled, slots)
         y, new = convolution(x, cache=self._read(pooled), output_final_state=True, cu_seqlens=None)
         self._write(pooled, new)
         return y
+
+    def _replay_convolution(self, x: Tensor, pooled: Tensor, accepted: Tensor) -> None:
+        kept = accepted[:, None, None] + torch.arange(pooled.shape[2], device=x.device)
+        self._write(pooled, torch.cat([self._read(pooled), x.mT], 2).take_along_dim(kept, 2))
 
     def recur(self, recurrence: Recurrence, *inputs: Any, initial_state: Any = None, **options: Any) -> Any:
         if initial_state is not None and not self.call.is_decode:  # new slots would keep its value of the start
@@ -209,16 +245,36 @@ class SlotState:
 
     def _step_recurrence(self, recurrence: Recurrence, pooled: Any, inputs: tuple, options: dict[str, Any]) -> Any:
         slots = self.call.where.targets
-        if recurrence.step is not None and recurrence.takes_slots:
+        if self.call.is_tentative:
+            self.call.on_acceptance(partial(self._replay_recurrence, recurrence, pooled, inputs, options))
+            old = self._read(pooled)
+            return run_recurrence(recurrence, old, self.batch, inputs, options, keep=False, in_place=False)[0]
+        if recurrence.step is not None and recurrence.takes_slots and not self.call.pool.narrows_states:
             return recurrence.step(*inputs, state=pooled, slots=slots, **options)
         o, new = run_recurrence(recurrence, self._read(pooled), self.batch, inputs, options, keep=True, in_place=True)
         self._write(pooled, new)
         return o
 
+    def _replay_recurrence(
+        self, recurrence: Recurrence, pooled: Any, inputs: tuple, options: dict[str, Any], accepted: Tensor
+    ) -> None:
+        """Goes token by token, since only the GPU knows how many each sequence keeps."""
+        state, single = self._read(pooled), Batch(self.batch.rows, 1)
+        for index in range(self.batch.length):
+            token, its_options = map_tensors(partial(_token_at, index), (inputs, options))
+            _, new = run_recurrence(recurrence, state, single, token, its_options, keep=True, in_place=False)
+            state = choose_states(accepted > index, new, state)
+        self._write(pooled, state)
+
     def _read(self, pooled: Any) -> Any:
         """The batch's states, for a decode step that cannot address slots."""
         sources = self.call.where.sources
-        return pooled if sources is None else map_tensors(lambda x: x.index_select(0, sources), pooled)
+        states = pooled if sources is None else map_tensors(lambda x: x.index_select(0, sources), pooled)
+        if not self.call.pool.narrows_states:
+            return states
+        pairs = zip(tensors_in(states), tensors_in(pooled), strict=True)
+        widened = (x.float() if self.call.pool.is_narrowed(buffer) else x for x, buffer in pairs)
+        return map_tensors(lambda _: next(widened), pooled)
 
     def _write(self, pooled: Any, new: Any) -> None:
         targets = self.call.where.targets
@@ -230,7 +286,7 @@ class SlotState:
 
     def positions(self, x: Tensor) -> Tensor:
         if self.call.is_decode:
-            return self.call.seen[:, None]
+            return self.call.step_positions
         return token_positions(x, self.call.seen, self.batch.cu_seqlens)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
@@ -291,3 +347,11 @@ class SlotState:
     def _check_window(self, window: int | None) -> None:
         if window != self.window:
             raise ValueError(f"the cache was filled with a window of {self.window}, but this layer's is {window}")
+        if self.call.is_tentative and window is not None and self.ring_size is not None:
+            needed = window + self.batch.length - 1
+            if window <= self.ring_size < needed:  # a smaller ring is one that has not wrapped yet
+                raise ValueError(f"drafts would overwrite the window: its ring has {self.ring_size} of {needed} places")
+
+
+def _token_at(index: int, x: Tensor) -> Tensor:
+    return x[:, index : index + 1] if x.ndim >= 3 else x
