@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.softmax.attention import attention
-from fla.ops.softmax.kv import DenseKV, Mask, PackedKV
+from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV
 from fla.ops.softmax.varlen import RowFunction, Tensors, each
 from fla.state.batch import Batch, token_positions
 from fla.state.documents import match_documents
@@ -143,6 +143,18 @@ class EagerState:
         """See `MixerState.attend_with`."""
         state = self if append else EagerState(self.batch, self.layer)
         return attend_to_history(function, queries, steps, state.history(steps, window), self.batch)
+
+    def kv_view(
+        self, entries: Tensors, window: int | None = None, append: bool = True, gathers_prefill: bool = False
+    ) -> KVView:
+        """See `MixerState.kv_view`."""
+        history = (self if append else EagerState(self.batch, self.layer)).history(entries, window)
+        cu_seqlens = self.batch.cu_seqlens
+        if history is None:
+            k, v, *extras = entries
+            return KVView(DenseKV(k, v) if cu_seqlens is None else PackedKV(k, v, cu_seqlens), tuple(extras))
+        k, v, *extras = history.tensors
+        return KVView(DenseKV(k, v, history.lengths), tuple(extras), cu_seqlens)
 
     def history(self, entries: Tensors, window: int | None = None) -> History | None:
         tensors = self._history(entries, window)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.softmax.kv import KVView
 from fla.ops.softmax.varlen import RowFunction, Tensors
 from fla.state.batch import Batch
 
@@ -68,6 +69,18 @@ class MixerState(Protocol):
 
         Returns:
             [B, T, heads, width].
+        """
+
+    def kv_view(
+        self, entries: Tensors, window: int | None = None, append: bool = True, gathers_prefill: bool = False
+    ) -> KVView:
+        """Appends `entries` to the KV cache, and returns it where it lies, for kernels that read any layout.
+
+        Args:
+            entries: The new keys, the new values, and any extras. Each is [B, T, heads, ...] or None.
+            window: The most tokens that a query looks back over, the current one included.
+            append: If false, `entries` are only shown, and the layer must append others in their place.
+            gathers_prefill: Whether a pool copies the history out of its pages in a prefill, and shows a `DenseKV`.
         """
 
     def history(self, entries: Tensors, window: int | None = None) -> History | None:

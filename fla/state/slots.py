@@ -18,13 +18,14 @@ from fla.ops.core.library import on_kernels
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.softmax import triton_backend
 from fla.ops.softmax.attention import attention
-from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
+from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV, PagedKV
 from fla.ops.softmax.varlen import RowFunction, Tensors, each
 from fla.state.batch import Batch, locate_tokens, token_positions
 from fla.state.forms import attend_to_history, choose_states, run_recurrence
 from fla.state.pool import RINGS, SPARE_PAGE, StatePool
 from fla.state.protocol import History
 from fla.utils.checks import check_tensor
+from fla.utils.hardware import uses_kernels
 from fla.utils.tree import map_tensors, tensors_in
 
 
@@ -299,8 +300,7 @@ class SlotState:
         if self.ring_size is not None and not call.is_decode:  # the ring cannot hold a window and a chunk at once
             gathered = self._gather((k, v), window, append=True)
         else:
-            for store, x in zip(self.kv_cache, (k, v), strict=True):
-                store.flatten(0, 1).index_copy_(0, call.token_cells(self.ring_size), x.flatten(2).flatten(0, 1))
+            self._store_in_place((k, v))
 
         def read(q: Tensor) -> Tensor:
             if call.where.is_fresh and cu_seqlens is not None:
@@ -320,6 +320,35 @@ class SlotState:
         self, function: RowFunction, queries: Tensors, steps: Tensors, window: int | None = None, append: bool = True
     ) -> Tensor:
         return attend_to_history(function, queries, steps, self._history(steps, window, append), self.batch)
+
+    def kv_view(
+        self, entries: Tensors, window: int | None = None, append: bool = True, gathers_prefill: bool = False
+    ) -> KVView:
+        call, cu_seqlens = self.call, self.batch.cu_seqlens
+        self._check_window(window)
+        is_fresh = call.where.is_fresh and cu_seqlens is not None
+        # A ring cannot hold a window and a chunk at once.
+        in_place = call.is_decode or (self.ring_size is None and (is_fresh or not gathers_prefill))
+        tensors = self._store_in_place(entries) if in_place else self._gather(entries, window, append)
+        k, v, *extras = entries if is_fresh else tensors
+        if is_fresh and cu_seqlens is not None:
+            return KVView(PackedKV(k, v, cu_seqlens), tuple(extras))
+        if not in_place:
+            return KVView(DenseKV(k, v, call.lengths), tuple(extras), cu_seqlens)
+        call.gathers_history |= self.ring_size is None and not uses_kernels(k)
+        table = call.page_table if self.ring_size is None else call.ring_table
+        return KVView(PagedKV(k, v, table, call.lengths), tuple(extras), cu_seqlens)
+
+    def _store_in_place(self, entries: Tensors) -> list[Any]:
+        """Writes `entries` to the pages or rings, and returns those with the heads of `entries`."""
+        cells, stores = self.call.token_cells(self.ring_size), iter(self.kv_cache)
+
+        def write(x: Tensor) -> Tensor:
+            store = next(stores)
+            store.flatten(0, 1).index_copy_(0, cells, x.flatten(2).flatten(0, 1))
+            return store.unflatten(2, x.shape[2:])
+
+        return each(write, entries)
 
     def history(self, entries: Tensors, window: int | None = None) -> History | None:
         return self._history(entries, window, append=True)

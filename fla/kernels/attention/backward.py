@@ -178,7 +178,22 @@ def backward(
 ) -> None:
     """Fills the gradients. `d_totals` [2, H, ...] gets the sums of the logits' gradient by query, and by key."""
     x = Problem(q, k, v, totals, cu_queries, cu_keys, lengths, None, scale, window, causal)
-    inputs, do = (x.q, x.k, x.v, x.totals, *x.layout), do.contiguous()
+    launch_gradients(x, o, log_sums, do, dq, dk, dv, deltas, d_totals)
+
+
+def launch_gradients(
+    x: Problem,
+    o: Tensor,
+    log_sums: Tensor,
+    do: Tensor,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    deltas: Tensor,
+    d_totals: Tensor,
+) -> None:
+    q, k, v, (cu_queries, cu_keys, _) = x.q, x.k, x.v, x.layout
+    inputs, do = (q, k, v, x.totals, *x.layout), do.contiguous()
     constants = x.constants | {"K_TILE": tiles.padded(x.key_width), "V_TILE": tiles.padded(x.value_width)}
 
     tile = tiles.query_gradients_tile(x)
@@ -193,7 +208,7 @@ def backward(
     tile = tiles.key_gradients_tile(x)
     slots = count_slots(len(k), k.shape[1], cu_keys, tile.keys)
     # Too few programs would leave SMs idle. Each query head then gets its own, and their results are summed.
-    heads = x.group if totals is None and slots * k.shape[2] >= 3 * x.gpu.sms else 1
+    heads = x.group if x.totals is None and slots * k.shape[2] >= 3 * x.gpu.sms else 1
     dk_parts, dv_parts = dk, dv
     if heads < x.group:
         allocate = q.new_empty if cu_keys is None else q.new_zeros

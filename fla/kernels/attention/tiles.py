@@ -53,12 +53,12 @@ def forward_tile(x: Problem) -> Tile:
         tile = Tile(_DECODE_ROWS, 16, 4, 2)
     else:
         tile = DECODE[width] if is_decode or width not in FORWARD else FORWARD[width]
-    return _fitted(x, tile, key_tile + key_rest, key_tile + key_rest + values)
+    return fitted(x, tile, key_tile + key_rest, key_tile + key_rest + values)
 
 
 def query_gradients_tile(x: Problem) -> Tile:
     widths = padded(x.key_width), padded(x.value_width)
-    return _fitted(x, QUERY_GRADIENTS[max(widths)], sum(widths), sum(widths))
+    return fitted(x, QUERY_GRADIENTS[max(widths)], sum(widths), sum(widths))
 
 
 def key_gradients_tile(x: Problem) -> Tile:
@@ -67,7 +67,7 @@ def key_gradients_tile(x: Problem) -> Tile:
     rows, keys, warps, stages = KEY_GRADIENTS[max(widths)]
     if x.totals is not None and max(widths) > 64:  # the gate's terms need registers too
         rows = min(rows, 32)
-    keys, rows, warps, stages = _fitted(x, Tile(keys, rows, warps, stages), sum(widths), sum(widths))
+    keys, rows, warps, stages = fitted(x, Tile(keys, rows, warps, stages), sum(widths), sum(widths))
     return Tile(rows, keys, warps, stages)
 
 
@@ -89,7 +89,7 @@ def split_budget(x: Problem, tile: Tile, slots: int, head_blocks: int) -> int:
     return max((DECODE_PROGRAMS_PER_SM if is_decode else 2) * x.gpu.sms // head_blocks, 1)
 
 
-def _fitted(x: Problem, tile: Tile, held_width: int, streamed_width: int) -> Tile:
+def fitted(x: Problem, tile: Tile, held_width: int, streamed_width: int) -> Tile:
     """Shrinks a tile until its rows, which stay on chip, and each stage of its keys fit in shared memory."""
     rows, keys, warps, stages = tile
     if x.gpu.arch != 90:

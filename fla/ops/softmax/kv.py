@@ -1,6 +1,6 @@
 """The layouts of keys and values that `attention` reads, and its mask. They hold views and copy nothing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -65,3 +65,17 @@ class PagedKV(NamedTuple):
 
 
 KV = DenseKV | PackedKV | PagedKV
+
+
+class KVView(NamedTuple):
+    """All that an attention reads beside its queries.
+
+    Attributes:
+        kv: The keys and values, the queries' own included.
+        extras: Whatever else is kept for each token, such as gates. Each is laid out like `kv.keys`, or None.
+        cu_seqlens: Integers [N + 1] that cut packed queries into sequences. A `PackedKV` lends its own by default.
+    """
+
+    kv: KV
+    extras: tuple[Any, ...] = ()
+    cu_seqlens: Tensor | None = None

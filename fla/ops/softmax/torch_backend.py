@@ -13,9 +13,10 @@ from torch import Tensor
 from fla.ops.core.custom_op import needs_gradient
 from fla.ops.softmax.blockwise import Block, average, walk, with_sink
 from fla.ops.softmax.checks import is_on_host
-from fla.ops.softmax.kv import KV, DenseKV, Mask, PackedKV, PagedKV
+from fla.ops.softmax.kv import KV, DenseKV, KVView, Mask, PackedKV, PagedKV
 from fla.ops.softmax.sdpa import attend_visible, fused
-from fla.ops.softmax.varlen import each, on_sequences, read_cu_seqlens, run
+from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences, read_cu_seqlens, run
+from fla.utils.tree import map_tensors
 
 _QUERY_BLOCK = 512
 _MANY_QUERIES = 32  # from here on, a mask on the CPU costs more than a loop over the sequences
@@ -32,23 +33,39 @@ def attend(
         if isinstance(kv, DenseKV) and kv.lengths is None and mask.window and q.shape[1] == kv.keys.shape[1]:
             return _opaque(q, kv.keys, kv.values, None, mask.window, scale)
     function = partial(attend_padded, mask=mask, scale=scale, sink=sink)
+    return on_layout(function, (q,), KVView(kv, (gate,), cu_seqlens), mask.window)
+
+
+def on_layout(function: RowFunction, queries: Tensors, view: KVView, window: int | None = None) -> Any:
+    """Applies a row function that looks back over `window` tokens to keys in any layout. Padding gives 0."""
+    kv, extras, cu_seqlens = view
     if isinstance(kv, PackedKV):
         packing = kv.cu_seqlens if cu_seqlens is None else (cu_seqlens, kv.cu_seqlens)
-        return run(function, (q,), (kv.keys, kv.values, gate), packing)
-    if 0 in q.shape[:2]:
-        return run(function, (q,), [q, q.new_zeros(*q.shape[:3], kv.values.shape[3])])
-    queries = q if cu_seqlens is None else _unpack(q, cu_seqlens)
+        return run(function, queries, (kv.keys, kv.values, *extras), packing)
+    tokens = queries[0].shape[1]
+    if 0 in queries[0].shape[:2]:
+        return on_sequences(function, queries, each(lambda x: x[:, :0], (kv.keys, kv.values, *extras)))
+    if cu_seqlens is not None:
+        queries = each(partial(_unpack, cu_seqlens=cu_seqlens), queries)
     if isinstance(kv, PagedKV):
-        counts = q.shape[1] if cu_seqlens is None else cu_seqlens.diff()[:, None]
-        kv, gate = _gather_pages(kv, gate, counts, queries.shape[1], mask.window)
-    queries = queries[:, -kv.keys.shape[1] :]
+        counts = tokens if cu_seqlens is None else cu_seqlens.diff()[:, None]
+        kv, extras = _gather_pages(kv, extras, counts, queries[0].shape[1], window)
     key_count = kv.keys.shape[1]
+    queries = each(lambda x: x[:, -key_count:], queries)
     first = None if kv.lengths is None else (key_count - kv.lengths).clamp_min(0)
-    o = function(queries, kv.keys, kv.values, gate, first=first)
-    if first is not None:
-        is_real = torch.arange(key_count - queries.shape[1], key_count, device=q.device) >= first[:, None]
-        o = o.where(is_real[:, :, None, None], 0)
-    return o if cu_seqlens is None else _pack(o, cu_seqlens, q.shape[1])
+
+    def as_queries(o: Tensor) -> Tensor:
+        if first is not None:
+            is_real = torch.arange(key_count - o.shape[1], key_count, device=o.device) >= first[:, None]
+            o = o.where(_over_heads(is_real, o), 0)
+        return o if cu_seqlens is None else _pack(o, cu_seqlens, tokens)
+
+    return map_tensors(as_queries, function(*queries, kv.keys, kv.values, *extras, first=first))
+
+
+def _over_heads(is_real: Tensor, x: Tensor) -> Tensor:
+    """A mask of the leading axes of x, broadcast over its others."""
+    return is_real.view(*is_real.shape, *[1] * (x.ndim - is_real.ndim))
 
 
 def attend_padded(
@@ -142,7 +159,7 @@ def _unpack(q: Tensor, cu_seqlens: Tensor) -> Tensor:
     longest = max(int(cu_seqlens.diff().max()), 1) if is_on_host(cu_seqlens) else q.shape[1]
     index = cu_seqlens[1:, None] + torch.arange(-longest, 0, device=q.device)
     is_real = index >= cu_seqlens[:-1, None]
-    return q[0, index.clamp(0, q.shape[1] - 1)].where(is_real[:, :, None, None], 0)
+    return q[0, index.clamp(0, q.shape[1] - 1)].where(_over_heads(is_real, q), 0)
 
 
 def _pack(o: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:
@@ -151,13 +168,13 @@ def _pack(o: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:
     sequence = torch.searchsorted(ends, token, right=True).clamp_max(len(o) - 1)
     column = o.shape[1] + token - ends[sequence]
     is_real = (column >= 0) & (column < o.shape[1])
-    return o[sequence, column.clamp(0, o.shape[1] - 1)].where(is_real[:, None, None], 0)[None]
+    return o[sequence, column.clamp(0, o.shape[1] - 1)][None].where(_over_heads(is_real[None], o), 0)
 
 
 def _gather_pages(
-    kv: PagedKV, gate: Tensor | None, counts: Tensor | int, longest: int, window: int | None
-) -> tuple[DenseKV, Tensor | None]:
-    """Copies the keys, values and gates that the queries may see out of their pages.
+    kv: PagedKV, extras: Tensors, counts: Tensor | int, longest: int, window: int | None
+) -> tuple[DenseKV, tuple[Any, ...]]:
+    """Copies the keys, values and `extras` that the queries may see out of their pages.
 
     Each sequence has `counts` queries, at most `longest`. One whose table does not fit gets NaN values.
     """
@@ -178,8 +195,8 @@ def _gather_pages(
         found = pool[page, place]
         return found.flatten(2).where(is_seen[:, :, None], 0).view(found.shape)
 
-    keys, values, gate = each(gather, (kv.keys, kv.values, gate))
-    return DenseKV(keys, values.masked_fill(is_bad[:, :, None, None], torch.nan), kv.lengths), gate
+    keys, values, *gathered = each(gather, (kv.keys, kv.values, *extras))
+    return DenseKV(keys, values.masked_fill(is_bad[:, :, None, None], torch.nan), kv.lengths), tuple(gathered)
 
 
 # How the work is divided depends on the lengths, so the compiler is given one opaque op.
