@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.meters import copy_bandwidth, describe, gpu_ms
-from fla.ops.softmax import torch_varlen, triton_backend
+from fla.ops.softmax import triton_backend
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
 from fla.ops.softmax.sdpa import fused
@@ -57,6 +57,16 @@ def training_inputs(heads: int, kv_heads: int, width: int) -> list[Tensor]:
     return [draw(2, sum(DOCUMENTS) // 2, count, width).requires_grad_() for count in (heads, kv_heads, kv_heads)]
 
 
+def torch_varlen(q: Tensor, kv: PackedKV, window: int | None) -> Tensor:
+    """Causal attention on FlashAttention 2, as it is built into PyTorch."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    tokens, heads = q.shape[1:3]
+    k, v = (x[0].repeat_interleave(heads // x.shape[2], 1) for x in (kv.keys, kv.values))
+    reach = (-1 if window is None else window - 1, 0)
+    return varlen_attn(q[0], k, v, kv.cu_seqlens, kv.cu_seqlens, tokens, tokens, window_size=reach)  # type: ignore[return-value]
+
+
 def training_calls(layout: str, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Callable[[], Tensor]]:
     """Each back end's forward pass."""
     lengths = DOCUMENTS if layout == "packed" else [q.shape[1]] * len(q)
@@ -66,8 +76,8 @@ def training_calls(layout: str, q: Tensor, k: Tensor, v: Tensor) -> dict[str, Ca
     packed = PackedKV(keys, values, cu_seqlens)
     queries, kv = (joined, packed) if layout == "packed" else (q, DenseKV(k, v))
     calls = {"Triton": lambda: triton_backend.attend(queries, kv, mask, scale, None, None, None)}
-    if torch_varlen.supports(joined, packed):
-        calls["varlen"] = lambda: torch_varlen.attend(joined, packed, mask.window, scale)
+    if torch.__version__ >= "2.11":  # the first whose variable-length attention takes a window
+        calls["varlen"] = lambda: torch_varlen(joined, packed, mask.window)
     if layout == "dense":
         calls["SDPA"] = lambda: fused(q, k, v, causal=True)
     return calls

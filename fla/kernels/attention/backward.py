@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fla.kernels.attention import tiles
 from fla.kernels.attention.indexing import (
-    LOG2_E,
     SIZES,
     is_edge,
     is_visible,
@@ -23,6 +22,7 @@ from fla.kernels.attention.indexing import (
     store_rows,
 )
 from fla.kernels.attention.problem import Problem
+from fla.kernels.common.gates import LOG2_E
 from fla.kernels.common.launch import ceil_div, launch
 from fla.kernels.common.varlen import count_slots, locate_chunk
 

@@ -9,7 +9,6 @@ import triton.language as tl
 
 from fla.kernels.common.varlen import read_offset
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 # Compiling a variant for each of these that is 1, or a multiple of 16, would gain nothing.
 SIZES = ["sequences", "slots", "query_tokens", "key_tokens", "all_queries", "all_keys", "window", "ahead"]
 

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla.kernels.common.gates import LOG2_E
 from fla.kernels.common.launch import ceil_div, launch, power_of_two
 from fla.kernels.common.rowwise import dense, load_float
 from fla.kernels.common.varlen import count_slots, locate_sequence, unused_tokens
@@ -23,7 +24,6 @@ PIPELINE_BYTES = 160 * 1024  # of shared memory, to fetch two tiles of four inpu
 NARROWEST = 16  # channels: a whole sector of memory
 BUSY_LANES = 1024  # channels times runs that keep an SM busy
 LOGIT_FLOOR = tl.constexpr(-1e30)  # stands for -inf, which cannot be subtracted from itself
-LOG2_E = tl.constexpr(1.4426950408889634)
 NOTHING = tl.constexpr(-1e38)  # the log of an empty sum
 
 

@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fla.kernels.common.gates import LOG2_E
 from fla.kernels.common.launch import ceil_div, launch, power_of_two
 from fla.kernels.common.rowwise import dense, load_float
 from fla.kernels.common.varlen import count_slots, locate_chunk
-from fla.kernels.families.linear_scan import LOG2_E, by_chunks, chain, chunk_states, clear_unused, load_state
+from fla.kernels.families.linear_scan import by_chunks, chain, chunk_states, clear_unused, load_state
 
 CHUNK = 64
 TILE, WARPS = 512, 1  # states for each program

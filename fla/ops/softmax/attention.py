@@ -3,13 +3,10 @@
 from torch import Tensor
 
 from fla.ops.core.arguments import autocast
-from fla.ops.softmax import torch_backend, torch_varlen, triton_backend
+from fla.ops.softmax import torch_backend, triton_backend
 from fla.ops.softmax.checks import check_attention
 from fla.ops.softmax.kv import KV, DenseKV, Mask, PackedKV, PagedKV
 from fla.ops.softmax.varlen import resolved_scale
-
-# Head widths at which packed causal attention goes to PyTorch's own kernel. `benchmarks.attention` times both.
-TORCH_VARLEN_WIDTHS: tuple[int, ...] = ()
 
 
 def attention(
@@ -45,8 +42,6 @@ def attention(
     check_attention(q, kv, mask, gate, sink, cu_seqlens)
     scale = resolved_scale(scale, q)
     is_plain = mask.causal and gate is None and sink is None and cu_seqlens is None
-    if is_plain and isinstance(kv, PackedKV) and q.shape[3] in TORCH_VARLEN_WIDTHS and torch_varlen.supports(q, kv):
-        return torch_varlen.attend(q, kv, mask.window, scale)
     if (is_plain and _is_full_triangle(q, kv, mask)) or not triton_backend.supports(q, kv, gate, sink):
         return torch_backend.attend(q, kv, mask, scale, gate, sink, cu_seqlens)
     return triton_backend.attend(q, kv, mask, scale, gate, sink, cu_seqlens)

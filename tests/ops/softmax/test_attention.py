@@ -200,18 +200,6 @@ def test_one_cuda_graph_serves_all_lengths():
         assert torch.equal(o, attention(q, kv, Mask()))
 
 
-@pytest.mark.gpu
-def test_pytorch_varlen_agrees(monkeypatch):
-    monkeypatch.setattr("fla.ops.softmax.attention.TORCH_VARLEN_WIDTHS", (64,))
-    q, k = (torch.randn(1, 300, heads, 64, device="cuda", dtype=HALF, requires_grad=True) for heads in (4, 2))
-    kv, do = PackedKV(k, k, offsets([1, 0, 200, 90], "cuda")), torch.randn_like(q)
-    theirs = attention(q, kv, Mask(window=50))
-    monkeypatch.undo()
-    results = theirs, attention(q, kv, Mask(window=50))
-    for x, y in zip(*((o, *torch.autograd.grad(o, (q, k), do)) for o in results), strict=True):
-        assert_near(x, y, 2 * ATTENTION_TOLERANCE[HALF])
-
-
 def small_pool(table, lengths, device="cpu"):
     pool = torch.randn(4, 16, 2, 64).to(device, HALF)
     kv = PagedKV(pool, pool.clone(), *(torch.tensor(x, dtype=torch.int32, device=device) for x in (table, lengths)))
