@@ -20,8 +20,9 @@ SIZES = {
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     config = AutoConfig.for_model("gated_deltanet", expand_v=1, **SIZES[device])
-    model = AutoModelForCausalLM.from_config(config).train()
-    model.to(device, torch.bfloat16 if device == "cuda" else torch.float32)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config).train()
+    model.to(torch.bfloat16 if device == "cuda" else torch.float32)
     prompt = torch.randint(config.vocab_size, (1, PROMPT), device=device)
     completions = torch.randint(config.vocab_size, (COMPLETIONS, LENGTH), device=device)
 

@@ -57,7 +57,8 @@ def main() -> None:
         cache.detach()
         if step % max(len(starts) // REPORTS, 1) == 0 or step == len(starts):
             size = sum(x.nbytes for x in tensors_in(list(cache)))
-            print(f"{cache.get_seq_length():,} tokens: loss {loss.item():.3f}, state of {size:,} bytes")
+            peak = f", at most {torch.cuda.max_memory_allocated():,} on the GPU" if device == "cuda" else ""
+            print(f"{cache.get_seq_length():,} tokens: loss {loss.item():.3f}, state of {size:,} bytes{peak}")
     if arguments.output:
         model.save_pretrained(arguments.output)
 

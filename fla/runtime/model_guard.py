@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 from fla._compat.torch_internals import own_buffers, own_children, own_parameters, tensor_version
 from fla.runtime.checksum import checksum
 from fla.runtime.cuda_graph import GraphCache, StepResult
-from fla.utils.modules import is_unmodified
+from fla.utils.modules import is_unmodified, only_asks_for_gradients
 
 # Modules from elsewhere may do work in Python that a replay would skip.
 _KNOWN_PACKAGES = ("fla.", "torch.nn.", "peft.tuners.", "peft.utils.")
@@ -69,7 +69,7 @@ def fingerprint(model: nn.Module, device: torch.device, classes: ModelClasses, i
                 if name not in _MODULE_INTERNALS:
                     facts += name, value if type(value) in _PLAIN else _summary(value)
         if not (
-            (is_called and module is model) or is_unmodified(module, _only_asks_for_gradients)
+            (is_called and module is model) or is_unmodified(module, only_asks_for_gradients)
         ):  # its hooks are among the internals
             replayable = False
             facts.append({name: _summary(attributes.get(name)) for name in (*_MODULE_INTERNALS, "forward")})
@@ -81,12 +81,6 @@ def fingerprint(model: nn.Module, device: torch.device, classes: ModelClasses, i
 def count_hooks() -> int:
     """A number that grows whenever a hook is added to any module. Unlike a fingerprint, it can be read each token."""
     return RemovableHandle.next_id
-
-
-def _only_asks_for_gradients(hook: Any) -> bool:
-    """Gradient checkpointing leaves this hook on the embeddings. It changes no value."""
-    is_from_transformers = getattr(hook, "__module__", None) == "transformers.modeling_utils"
-    return is_from_transformers and getattr(hook, "__name__", None) == "make_inputs_require_grads"
 
 
 def _allows_replay(module: nn.Module, classes: ModelClasses) -> bool:

@@ -21,6 +21,12 @@ def is_unmodified(module: nn.Module, is_harmless: Callable[[Any], bool] | None =
     return not (has_backward_hooks(module) and torch.is_grad_enabled())
 
 
+def only_asks_for_gradients(hook: Any) -> bool:
+    """Gradient checkpointing leaves this hook on the embeddings. It changes no value."""
+    is_from_transformers = getattr(hook, "__module__", None) == "transformers.modeling_utils"
+    return is_from_transformers and getattr(hook, "__name__", None) == "make_inputs_require_grads"
+
+
 def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
     """Whether `module` is an unmodified instance of exactly `kind`, with a weight that is not sharded or quantised."""
     if type(module) is not kind or not is_unmodified(module):

@@ -40,7 +40,7 @@ def assert_ranks_match_one_process(kinds):
 
 @pytest.mark.slow
 def test_three_ranks_give_the_loss_and_gradients_of_one():
-    kinds = ["qwen3_5_text", "kimi_linear", "lara_mini", "bamba", "lfm2"]
+    kinds = ["qwen3_5_text", "kimi_linear", "lara_mini", "bamba", "lfm2", "qwen4_moe_text", "glm5_next"]
     for kind in kinds:
         tiny_hybrid(kind)  # skips a release that lacks it
     on_ranks(3, assert_ranks_match_one_process, kinds)

@@ -11,6 +11,7 @@ import transformers
 import fla
 from fla.interop.patch import experts
 from fla.interop.patch.decoder import is_mixer
+from fla.interop.patch.indexed import ngram_forward
 from fla.interop.patch.mixers import mixer_forward
 from fla.interop.patch.recipe import builder_of
 from tests.support.compare import assert_near, relative_error
@@ -48,7 +49,7 @@ def greedy(model, ids, **options):
 def test_logits_gradients_and_greedy_tokens(kind):
     (plain, patched), ids = pair(kind), tokens(2, 21)
     assert any(builder_of(module) is mixer_forward for module in patched.modules())
-    assert all(builder_of(module) is mixer_forward for module in patched.modules() if is_mixer(module))
+    assert all(builder_of(module) in (mixer_forward, ngram_forward) for module in patched.modules() if is_mixer(module))
     assert_same_step(plain, patched, input_ids=ids, labels=ids, use_cache=False)
     with torch.no_grad():
         assert_near(patched.eval()(ids).logits, plain.eval()(ids).logits, PATCHED_HYBRID)

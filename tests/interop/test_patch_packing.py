@@ -11,7 +11,6 @@ from tests.support.patched_hybrids import (
     IMAGE,
     RELEASE,
     VISION_START,
-    WITH_INDEXER,
     named_gradients,
     pair,
     tiny_hybrid,
@@ -19,7 +18,8 @@ from tests.support.patched_hybrids import (
 )
 from tests.support.tolerances import PATCHED_HYBRID
 
-LENGTHS = (7, 1, 2, 11)
+LENGTHS = (7, 1, 2, 15)  # the last outgrows the indexers' budget
+OTHERS = ("bamba", "qwen4_moe_text", "glm5_next")
 # In the tested releases before these, the boundaries do not reach the mixer.
 KEYWORDS_SINCE = {"mamba2": (5, 27), "falcon_h1": (5, 17), "zamba2": (5, 6), "granitemoehybrid": (4, 57)}
 
@@ -50,7 +50,7 @@ def assert_apart(plain, patched, parts, inputs):
         assert_near(gradient, gradients[name], PATCHED_HYBRID, name)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in HYBRIDS if kind not in WITH_INDEXER])
+@pytest.mark.parametrize("kind", HYBRIDS)
 def test_the_flattening_collator(kind):
     parts = documents()
     if KEYWORDS_SINCE.get(kind, (0, 0)) > RELEASE:
@@ -63,7 +63,7 @@ def test_the_flattening_collator(kind):
 @pytest.mark.parametrize(
     "given", [["cu_seq_lens_q", "cu_seq_lens_k"], ["seq_idx"], ["seq_idx", "position_ids"]], ids=str
 )
-@pytest.mark.parametrize("kind", ["qwen3_5_text", pytest.param("bamba", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", *(pytest.param(k, marks=pytest.mark.slow) for k in OTHERS)])
 def test_each_way_to_give_the_boundaries(kind, given):
     parts = documents()
     inputs = flattened(parts, return_flash_attn_kwargs=True, return_seq_idx=True)
@@ -73,15 +73,17 @@ def test_each_way_to_give_the_boundaries(kind, given):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_with_checkpointing_and_several_rows(reentrant):
-    (plain, patched), parts = pair("qwen3_5_text"), [tokens(1, length) for length in (3, 5, 6, 2)]
+@pytest.mark.parametrize("kind", ["qwen3_5_text", *(pytest.param(k, marks=pytest.mark.slow) for k in OTHERS[1:])])
+def test_with_checkpointing_and_several_rows(kind, reentrant):
+    (plain, patched), parts = pair(kind), [tokens(1, length) for length in (3, 5, 6, 2)]
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     inputs = {name: x.view(2, 8) for name, x in flattened(parts).items()}
     loss, expected = patched(**inputs).loss, named_gradients(plain, alone(plain, parts)[1])
     patched(tokens(1, 4))  # another call's layout must not reach the backward pass
     loss.backward()
     for name, parameter in patched.named_parameters():
-        assert_near(parameter.grad, expected[name], PATCHED_HYBRID, name)
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad  # an indexer has none
+        assert_near(gradient, expected[name], PATCHED_HYBRID, name)
 
 
 @pytest.mark.slow
@@ -93,8 +95,9 @@ def test_on_the_kernels(kernel_device):
         assert_near(gradient.cpu(), expected[name], 2e-3, name)
 
 
-def test_documents_followed_by_padding():
-    (plain, patched), parts = pair("qwen3_5_text"), documents()
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen4_moe_text"])
+def test_documents_followed_by_padding(kind):
+    (plain, patched), parts = pair(kind), documents()
     inputs = {name: torch.nn.functional.pad(x, (0, 3)) for name, x in flattened(parts).items()}
     mask = inputs["input_ids"] != 0
     output = patched(
@@ -135,8 +138,6 @@ def test_no_mask_of_all_pairs_is_built():
 @pytest.mark.parametrize(
     "kind, changes, named",
     [
-        ("qwen4_text", {}, "Qwen4TextAttention cannot keep them apart"),
-        ("glm5_next", {}, "Glm5NextTextAttention cannot keep them apart"),
         ("mamba", {}, "Mamba(Mixer|Model,.*) cannot keep them apart"),
         ("qwen3_5_text", {"attention_dropout": 0.1}, "`attention_dropout`"),
     ],
@@ -144,6 +145,12 @@ def test_no_mask_of_all_pairs_is_built():
 def test_what_would_leak_is_refused(kind, changes, named):
     with pytest.raises(ValueError, match=named):
         fla.patch(tiny_hybrid(kind, **changes), loss=False)(**flattened(documents()))
+
+
+def test_an_indexer_refuses_documents_under_a_finished_mask():
+    inputs, mask = flattened(documents()), torch.ones(1, 1, sum(LENGTHS), sum(LENGTHS), dtype=torch.bool)
+    with pytest.raises(ValueError, match="an indexer under an `attention_mask`"):
+        pair("qwen4_text")[1](**inputs, attention_mask=mask)
 
 
 def test_documents_are_refused_with_a_cache():

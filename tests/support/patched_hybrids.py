@@ -37,8 +37,9 @@ EXPERTS = {
     "moe_intermediate_size": 16,
     "shared_expert_intermediate_size": 20,
 }
-INDEXER = {"indexer_n_heads": 2, "indexer_head_dim": 24, "indexer_budget": 8, "hc_count": 2, "hc_lowrank": 6}
+INDEXER = {"indexer_n_heads": 9, "indexer_head_dim": 24, "indexer_budget": 8, "hc_count": 2, "hc_lowrank": 6}
 QWEN4 = GATED_DELTA | INDEXER | {"layer_types": ["linear_attention", "indexed_attention"]}
+NGRAMS = {"ple_layer_ids": [1], "eos_token_id": 2, "ngram_vocab_size_base": 50, "heads_per_ngram": 2}
 KDA = {
     "num_key_value_heads": 4,
     "kv_lora_rank": 20,
@@ -70,16 +71,23 @@ HYBRIDS = {
         "sliding_window": 5,
     },
     "qwen4_text": QWEN4 | {"output_gate_type": "sigmoid"},
-    "qwen4_moe_text": QWEN4 | EXPERTS,
+    "qwen4_moe_text": QWEN4 | EXPERTS | NGRAMS,
     "qwen4_exp_text": QWEN4
     | EXPERTS
+    | NGRAMS
     | {"indexer_kv_heads": 1, "indexer_compress_ratio": 4, "layer_types": GATED_DELTA["layer_types"]},
     "kimi_linear": KDA,
     "bailing_hybrid": {k: v for k, v in KDA.items() if not k.startswith("linear_")}
     | {"head_dim": 12, "num_mtp_layers": 0},
     "glm5_next": {name: value for name, value in KDA.items() if name != "num_local_experts"}
     | {"qk_rope_head_dim": 0, "q_lora_rank": 10, "n_routed_experts": 6, "hc_mult": 2, "swiglu_limit": 0.5}
-    | {"index_topk": 8, "index_kpool": 2, "index_head_dim": 8, "index_n_heads": 2},
+    | {"index_topk": 8, "index_kpool": 2, "index_head_dim": 8, "index_n_heads": 9}
+    | {  # the last layer reuses the keys that the one before has chosen
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "full_attention"],
+        "mlp_layer_types": ["dense", "sparse", "dense"],
+        "indexer_types": ["full", "full", "shared"],
+    },
     "mamba2": {"num_heads": 8, "head_dim": 8, "state_size": 12, "n_groups": 2, "chunk_size": 16},
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "granitemoehybrid": MAMBA
@@ -121,7 +129,6 @@ HYBRIDS = {
     | {"num_dense_layers": 1, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "lfm3": CONVOLUTION | {"head_dim": 24, "layer_types": ["conv", "sliding_attention"], "sliding_window": 5},
 }
-WITH_INDEXER = ["qwen4_text", "qwen4_moe_text", "qwen4_exp_text", "glm5_next"]
 VISION = {
     "depth": 1,
     "hidden_size": 16,

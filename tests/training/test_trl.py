@@ -2,14 +2,17 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 
+import fla
 from tests.models.table import PLAIN
 from tests.support.cuda_graphs import watch_graphs
+from tests.support.patched_hybrids import tiny_hybrid
 from tests.support.tiny_models import tiny_model
 from tests.support.tolerances import EXACT
 from tests.support.trainers import QUIET, word_tokenizer
@@ -203,3 +206,31 @@ def test_rollouts_in_mixed_precision_replay_unless_the_model_forbids_it(tmp_path
         trainer.model.generation_config.disable_compile = forbids
         trainer.train()
         assert graphs.captures == (not forbids)
+
+
+@pytest.mark.parametrize(
+    "where", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("kind", ["ours", "lora", "patched"])
+def test_replayed_rollouts_follow_the_policy_as_it_trains(kind, where, tmp_path, monkeypatch):
+    graphs, gaps, way = watch_graphs(monkeypatch, where), [], "lora" if kind == "lora" else "object"
+    model = fla.patch(tiny_hybrid("qwen3_5_text")) if kind == "patched" else tiny_model("hybrid")
+
+    def reward(prompts, completion_ids, **_):
+        """Also notes how far each token, which was sampled from the best two, is behind the second best."""
+        for prompt, completion in zip(prompts, completion_ids, strict=True):
+            ids = torch.tensor([[*map(int, prompt.split()), *completion]], device=where)
+            with torch.no_grad():
+                logits = trainer.model(input_ids=ids, use_cache=False).logits[0, -len(completion) - 1 : -1]
+            gaps.extend((logits.topk(2).values[:, 1] - logits[range(len(completion)), completion]).tolist())
+        return [float(sum(ids)) for ids in completion_ids]
+
+    settings = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 8, "top_k": 2}
+    settings |= {"max_steps": 2, "learning_rate": 5e-2, "use_cpu": where == "cpu"}
+    rows, as_it_is = [{"prompt": text(prompt)} for prompt in PROMPTS], SimpleNamespace(from_pretrained=lambda _: model)
+    trainer = make_trainer("GRPO", model, way, rows, tmp_path, settings, as_it_is, reward_funcs=reward)
+    before = [parameter.clone() for parameter in trainer.model.parameters()]
+    trainer.train()
+    assert not all(map(torch.equal, before, trainer.model.parameters()))
+    assert graphs.captures in (1, 2) and graphs.refusals == 0 and graphs.replays >= 12
+    assert len(gaps) > 64 and max(gaps) < 1e-2

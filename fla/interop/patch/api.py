@@ -18,6 +18,7 @@ from fla.interop.patch.attention import find_attention, needs_mask
 from fla.interop.patch.decoder import decoder_forward, find_block, find_decoder, is_mixer, outer_forward
 from fla.interop.patch.experts import find_experts
 from fla.interop.patch.generation import forget_twin, graph_generate
+from fla.interop.patch.indexed import find_ngram_layer, has_known_indexer
 from fla.interop.patch.layers import find_mlp, find_norm
 from fla.interop.patch.loss import find_head, fused_forward
 from fla.interop.patch.mixers import find_mixer
@@ -83,7 +84,8 @@ def _hybrid_recipes(model: PreTrainedModel, rotary: bool) -> dict[nn.Module, Rec
     if decoder is None:
         return {}
     modules = list(decoder.modules())
-    known = {module: recipe for module in modules if _can_change(module) and (recipe := find_mixer(module))}
+    found = {module: find_mixer(module) or find_ngram_layer(module) for module in modules if _can_change(module)}
+    known = {module: recipe for module, recipe in found.items() if recipe}
     unknown = sorted({type(module).__name__ for module in modules if is_mixer(module) and module not in known})
     if not _can_change(decoder):
         raise ValueError(f"the `forward` of {type(decoder).__name__} has been replaced. Pass `mixers=False`")
@@ -91,7 +93,8 @@ def _hybrid_recipes(model: PreTrainedModel, rotary: bool) -> dict[nn.Module, Rec
         message = f"`patch` does not recognise {', '.join(unknown)}: it is left alone, and packed input is refused"
         warnings.warn(message, stacklevel=3)
     obstacles = unknown + [type(module).__name__ for module in modules if needs_mask(module)]
-    recipes: dict[nn.Module, Recipe] = {decoder: (decoder_forward, bool(known), obstacles[0] if obstacles else None)}
+    facts = bool(known), obstacles[0] if obstacles else None, any(map(has_known_indexer, modules))
+    recipes: dict[nn.Module, Recipe] = {decoder: (decoder_forward, *facts)}
     for module in modules if known else ():
         recipe = known.get(module) or find_attention(module, rotary) or find_block(module, known)
         if recipe:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from fla.interop.patch.indexed import attend_by_document, has_known_indexer
 from fla.interop.patch.layout import LAYOUT, Layout
-from fla.interop.patch.recipe import Forward, Recipe
+from fla.interop.patch.recipe import Forward, Recipe, by_name, positional_names
 from fla.interop.patch.rotary import find_rotary, rotary_forward
 from fla.ops.cp.attention import with_earlier_ranks
 from fla.ops.softmax.attention import attention
@@ -72,9 +73,10 @@ def _uses_interface(module: Any) -> bool:
 
 
 def needs_mask(module: Any) -> bool:
-    """Whether it is a softmax layer that reads the mask itself: it has an indexer, or bypasses the interface."""
+    """Whether it is a softmax layer that reads the mask itself, by an unknown indexer or outside the interface."""
     attends = hasattr(module, "is_causal") and hasattr(module, "layer_idx")
-    return attends and (hasattr(module, "indexer") or not _uses_interface(module))
+    has_other_indexer = hasattr(module, "indexer") and not has_known_indexer(module)
+    return attends and (has_other_indexer or not _uses_interface(module))
 
 
 def find_attention(module: Any, rotary: bool) -> Recipe:
@@ -94,11 +96,14 @@ def _on_documents(module: Any, layout: Layout) -> Any:
 
 def attention_forward(original: Forward, rotary_function: str | None) -> Forward:
     inner = original if rotary_function is None else rotary_forward(original, rotary_function)
+    names = positional_names(original)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         layout = kwargs.pop(LAYOUT, None)
         if layout is None or not layout.replaces_mask:
             return inner(self, *args, **kwargs)
+        if has_known_indexer(self):
+            return attend_by_document(inner, self, layout, by_name(names, args, kwargs))
         return inner(_on_documents(self, layout), *args, **kwargs)
 
     return forward

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fla.interop.patch.attention import attention_forward
+from fla.interop.patch.indexed import ngram_forward
 from fla.interop.patch.layers import add_and_norm
 from fla.interop.patch.layout import (
     BOUNDARIES,
@@ -92,7 +93,7 @@ def outer_forward(original: Forward, head: str | None) -> Forward:
     return forward
 
 
-def decoder_forward(original: Forward, has_our_mixers: bool, obstacle: str | None) -> Forward:
+def decoder_forward(original: Forward, has_our_mixers: bool, obstacle: str | None, has_indexer: bool) -> Forward:
     """`obstacle` names a part that cannot keep documents apart."""
     names = positional_names(original)
     passes_layout = has_our_mixers and takes_keywords(original)
@@ -110,13 +111,17 @@ def decoder_forward(original: Forward, has_our_mixers: bool, obstacle: str | Non
             raise _cannot_pack(obstacle or type(self).__name__)
         mask = given.get("attention_mask")
         if mask is None or is_padding_mask(mask):
-            # transformers takes a mask with four axes as finished, so it builds none of T x T.
-            given["attention_mask"], layout.replaces_mask = (
-                torch.ones(1, 1, 1, 1, dtype=torch.bool, device=x.device),
-                True,
-            )
+            # transformers takes these masks as finished, so it builds none of T x T.
+            if has_indexer:
+                given["attention_mask"] = dict.fromkeys(self.config.layer_types)
+            else:
+                given["attention_mask"] = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=x.device)
+            layout.replaces_mask = True
+        elif has_indexer:
+            raise _cannot_pack("an indexer under an `attention_mask` that is not [B, T]")
         output = original(self, **given | {"use_cache": False, LAYOUT: layout})
-        _check_readers(self, layout, (mixer_forward, attention_forward) if layout.replaces_mask else (mixer_forward,))
+        readers = (mixer_forward, ngram_forward)
+        _check_readers(self, layout, (*readers, attention_forward) if layout.replaces_mask else readers)
         return output
 
     return forward
@@ -144,11 +149,11 @@ def find_block(module: Any, mixers: Container[nn.Module]) -> Recipe:
         rest = set(children) - {"input_layernorm", "post_attention_layernorm", "mlp"}
         if len(children) == 4 and (rest == {"self_attn"} or rest == set(ours) == {"linear_attn"}):
             return _pre_norm_forward, *rest
-    return (_relay_forward, *ours) if len(ours) == 1 else None
+    return (_relay_forward, *ours) if ours else None
 
 
-def _relay_forward(original: Forward, mixer: str) -> Forward:
-    """Any block, which in older releases does not hand its keywords on: a shallow copy's mixer has the layout bound."""
+def _relay_forward(original: Forward, *mixers: str) -> Forward:
+    """Any block, which in older releases does not hand its keywords on: a shallow copy's mixers get the layout."""
     takes_all = takes_keywords(original)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +161,8 @@ def _relay_forward(original: Forward, mixer: str) -> Forward:
         if layout is None or layout.batch.cu_seqlens is None or torch.compiler.is_compiling():
             return original(self, *args, **kwargs)
         block = copy.copy(self)
-        vars(block)[mixer] = partial(getattr(self, mixer), **{LAYOUT: layout})
+        for name in mixers:
+            vars(block)[name] = partial(getattr(self, name), **{LAYOUT: layout})
         return original(block, *args, **kwargs)
 
     return forward

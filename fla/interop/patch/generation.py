@@ -1,5 +1,6 @@
 """`generate` of a patched hybrid: plain text goes to a twin of ours, which decodes by CUDA graph."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Callable
@@ -9,12 +10,14 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
+from fla._compat.torch_internals import has_forward_hooks
 from fla.interop.convert.configs import ARCHITECTURES
 from fla.interop.patch.decoder import find_decoder
 from fla.interop.patch.recipe import by_name, positional_names
 from fla.interop.patch.twin import Twin
+from fla.models.base.wrappers import is_wrapped_by_trl
 from fla.runtime.cuda_graph import has_graphs
-from fla.utils.modules import is_unmodified
+from fla.utils.modules import is_unmodified, only_asks_for_gradients
 
 _PLAIN_ARGUMENTS = (
     "inputs",
@@ -89,6 +92,9 @@ def _text_arguments(model: Any, given: dict[str, Any]) -> dict[str, Any] | None:
             if value is not None and not (name == "synced_gpus" and value is False):
                 return None
             del arguments[name]
+    if is_wrapped_by_trl(model) and arguments.get("generation_config") is not None:
+        arguments["generation_config"] = copy.copy(arguments["generation_config"])
+        arguments["generation_config"].disable_compile = False  # its rollouts always set this, against `torch.compile`
     configs = (model.generation_config, arguments.get("generation_config"))
     for name in _ORIGINAL_OPTIONS:
         if arguments.get(name) or any(getattr(config, name, None) for config in configs):
@@ -103,11 +109,17 @@ def _plain_tensors(model: Any) -> dict[str, Tensor] | None:
         return None
     if model.training and getattr(decoder.config, "attention_dropout", 0):
         return None
-    if any(_replaces_method(model, name, value) for name, value in vars(model).items()):  # as prompt tuning does
+    replaced = {name for name, value in vars(model).items() if _replaces_method(model, name, value)}
+    in_trl = is_wrapped_by_trl(model)  # whose `forward` changes only calls with labels
+    if replaced - ({"forward"} if in_trl else set()):  # prompt tuning replaces one
         return None
     tensors: dict[str, Tensor] = {}
     for name, module in model.named_modules():
-        if not (is_unmodified(module) and type(module).__module__.startswith(("transformers.", "torch.nn.modules."))):
+        if module is model and in_trl:
+            is_unchanged = not has_forward_hooks(module, None)
+        else:
+            is_unchanged = is_unmodified(module, only_asks_for_gradients)
+        if not (is_unchanged and type(module).__module__.startswith(("transformers.", "torch.nn.modules."))):
             return None
         if module is decoder or module is head:
             tensors |= module.state_dict(prefix=f"{name}.")
