@@ -68,10 +68,20 @@ OPS = {
     "rwkv6": ("chunk_rwkv6", "fused_recurrent_rwkv6"),
     "rwkv7": ("chunk_rwkv7", "fused_mul_recurrent_rwkv7", "fused_recurrent_rwkv7"),
     "simple_gla": ("chunk_simple_gla", "fused_chunk_simple_gla", "fused_recurrent_simple_gla", "parallel_simple_gla"),
-    "stickbreaking_attn": ("naive_stickbreaking_attn", "parallel_stickbreaking_attn"),
+    "stickbreaking_attn": (
+        "naive_stickbreaking_attn",
+        "parallel_stickbreaking_attn",
+        "parallel_stickbreaking_attn_decoding",
+    ),
     "titans": ("chunk_titans_linear",),
     "ttt": ("chunk_ttt_linear", "fused_chunk_ttt_linear"),
-    "wall_attn": ("build_wall_kv_cache", "naive_wall_attn", "parallel_wall_attn", "parallel_wall_attn_decode"),
+    "wall_attn": (
+        "build_wall_kv_cache",
+        "naive_wall_attn",
+        "parallel_wall_attn",
+        "parallel_wall_attn_decode",
+        "parallel_wall_attn_decoding",
+    ),
 }
 MODULES = {
     "convolution": ("ShortConvolution",),
@@ -85,9 +95,11 @@ MODULES = {
     "moe": ("MoE",),
     "norm": (
         "FusedLayerNormGated",
+        "FusedLayerNormGatedLinear",
         "FusedLayerNormSwishGate",
         "FusedLayerNormSwishGateLinear",
         "FusedRMSNormGated",
+        "FusedRMSNormGatedLinear",
         "FusedRMSNormSwishGate",
         "FusedRMSNormSwishGateLinear",
         "GroupNorm",

@@ -88,8 +88,8 @@ class CyclicFlowAttention(MultiHeadMixer):
             delta,
             beta,
             readout=self.readout.flatten(0, 1),
-            q_norm_weight=self.q_norm.weight if fuses else None,
-            k_norm_weight=self.k_norm.weight if fuses else None,
+            q_norm_weight=self.q_norm.gain() if fuses else None,
+            k_norm_weight=self.k_norm.gain() if fuses else None,
             q_norm_eps=self.q_norm.eps,
             k_norm_eps=self.k_norm.eps,
         )

@@ -10,8 +10,8 @@ from fla.layers.base.linear import (
     MultiHeadMixer,
     check_choice,
     check_positive,
+    output_norm_epsilon,
     short_conv,
-    warn_fixed_eps,
     warn_ignored,
 )
 from fla.layers.base.mixer import whole_size
@@ -36,7 +36,8 @@ class GatedSlotAttention(MultiHeadMixer):
         scale: Multiplies the scores. None means 1 / sqrt(K).
         use_output_gate: Has no effect: checkpoints were trained without a gate.
         use_norm: Has no effect: checkpoints were trained with the output norm.
-        norm_eps: Has no effect: checkpoints were trained with 1e-5.
+        norm_eps: Has no effect: see `output_norm_eps`.
+        output_norm_eps: Epsilon of the output norm. None means 1e-5. Upstream FLA 0.6.2 uses `norm_eps` there.
     """
 
     def __init__(
@@ -59,6 +60,8 @@ class GatedSlotAttention(MultiHeadMixer):
         use_norm: bool = True,
         layer_idx: int | None = None,
         scale: float | None = 1.0,
+        *,
+        output_norm_eps: float | None = None,
         **kwargs: Any,
     ) -> None:
         heads = HeadShape.from_hidden_size(hidden_size, num_heads, expand_k, expand_v, num_kv_heads)
@@ -71,7 +74,6 @@ class GatedSlotAttention(MultiHeadMixer):
         self.gate_logit_normalizer = check_positive("gate_logit_normalizer", gate_logit_normalizer)
         check_choice("feature_map", feature_map, SLOT_FEATURE_MAPS)
         warn_ignored(self, use_output_gate=False, use_norm=True)
-        warn_fixed_eps(self, 1e-5)
         k_dim, v_dim = self.num_kv_heads * self.head_k_dim, self.num_kv_heads * self.head_v_dim
 
         self.feature_map = named_feature_map(feature_map, self.head_k_dim)
@@ -83,7 +85,7 @@ class GatedSlotAttention(MultiHeadMixer):
             self.k_conv1d = short_conv(k_dim, conv_size, conv_bias)
             self.v_conv1d = short_conv(v_dim, conv_size, conv_bias)
         self.f_proj = nn.Linear(self.hidden_size, self.num_kv_heads * self.num_slots, bias=False)
-        self.g_norm = RMSNorm(self.value_dim, elementwise_affine, eps=1e-5)
+        self.g_norm = RMSNorm(self.value_dim, elementwise_affine, eps=output_norm_epsilon(self, output_norm_eps))
         self.o_proj = nn.Linear(self.value_dim, self.hidden_size, bias=False)
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fla.layers.base.heads import HeadShape, split_heads
-from fla.layers.base.linear import MultiHeadMixer, short_conv, warn_fixed_eps
+from fla.layers.base.linear import MultiHeadMixer, output_norm_epsilon, short_conv
 from fla.layers.hgrn import forget_gate
 from fla.modules.fused_blocks import linears
 from fla.modules.norm import RMSNorm
@@ -23,7 +23,8 @@ class HGRN2Attention(MultiHeadMixer):
     Args:
         num_heads: Used only if `expand_ratio` is None.
         expand_ratio: K. The layer then has `hidden_size // expand_ratio` heads.
-        norm_eps: Has no effect: checkpoints were trained with 1e-5.
+        norm_eps: Has no effect: see `output_norm_eps`.
+        output_norm_eps: Epsilon of the output norm. None means 1e-5. Upstream FLA 0.6.2 uses `norm_eps` there.
     """
 
     extra_inputs = ("lower_bound",)
@@ -42,12 +43,13 @@ class HGRN2Attention(MultiHeadMixer):
         elementwise_affine: bool = True,
         norm_eps: float = 1e-5,
         layer_idx: int | None = None,
+        *,
+        output_norm_eps: float | None = None,
     ) -> None:
         heads = HeadShape.from_expand_ratio(hidden_size, num_heads if expand_ratio is None else None, expand_ratio)
         super().__init__(hidden_size, heads, layer_idx, mode)
         self.use_short_conv, self.conv_size, self.conv_bias = use_short_conv, conv_size, conv_bias
         self.expand_ratio, self.elementwise_affine, self.norm_eps = expand_ratio, elementwise_affine, norm_eps
-        warn_fixed_eps(self, 1e-5)
 
         self.q_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
         self.f_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
@@ -56,7 +58,7 @@ class HGRN2Attention(MultiHeadMixer):
             self.q_conv1d = short_conv(self.key_dim, conv_size, conv_bias)
             self.f_conv1d = short_conv(self.key_dim, conv_size, conv_bias, activation=None)
             self.i_conv1d = short_conv(self.value_dim, conv_size, conv_bias, activation=None)
-        self.g_norm = RMSNorm(self.value_dim, elementwise_affine, eps=1e-5)
+        self.g_norm = RMSNorm(self.value_dim, elementwise_affine, eps=output_norm_epsilon(self, output_norm_eps))
         self.o_proj = nn.Linear(self.value_dim, self.hidden_size, bias=False)
 
     def project(self, x: Tensor, state: MixerState) -> list[Tensor]:

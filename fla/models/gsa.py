@@ -29,6 +29,7 @@ class GSAConfig(SlotConfig):
     use_output_gate: bool = False
     use_norm: bool = True
     elementwise_affine: bool = True
+    output_norm_eps: float | None = None
 
 
 class GSABlock(Block):

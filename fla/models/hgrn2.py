@@ -21,6 +21,7 @@ class HGRN2Config(DecoderConfig):
     conv_size: int = 4
     use_lower_bound: bool = True
     elementwise_affine: bool = True
+    output_norm_eps: float | None = None
 
 
 class HGRN2Block(Block):

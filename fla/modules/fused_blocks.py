@@ -123,11 +123,7 @@ class _NormAndInput(torch.autograd.Function):
 def norm_and_input(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """norm(x), and the `x` to use from here on."""
     fusable = _fusable(norm, RMSNorm, x, x, []) is not None
-    return _NormAndInput.apply(x, _gain(norm), norm.eps) if fusable else (norm(x), x)
-
-
-def _gain(norm: Any) -> Tensor | None:
-    return norm.gain() if isinstance(norm, ZeroCenteredRMSNorm) else norm.weight
+    return _NormAndInput.apply(x, norm.gain(), norm.eps) if fusable else (norm(x), x)
 
 
 def _fusable(norm: Any, kind: type, x: Tensor, other: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
@@ -149,7 +145,7 @@ def gated_norm_linear(norm: Any, x: Tensor, gate: Tensor, layer: Any) -> Tensor:
 def norm_two_linears(norm: Any, x: Tensor, residual: Tensor, first: Any, second: Any) -> tuple[Tensor, ...] | None:
     """Both layers of norm(x + residual) [B, T, D], which is not stored, and the sum. None if they must be called."""
     weights = _fusable(norm, RMSNorm, x, residual, [first, second])
-    return None if weights is None else _NORM_LINEAR(x, residual, None, _gain(norm), *weights, norm.eps, "silu")
+    return None if weights is None else _NORM_LINEAR(x, residual, None, norm.gain(), *weights, norm.eps, "silu")
 
 
 def _run(

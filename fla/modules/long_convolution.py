@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fla.utils.checks import check_tensor, warn_unknown
 from fla.utils.precision import widen
 
-__all__ = ["ImplicitLongConvolution", "LongConvolution"]
+__all__ = ["ImplicitLongConvolution", "LongConvolution", "PositionalEmbedding"]
 
 
 class _Long(nn.Module):
@@ -52,17 +52,22 @@ class LongConvolution(_Long):
 class PositionalEmbedding(nn.Module):
     """Fixed features of each position: its share of the length, and some waves."""
 
-    def __init__(self, size: int, length: int) -> None:
+    def __init__(self, emb_dim: int, seq_len: int, **kwargs: Any) -> None:
         super().__init__()
-        if size < 3 or size % 2 == 0:
-            raise ValueError(f"`d_emb` must be odd and at least 3, got {size}")
-        self.z = nn.Parameter(torch.empty(1, length, size), requires_grad=False)
+        warn_unknown(type(self).__name__, kwargs)
+        if emb_dim < 3 or emb_dim % 2 == 0:
+            raise ValueError(f"`d_emb` or `emb_dim` must be odd and at least 3, got {emb_dim}")
+        self.z = nn.Parameter(torch.empty(1, seq_len, emb_dim), requires_grad=False)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         length, bands = self.z.shape[1], self.z.shape[2] // 2
         angle = torch.outer(torch.arange(length) * (-2 * math.pi / length), torch.linspace(1e-4, bands - 1, bands))
         self.z.copy_(torch.cat([torch.linspace(0, 1, length)[:, None], angle.cos(), angle.sin()], 1))
+
+    def forward(self, L: int) -> Tensor:
+        """Returns [1, L, emb_dim], for the first L positions."""
+        return self.z[:, :L]
 
 
 class ImplicitLongConvolution(_Long):

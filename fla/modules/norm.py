@@ -10,6 +10,7 @@ from torch.types import Device
 
 from fla.ops.nn.norm import check_groups, normalize
 from fla.utils.checks import check_tensor
+from fla.utils.precision import widen
 
 __all__ = [
     "FusedLayerNormGated",
@@ -30,10 +31,12 @@ __all__ = [
     "group_norm_linear",
     "layer_norm",
     "layer_norm_gated",
+    "layer_norm_gated_linear",
     "layer_norm_linear",
     "layer_norm_swish_gate_linear",
     "rms_norm",
     "rms_norm_gated",
+    "rms_norm_gated_linear",
     "rms_norm_linear",
     "rms_norm_swish_gate_linear",
 ]
@@ -156,6 +159,27 @@ def layer_norm_linear(
     return _finish_with_linear(result, linear_weight, linear_bias)
 
 
+def layer_norm_gated_linear(
+    x: Tensor,
+    g: Tensor,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None = None,
+    activation: str = "swish",
+    residual: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    eps: float = 1e-6,
+    *,
+    is_rms_norm: bool = False,
+) -> Any:
+    """`layer_norm_gated`, with a linear map applied to y."""
+    options = (activation, residual, prenorm, residual_in_fp32, eps)
+    result = layer_norm_gated(x, g, norm_weight, norm_bias, *options, is_rms_norm=is_rms_norm)
+    return _finish_with_linear(result, linear_weight, linear_bias)
+
+
 def layer_norm_swish_gate_linear(
     x: Tensor,
     g: Tensor,
@@ -170,15 +194,15 @@ def layer_norm_swish_gate_linear(
     *,
     is_rms_norm: bool = False,
 ) -> Any:
-    """`layer_norm_gated` with silu, with a linear map applied to y."""
-    options = (residual, prenorm, residual_in_fp32, eps)
-    result = layer_norm_gated(x, g, norm_weight, norm_bias, "swish", *options, is_rms_norm=is_rms_norm)
-    return _finish_with_linear(result, linear_weight, linear_bias)
+    """`layer_norm_gated_linear` with silu."""
+    weights, options = (norm_weight, norm_bias, linear_weight, linear_bias), (residual, prenorm, residual_in_fp32, eps)
+    return layer_norm_gated_linear(x, g, *weights, "swish", *options, is_rms_norm=is_rms_norm)
 
 
 group_norm_linear = layer_norm_linear
 rms_norm_linear = partial(layer_norm_linear, is_rms_norm=True)
 rms_norm_gated = partial(layer_norm_gated, is_rms_norm=True)
+rms_norm_gated_linear = partial(layer_norm_gated_linear, is_rms_norm=True)
 rms_norm_swish_gate_linear = partial(layer_norm_swish_gate_linear, is_rms_norm=True)
 
 
@@ -224,12 +248,39 @@ class RMSNorm(_Norm):
         elementwise_affine: Whether there is a weight [D].
         bias: Whether there is also a bias [D].
         eps: Added to the mean square.
+        zero_centered_weight: The weight starts at 0, and the factor is 1 + weight.
     """
+
+    zero_centered_weight = False
+
+    def __init__(
+        self,
+        hidden_size: int,
+        elementwise_affine: bool = True,
+        bias: bool = False,
+        eps: float = 1e-5,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        zero_centered_weight: bool = False,
+    ) -> None:
+        if zero_centered_weight:  # before the base class initialises the weight
+            self.zero_centered_weight = True
+        super().__init__(hidden_size, elementwise_affine, bias, eps, device, dtype)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.zero_centered_weight and self.weight is not None:
+            nn.init.zeros_(self.weight)
+
+    def gain(self) -> Tensor | None:
+        """Returns the factor [D]. 1 + weight is formed in float32, since 16 bits would round it."""
+        return widen(self.weight) + 1 if self.zero_centered_weight and self.weight is not None else self.weight
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
     ) -> Any:
-        return rms_norm(x, self.weight, self.bias, residual, self.eps, prenorm, residual_in_fp32)
+        return rms_norm(x, self.gain(), self.bias, residual, self.eps, prenorm, residual_in_fp32)
 
 
 class LayerNorm(_Norm):
@@ -378,7 +429,18 @@ class FusedRMSNormSwishGate(FusedRMSNormGated):
 
 
 class FusedRMSNormSwishGateLinear(FusedRMSNormSwishGate):
-    """The gated norm, followed by the linear map that the call brings."""
+    """`FusedRMSNormGated`, followed by the linear map that the call brings."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        elementwise_affine: bool = True,
+        eps: float = 1e-5,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        activation: str = "swish",
+    ) -> None:
+        FusedLayerNormGated.__init__(self, hidden_size, elementwise_affine, False, activation, eps, device, dtype)
 
     def forward(  # type: ignore[override]
         self,
@@ -394,9 +456,21 @@ class FusedRMSNormSwishGateLinear(FusedRMSNormSwishGate):
 
 
 class FusedLayerNormSwishGateLinear(FusedRMSNormSwishGateLinear):
-    """`FusedRMSNormSwishGateLinear` with the mean removed."""
+    """`FusedRMSNormSwishGateLinear` with the mean removed. The constructor's `bias` is the norm's."""
 
     is_rms_norm = False
+
+    def __init__(
+        self,
+        hidden_size: int,
+        elementwise_affine: bool = True,
+        eps: float = 1e-5,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        bias: bool = False,
+        activation: str = "swish",
+    ) -> None:
+        FusedLayerNormGated.__init__(self, hidden_size, elementwise_affine, bias, activation, eps, device, dtype)
 
 
 FusedRMSNormGatedLinear, FusedLayerNormGatedLinear = FusedRMSNormSwishGateLinear, FusedLayerNormSwishGateLinear

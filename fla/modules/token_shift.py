@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla.modules.convolution import causal_conv1d
+from fla.ops.cp.context import FLACPContext
 from fla.utils.checks import check_cu_seqlens, check_tensor
 
 __all__ = ["TokenShift", "token_shift"]
@@ -17,6 +18,8 @@ def token_shift(
     cache: Tensor | None = None,
     output_cache: bool = False,
     chunk_indices: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: FLACPContext | None = None,
 ) -> Any:
     """Computes x_{t-1} - x_t. No result depends on `chunk_indices`.
 
@@ -25,6 +28,8 @@ def token_shift(
         cu_seqlens: [N + 1] boundaries of packed sequences, for B = 1.
         cache: The token before each sequence [N, C]. None means zero.
         output_cache: Whether to return the last token of each sequence too.
+        cu_seqlens_cpu: A copy of `cu_seqlens` on the host, whose values are checked.
+        cp_context: Splits the tokens across ranks.
 
     Returns:
         The difference [B, T, C], or with `output_cache` the pair of it and the new cache [N, C].
@@ -36,7 +41,15 @@ def token_shift(
         state = cache[..., None].expand(-1, -1, 2)
     ones = x.new_ones(x.shape[2])
     taps = torch.stack([ones, -ones], 1)
-    y, state = causal_conv1d(x, taps, initial_state=state, output_final_state=output_cache, cu_seqlens=cu_seqlens)
+    y, state = causal_conv1d(
+        x,
+        taps,
+        initial_state=state,
+        output_final_state=output_cache,
+        cu_seqlens=cu_seqlens,
+        cu_seqlens_cpu=cu_seqlens_cpu,
+        cp_context=cp_context,
+    )
     return y if state is None else (y, state[..., 1].contiguous())
 
 
@@ -51,8 +64,10 @@ class TokenShift:
         cache: Tensor | None = None,
         output_cache: bool = False,
         chunk_indices: Tensor | None = None,
+        cu_seqlens_cpu: Tensor | None = None,
+        chunk_size: int = 64,
     ) -> tuple[Tensor, Tensor | None]:
-        result = token_shift(x, cu_seqlens, cache, output_cache)
+        result = token_shift(x, cu_seqlens, cache, output_cache, cu_seqlens_cpu=cu_seqlens_cpu)
         return result if output_cache else (result, None)
 
     @classmethod

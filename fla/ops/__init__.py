@@ -23,6 +23,7 @@ Args:
     use_beta_sigmoid_in_kernel: beta is raw, and goes through a sigmoid.
     allow_neg_eigval: Doubles that sigmoid.
     return_intermediate_states: Appends the states that enter each `chunk_size` tokens, [B, chunks, HV, K, V].
+    out: A contiguous [B, T, HV, V] tensor that receives o. It has no gradient.
     head_first: Must be False.
 
 `chunk_indices`, `checkpoint_level`, `disable_recompute`, `use_graph`, `max_num_seqs` and `solve_tril_precision` tune

@@ -62,15 +62,23 @@ def parallel_attn(
     *,
     sink_bias: Tensor | None = None,
     head_first: bool = False,
+    output_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The softmax of scale * q_t . k_s + g_{s+1} + ... + g_t over the last `window_size` keys up to t.
 
     q is [B, T, H, K], k and v are [B, S, H_kv, ·] and g is [B, S, H]. The queries are the last T of the S tokens.
     `sink_bias` [H] is one more logit, with no value. With it `window_size` may be 0, which gives zeros.
-    `chunk_indices` is a hint that no result depends on.
+    `chunk_indices` is a hint that no result depends on. `output_dtype` is that of q, or float32, in which the whole
+    attention then runs.
     """
     check_head_first(head_first)
     q, k, v = _checked(q, k, v, g, window_size, sink_bias)
+    if output_dtype not in (None, q.dtype):
+        if output_dtype != torch.float32:
+            raise ValueError(f"`output_dtype` must be {q.dtype}, as `q` is, or torch.float32, got {output_dtype}")
+        with torch.autocast(q.device.type, enabled=False):
+            q, k, v = q.float(), k.float(), v.float()
+            return parallel_attn(q, k, v, g, scale, window_size, cu_seqlens, sink_bias=sink_bias)
     if _sees_only_sink(window_size, sink_bias):
         return _zeroed(parallel_attn(q, k, v, g, scale, 1, cu_seqlens, sink_bias=sink_bias))
     of_queries = None

@@ -17,6 +17,7 @@ from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qk
 from fla.ops.core.custom_op import KernelOp, or_zeros
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.allocation import allocate_tokens
 from fla.utils.precision import widen
 
@@ -26,6 +27,7 @@ _EPS = 1e-6
 _LONGEST_QUADRATIC = 2**15  # tokens of an average sequence
 
 
+@any_value_dtype
 def fused_chunk_based(
     q: Tensor,
     k: Tensor,

@@ -22,6 +22,7 @@ from fla.ops.core.custom_op import KernelOp, save_inputs
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.ops.nn.norm import normalize
 from fla.utils import hardware
 from fla.utils.allocation import allocate_like, allocate_tokens
@@ -35,6 +36,7 @@ _RECURRENT = RecurrenceVariant("fused_recurrent_cyfa", stepwise=True)
 _MOST_SLOTS = 128  # the kernels hold a head's readout matrix in registers
 
 
+@any_value_dtype
 def chunk_cyfa(
     q: Tensor,
     k: Tensor,
@@ -96,6 +98,7 @@ def chunk_cyfa(
     )
 
 
+@any_value_dtype
 def fused_recurrent_cyfa(
     q: Tensor,
     k: Tensor,

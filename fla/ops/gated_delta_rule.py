@@ -47,6 +47,10 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
     cp_context: Any = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     *,
     use_gate_in_kernel: bool = False,
     A_log: Tensor | None = None,
@@ -68,7 +72,8 @@ def chunk_gated_delta_rule(
         beta: Write strengths [B, T, HV]. None means 1.
 
     Returns:
-        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`. With
+        `return_intermediate_states`, the states that enter the chunks follow.
     """
     return run(
         _CHUNK,
@@ -77,6 +82,7 @@ def chunk_gated_delta_rule(
         v,
         g,
         beta,
+        return_intermediate_states=return_intermediate_states,
         scale=scale,
         initial_state=initial_state,
         output_final_state=output_final_state,

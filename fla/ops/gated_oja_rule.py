@@ -14,12 +14,14 @@ from torch import Tensor
 from fla.ops.core.arguments import parse_qkv, warn_others
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.value_decay import decay_by_column
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.checks import check_optional
 
 __all__ = ["GATED_OJA_RULE", "chunk_gated_oja_rule", "fused_recurrent_gated_oja_rule"]
 
 
+@any_value_dtype
 def chunk_gated_oja_rule(
     q: Tensor,
     k: Tensor,
@@ -68,6 +70,7 @@ def chunk_gated_oja_rule(
     return o, state if output_final_state else None
 
 
+@any_value_dtype
 def fused_recurrent_gated_oja_rule(
     q: Tensor,
     k: Tensor,

@@ -14,6 +14,7 @@ from torch import Tensor
 from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv
 from fla.ops.core.dispatch import run, run_in_pytorch, step
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.checks import check_tensor
 
@@ -22,6 +23,7 @@ _CHUNK = RecurrenceVariant("chunk_gdn2", erase=True, by_channel=True)
 _RECURRENT = RecurrenceVariant("fused_recurrent_gdn2", erase=True, by_channel=True, stepwise=True)
 
 
+@any_value_dtype
 def chunk_gdn2(
     q: Tensor,
     k: Tensor,
@@ -85,6 +87,7 @@ def chunk_gdn2(
     )
 
 
+@any_value_dtype
 def fused_recurrent_gdn2(
     q: Tensor,
     k: Tensor,

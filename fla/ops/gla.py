@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops.core.arguments import RecurrenceVariant
+from fla.ops.core.buffers import into_out
 from fla.ops.core.dispatch import recurrence, run
 from fla.utils.checks import check_optional, check_tensor
 
@@ -29,6 +30,7 @@ def chunk_gla(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    return_intermediate_states: bool = False,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """Computes gated linear attention, in chunks: for training and prompts.
@@ -42,7 +44,8 @@ def chunk_gla(
         g: Log decays [B, T, HV, K], one for each key channel.
 
     Returns:
-        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
+        `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`. With
+        `return_intermediate_states`, the states that enter the chunks follow.
     """
     return run(
         _CHUNK,
@@ -56,6 +59,7 @@ def chunk_gla(
         state_v_first=state_v_first,
         cu_seqlens=cu_seqlens,
         cu_seqlens_cpu=cu_seqlens_cpu,
+        return_intermediate_states=return_intermediate_states,
         **kwargs,
     )
 
@@ -72,6 +76,7 @@ def fused_recurrent_gla(
     reverse: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """Computes gated linear attention, token by token: for decoding.
@@ -91,7 +96,7 @@ def fused_recurrent_gla(
     check_tensor("q", q, ("B", "T", "H", "K"))
     check_tensor("v", v, (*q.shape[:2], "HV", "V"))
     check_optional("gk", gk, (*v.shape[:3], q.shape[3]), q.device)
-    return run(  # as `g`, its gradient comes from the chunked kernels
+    results = run(  # as `g`, its gradient comes from the chunked kernels
         _RECURRENT,
         q,
         k,
@@ -106,6 +111,7 @@ def fused_recurrent_gla(
         cu_seqlens=cu_seqlens,
         **kwargs,
     )
+    return into_out(out, results)
 
 
 fused_chunk_gla = chunk_gla

@@ -27,6 +27,7 @@ from fla.ops.core.library import on_kernels
 from fla.ops.core.linear_scan import running_softmax
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.value_decay import decay_by_column
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.checks import check_optional, check_tensor
 
 __all__ = ["GSA", "chunk_gsa", "fused_recurrent_gsa"]
@@ -47,6 +48,8 @@ def chunk_gsa(
     checkpoint_level: int = 2,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
+    *,
+    state_v_first: bool = False,
     **kwargs: Any,
 ) -> tuple[Tensor, State]:
     """Computes gated slot attention, in chunks: for training and prompts.
@@ -60,12 +63,16 @@ def chunk_gsa(
         s: Write weights [B, T, H, M] of the M slots. Without g, logits of a softmax over time.
         g: Log decays [B, T, H, M], or None.
         initial_state: `[X, Y]`, [N, H, K, M] and [N, H, M, V]. Without g it may have a third part z [N, 1, H, M].
+        state_v_first: X and Y are transposed: [N, H, M, K] and [N, H, V, M].
 
     Returns:
         `(o, final_state)`: o is [B, T, HQ, V]. The state is `[None, None]` unless `output_final_state`.
     """
     warn_others(_CHUNK.name, kwargs)
-    return _attend(_CHUNK, q, k, v, s, g, scale, initial_state, output_final_state, False, cu_seqlens, cu_seqlens_cpu)
+    if checkpoint_level is True:  # upstream FLA 0.6.2 has `state_v_first` in this place
+        raise TypeError("`checkpoint_level` must be an integer, got True: pass `state_v_first` by name")
+    state = (initial_state, output_final_state, state_v_first)
+    return _attend(_CHUNK, q, k, v, s, g, scale, *state, False, cu_seqlens, cu_seqlens_cpu)
 
 
 def fused_recurrent_gsa(
@@ -81,6 +88,7 @@ def fused_recurrent_gsa(
     cu_seqlens: Tensor | None = None,
     *,
     head_first: bool = False,
+    state_v_first: bool = False,
 ) -> tuple[Tensor, State]:
     """Computes gated slot attention, token by token: for decoding.
 
@@ -93,14 +101,17 @@ def fused_recurrent_gsa(
         s: Write weights [B, T, H, M] of the M slots. Without g, logits of a softmax over time.
         g: Log decays [B, T, H, M], or None.
         initial_state: `[X, Y]`, [N, H, K, M] and [N, H, M, V]. Without g it may have a third part z [N, 1, H, M].
+        state_v_first: X and Y are transposed: [N, H, M, K] and [N, H, V, M].
 
     Returns:
         `(o, final_state)`: o is [B, T, HQ, V]. The state is `[None, None]` unless `output_final_state`.
     """
     check_head_first(head_first)
-    return _attend(_RECURRENT, q, k, v, s, g, scale, initial_state, output_final_state, reverse, cu_seqlens, None)
+    state = (initial_state, output_final_state, state_v_first)
+    return _attend(_RECURRENT, q, k, v, s, g, scale, *state, reverse, cu_seqlens, None)
 
 
+@any_value_dtype
 def _attend(
     variant: RecurrenceVariant,
     q: Tensor,
@@ -111,6 +122,7 @@ def _attend(
     scale: float | None,
     state: State | None,
     keep: bool,
+    v_first: bool,
     reverse: bool,
     cu_seqlens: Tensor | None,
     cu_seqlens_cpu: Tensor | None,
@@ -127,10 +139,13 @@ def _attend(
         raise ValueError(f"`q` has {q.shape[2]} heads, which is no multiple of the {heads} heads of `k` and `v`")
     has_z = g is None and isinstance(state, tuple | list) and len(state) == 3
     keys, values, z = state_parts(state, "X", "Y", "z") if has_z else (*state_parts(state, "X", "Y"), None)
-    check_optional("initial_state[0]", keys, (x.sequences, heads, q.shape[3], slots), q.device)
-    check_optional("initial_state[1]", values, (x.sequences, heads, slots, v.shape[3]), q.device)
+    order = -1 if v_first else 1
+    check_optional("initial_state[0]", keys, (x.sequences, heads, *(q.shape[3], slots)[::order]), q.device)
+    check_optional("initial_state[1]", values, (x.sequences, heads, *(slots, v.shape[3])[::order]), q.device)
     check_optional("initial_state[2]", z, (x.sequences, 1, heads, slots), q.device)
 
+    if v_first:
+        keys, values = (None if t is None else t.mT.contiguous() for t in (keys, values))
     flip = time_reversal(x) if reverse else lambda t: t
     q, k, v, s, g = map(flip, (q, k, v, s, g))
     if g is None:
@@ -148,6 +163,8 @@ def _attend(
     o, values = run(variant, logits.softmax(-1, q.dtype), s, v, g, scale=1.0, initial_state=values, **shared)
     if not keep:
         return flip(o), [None, None]
+    if v_first:
+        keys, values = keys.mT, values.mT
     return flip(o), [keys[:, ::group].contiguous(), values[:, ::group].contiguous(), *([] if z is None else [z])]
 
 

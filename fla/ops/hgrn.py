@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
 from fla.ops.core.linear_scan import scan
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.comm import entering_elementwise
@@ -21,6 +22,7 @@ def chunk_hgrn(
     output_final_state: bool = False,
     *,
     cu_seqlens: Tensor | None = None,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Computes the elementwise scan h <- exp(g) h + x.
 
@@ -34,7 +36,7 @@ def chunk_hgrn(
     Returns:
         `(o, final_state)`: o is each h, [B, T, D], and the state [N, D], or None unless `output_final_state`.
     """
-    return fused_recurrent_hgrn(x, g, initial_state, output_final_state, cu_seqlens)
+    return fused_recurrent_hgrn(x, g, initial_state, output_final_state, cu_seqlens, head_first=head_first)
 
 
 def fused_recurrent_hgrn(
@@ -43,8 +45,11 @@ def fused_recurrent_hgrn(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The same as `chunk_hgrn`, and as fast at any length."""
+    check_head_first(head_first)
     check_tensor("x", x, ("B", "T", "D"))
     check_tensor("g", g, x.shape, x.device)
     check_optional("initial_state", initial_state, (check_cu_seqlens(cu_seqlens, x), x.shape[2]), x.device)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.core import torch_backend
-from fla.ops.core.arguments import RecurrenceVariant
+from fla.ops.core.arguments import RecurrenceVariant, head_numbers
 from fla.ops.core.dispatch import recurrence, run
 from fla.utils.checks import check_tensor
 
@@ -59,11 +59,14 @@ def chunk_kda(
         v: Values [B, T, HV, V].
         g: Log decays [B, T, HV, K], one for each key channel.
         beta: Write strengths [B, T, HV]. None means 1.
+        A_log: [HV], for `use_gate_in_kernel`. None means 0.
 
     Returns:
         `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`. With
         `return_intermediate_states`, the states that enter the chunks follow.
     """
+    if use_gate_in_kernel and A_log is None and lower_bound is None:
+        A_log = torch.zeros_like(head_numbers(v))
     return run(
         _CHUNK,
         q,
@@ -170,7 +173,7 @@ def fused_kda_gate(
 
     Args:
         g: Raw gates [..., HV, K], or [..., HV * K] with `head_dim`.
-        A_log: Log decay rates [HV]. Optional with `lower_bound`.
+        A_log: Log decay rates [HV]. None means 0.
         dt_bias: Biases [HV * K], or None.
         lower_bound: Selects the bounded gate, lower_bound * sigmoid(exp(A_log) (g + dt_bias)), in place of -exp(A_log)
             softplus(g + dt_bias).
@@ -198,8 +201,6 @@ def fused_kda_gate(
     if A_log is not None:
         A_log = A_log.flatten() if isinstance(A_log, Tensor) else A_log  # older checkpoints hold it as [1, 1, HV, 1]
         check_tensor("A_log", A_log, (heads,), g.device)
-    elif lower_bound is None:
-        raise ValueError("fused_kda_gate needs `A_log` or `lower_bound`")
     name, bias = ("dt_bias", dt_bias) if g_bias is None else ("g_bias", g_bias)
     if bias is not None:
         check_tensor(name, bias, (heads * key_size,), g.device)

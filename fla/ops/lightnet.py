@@ -12,6 +12,7 @@ from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qk
 from fla.ops.core.dispatch import run
 from fla.ops.core.linear_scan import running_softmax
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.checks import check_optional, check_tensor
 
 __all__ = ["LIGHTNET", "chunk_lightnet", "fused_recurrent_lightnet"]
@@ -20,6 +21,7 @@ _RECURRENT = RecurrenceVariant("fused_recurrent_lightnet", by_channel=True, step
 State = tuple[Tensor | None, Tensor | None]
 
 
+@any_value_dtype
 def chunk_lightnet(
     q: Tensor,
     k: Tensor,
@@ -50,6 +52,7 @@ def chunk_lightnet(
     return _attend(_CHUNK, q, k, v, initial_state, cu_seqlens, keywords)
 
 
+@any_value_dtype
 def fused_recurrent_lightnet(
     q: Tensor,
     k: Tensor,

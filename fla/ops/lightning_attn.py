@@ -55,6 +55,7 @@ def fused_recurrent_lightning_attn(
     output_final_state: bool = False,
     reverse: bool = False,
     cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """Computes lightning attention, token by token: for decoding.
@@ -73,7 +74,18 @@ def fused_recurrent_lightning_attn(
     """
     decay = _decay(v, layer_idx, num_layers)
     return fused_recurrent_simple_gla(
-        q, k, v, None, decay, scale, initial_state, output_final_state, reverse, cu_seqlens=cu_seqlens, **kwargs
+        q,
+        k,
+        v,
+        None,
+        decay,
+        scale,
+        initial_state,
+        output_final_state,
+        reverse,
+        cu_seqlens=cu_seqlens,
+        out=out,
+        **kwargs,
     )
 
 

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from fla._compat.torch_internals import in_func_transform
 from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv, state_parts
+from fla.ops.core.buffers import into_out
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.checks import check_optional
 
 __all__ = ["LINEAR_ATTN", "chunk_linear_attn", "fused_chunk_linear_attn", "fused_recurrent_linear_attn"]
@@ -67,6 +69,7 @@ def fused_recurrent_linear_attn(
     reverse: bool = False,
     normalize: bool = False,
     cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Any]:
@@ -86,11 +89,13 @@ def fused_recurrent_linear_attn(
         `normalize` the state is `(S, z)`.
     """
     check_head_first(head_first)
-    return _attend(
+    results = _attend(
         _RECURRENT, q, k, v, initial_state, output_final_state, normalize, cu_seqlens, scale=scale, reverse=reverse
     )
+    return into_out(out, results)
 
 
+@any_value_dtype
 def _attend(
     variant: RecurrenceVariant,
     q: Tensor,

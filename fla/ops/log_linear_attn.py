@@ -19,6 +19,7 @@ from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qk
 from fla.ops.core.custom_op import Op, gradients_inside_op
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import INTEGERS, check_cu_seqlens_values, check_tensor
 from fla.utils.precision import widen
@@ -49,6 +50,7 @@ class _Tokens(NamedTuple):
     level_scales: Tensor
 
 
+@any_value_dtype
 def chunk_log_linear_attn(
     q: Tensor,
     k: Tensor,

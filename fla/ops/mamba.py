@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
 from fla.ops.core.custom_op import KernelOp, nonempty_on_kernels, or_zeros
 from fla.ops.core.linear_scan import allocate_state, scan
 from fla.ops.core.recurrence import Recurrence
@@ -33,6 +34,8 @@ def mamba_scan(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Computes Mamba's selective scan over E channels with n states each.
 
@@ -50,6 +53,7 @@ def mamba_scan(
     Returns:
         `(y, final_state)`: y is [B, T, E] in the dtype of `u`, and the state None unless `output_final_state`.
     """
+    check_head_first(head_first)
     check_tensor("u", u, ("B", "T", "E"))
     check_tensor("delta", delta, u.shape, u.device)
     check_tensor("A", A, (u.shape[2], "n"), u.device)

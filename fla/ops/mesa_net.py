@@ -23,6 +23,7 @@ from fla.ops.core.linear_scan import allocate_state
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
 from fla.ops.core.transforms import transformable_function
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_counts, check_optional, check_tensor
@@ -42,6 +43,7 @@ _GRADIENT_DAMPING = 1e-10  # for a gradient scaled to at most 1. A fixed damping
 Result = tuple[Tensor, Any, Any]
 
 
+@any_value_dtype
 def chunk_mesa_net(
     q: Tensor,
     k: Tensor,

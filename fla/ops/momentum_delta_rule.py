@@ -13,8 +13,10 @@ from torch import Tensor
 
 from fla.kernels.args import NORM_EPS
 from fla.ops.core.arguments import autocast, check_head_first
+from fla.ops.core.buffers import check_buffer, into_out
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.test_time_training import Momentum, check_qkv, scan, state_or_zeros
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.checks import check_cu_seqlens, check_tensor
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
 ]
 
 
+@any_value_dtype
 def chunk_momentum_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -44,6 +47,8 @@ def chunk_momentum_delta_rule(
     chunk_size: int = 64,
     *,
     head_first: bool = False,
+    inplace_final_state: bool = False,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Computes the gated delta rule with momentum.
 
@@ -62,6 +67,7 @@ def chunk_momentum_delta_rule(
         use_qk_l2norm_in_kernel: Whether to scale q, k and p to unit length.
         use_p_times_alpha: Whether p is then multiplied by alpha.
         chunk_size: Tokens in a chunk. It changes no result.
+        inplace_final_state: Writes the last state over `initial_state`, and returns that. It has no gradient.
 
     Returns:
         `(o, final_state)`: o is [B, T, H, V], and the state [2, N, H, K, V], or None unless `output_final_state`.
@@ -82,7 +88,15 @@ def chunk_momentum_delta_rule(
     advance = partial(_advance, scale, use_qk_l2norm_in_kernel, use_p_times_alpha)
     tensors = (q, k, v, p, *(rate[..., None] for rate in rates.values()))
     o, state = scan(advance, tensors, state.transpose(0, 1), cu_seqlens, chunk_size)
-    return o, state.transpose(0, 1).contiguous() if output_final_state else None
+    state = state.transpose(0, 1)
+    if not inplace_final_state:
+        return into_out(out, (o, state.contiguous() if output_final_state else None))
+    if initial_state is None:
+        raise ValueError("`inplace_final_state` needs an `initial_state` to overwrite")
+    check_buffer("initial_state", initial_state, state)
+    results = into_out(out, (o, initial_state))  # first, so that a bad `out` leaves the state as it was
+    initial_state.copy_(state)
+    return results
 
 
 def chunk_momentum_delta_rule_ref(

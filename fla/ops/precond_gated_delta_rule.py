@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fla.ops.atk import preconditioned_recurrence, run_preconditioned
 from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.precision import widen
 
 __all__ = [
@@ -25,6 +26,7 @@ _CHUNK = RecurrenceVariant("chunk_precond_gated_delta_rule", erase=True)
 _RECURRENT = RecurrenceVariant("fused_recurrent_precond_gated_delta_rule", erase=True, stepwise=True)
 
 
+@any_value_dtype
 def chunk_precond_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -92,6 +94,7 @@ def chunk_precond_gated_delta_rule(
     )
 
 
+@any_value_dtype
 def fused_recurrent_precond_gated_delta_rule(
     q: Tensor,
     k: Tensor,

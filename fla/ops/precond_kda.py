@@ -12,12 +12,14 @@ from torch import Tensor
 
 from fla.ops.atk import preconditioned_recurrence, run_preconditioned
 from fla.ops.core.arguments import RecurrenceVariant, check_head_first
+from fla.ops.core.value_dtype import any_value_dtype
 
 __all__ = ["PRECOND_KDA", "chunk_precond_kda", "fused_recurrent_precond_kda", "naive_recurrent_precond_kda"]
 _CHUNK = RecurrenceVariant("chunk_precond_kda", erase=True, by_channel=True)
 _RECURRENT = RecurrenceVariant("fused_recurrent_precond_kda", erase=True, by_channel=True, stepwise=True)
 
 
+@any_value_dtype
 def chunk_precond_kda(
     q: Tensor,
     k: Tensor,
@@ -97,6 +99,7 @@ def chunk_precond_kda(
     )
 
 
+@any_value_dtype
 def fused_recurrent_precond_kda(
     q: Tensor,
     k: Tensor,

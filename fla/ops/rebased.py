@@ -9,11 +9,13 @@ from fla.ops.based import quadratic_attention, squares, sum_by_features, uses_qu
 from fla.ops.core.arguments import check_head_first, parse_qkv, state_parts
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.precision import widen
 
 __all__ = ["REBASED", "parallel_rebased"]
 
 
+@any_value_dtype
 def parallel_rebased(
     q: Tensor,
     k: Tensor,

@@ -48,6 +48,7 @@ def fused_recurrent_retention(
     reverse: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """Computes retention, token by token: for decoding.
@@ -62,8 +63,9 @@ def fused_recurrent_retention(
     Returns:
         `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
     """
+    g = _decay(v)
     return fused_recurrent_simple_gla(
-        q, k, v, None, _decay(v), scale, initial_state, output_final_state, reverse, state_v_first, cu_seqlens, **kwargs
+        q, k, v, None, g, scale, initial_state, output_final_state, reverse, state_v_first, cu_seqlens, out, **kwargs
     )
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
 from fla.ops.core.custom_op import KernelOp, nonempty_on_kernels, or_zeros
 from fla.ops.core.linear_scan import allocate_state, scan
 from fla.ops.core.recurrence import Recurrence
@@ -24,7 +25,14 @@ __all__ = ["RWKV4", "fused_recurrent_rwkv4"]
 
 
 def fused_recurrent_rwkv4(
-    w: Tensor, u: Tensor, k: Tensor, v: Tensor, state: Tensor, *, cu_seqlens: Tensor | None = None
+    w: Tensor,
+    u: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor,
+    *,
+    cu_seqlens: Tensor | None = None,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Computes RWKV-4's time mixing.
 
@@ -39,6 +47,7 @@ def fused_recurrent_rwkv4(
     Returns:
         `(o, state)`: o is [B, T, C] in the dtype of `v`, and the new state is float32.
     """
+    check_head_first(head_first)
     check_tensor("k", k, ("B", "T", "C"))
     check_tensor("v", v, k.shape, k.device)
     check_tensor("w", w, k.shape[2:], k.device)

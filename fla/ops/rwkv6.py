@@ -15,6 +15,7 @@ from fla.ops.core.custom_op import KernelOp, save_inputs
 from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.allocation import allocate_like, allocate_tokens
 from fla.utils.checks import check_tensor
 from fla.utils.hardware import uses_kernels
@@ -25,6 +26,7 @@ _CHUNK = RecurrenceVariant("chunk_rwkv6", by_channel=True)
 _RECURRENT = RecurrenceVariant("fused_recurrent_rwkv6", by_channel=True, stepwise=True)
 
 
+@any_value_dtype
 def chunk_rwkv6(
     r: Tensor,
     k: Tensor,
@@ -56,6 +58,7 @@ def chunk_rwkv6(
     return _attend(_CHUNK, r, k, v, w, u, scale, initial_state, output_final_state, False, cu_seqlens, cu_seqlens_cpu)
 
 
+@any_value_dtype
 def fused_recurrent_rwkv6(
     r: Tensor,
     k: Tensor,

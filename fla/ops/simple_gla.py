@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv
+from fla.ops.core.buffers import into_out
 from fla.ops.core.dispatch import run, step
 from fla.ops.core.recurrence import Recurrence
 from fla.utils.checks import check_tensor
@@ -101,6 +102,7 @@ def fused_recurrent_simple_gla(
     reverse: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    out: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
     """Computes linear attention with a decay for each head, token by token: for decoding.
@@ -117,7 +119,7 @@ def fused_recurrent_simple_gla(
     Returns:
         `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
     """
-    return run(
+    results = run(
         _RECURRENT,
         q,
         k,
@@ -131,6 +133,7 @@ def fused_recurrent_simple_gla(
         cu_seqlens=cu_seqlens,
         **kwargs,
     )
+    return into_out(out, results)
 
 
 def parallel_simple_gla(

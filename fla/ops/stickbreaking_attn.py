@@ -1,6 +1,7 @@
 """Scaling Stick-Breaking Attention (Tan, Yang, Courville, Panda and Shen, 2024)."""
 
 from functools import partial
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, rows_of
 from fla.ops.softmax.varlen import RowFunction, checked_heads, run
 
-__all__ = ["naive_stickbreaking_attn", "parallel_stickbreaking_attn"]
+__all__ = ["naive_stickbreaking_attn", "parallel_stickbreaking_attn", "parallel_stickbreaking_attn_decoding"]
 
 
 def _formula(block: Block, q: Tensor, k: Tensor, v: Tensor, own: bool) -> tuple[Tensor, Tensor]:
@@ -41,3 +42,22 @@ def naive_stickbreaking_attn(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, attend_current: bool = False
 ) -> tuple[Tensor, Tensor]:
     return parallel_stickbreaking_attn(q, k, v, scale, attend_current)
+
+
+def parallel_stickbreaking_attn_decoding(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    attend_current: bool = False,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`parallel_stickbreaking_attn` for queries that are the last tokens of each sequence of keys.
+
+    Packed input needs the boundaries of both the queries and the keys.
+    """
+    if (cu_seqlens_q is None) != (cu_seqlens_k is None):
+        raise ValueError("give both `cu_seqlens_q` and `cu_seqlens_k`, or neither")
+    boundaries: Any = None if cu_seqlens_q is None else (cu_seqlens_q, cu_seqlens_k)
+    return parallel_stickbreaking_attn(q, k, v, scale, attend_current, boundaries)

@@ -14,11 +14,13 @@ from torch import Tensor
 from fla.ops.core.arguments import autocast
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.test_time_training import InnerNorm, Momentum, check_qkv, resume_blocks, scan, state_or_zeros
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.checks import check_cu_seqlens, check_tensor
 
 __all__ = ["TITANS_LINEAR", "chunk_titans_linear"]
 
 
+@any_value_dtype
 def chunk_titans_linear(
     q: Tensor,
     k: Tensor,
@@ -32,6 +34,8 @@ def chunk_titans_linear(
     chunk_size: int,
     initial_state: Tensor | None,
     output_final_state: bool,
+    *,
+    head_first: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
     """Computes Titans' linear memory. Unlike in the other ops, heads come before time.
 
@@ -48,18 +52,20 @@ def chunk_titans_linear(
         chunk_size: Tokens whose gradients are taken at the same W. It is part of the function.
         initial_state: W [B, H, K, K], or None. U starts at zero in every call.
         output_final_state: Whether to return the last W.
+        head_first: If false, time comes before heads, in o too.
 
     Returns:
         `(o, final_state)`: o is [B, H, T, K].
     """
     q, k, v = autocast(q, k, v)
-    check_qkv(q, k, v, "BHTK")
+    check_qkv(q, k, v, "BHTK" if head_first else "BTHK")
     _check_rates(q, theta=theta, alpha=alpha, eta=eta)
-    W = state_or_zeros("initial_state", initial_state, (*q.shape[:2], q.shape[3], q.shape[3]), q)
+    tensors = tuple(x.transpose(1, 2) if head_first else x for x in (q, k, v, theta, alpha, eta, torch.ones_like(eta)))
+    batch, _, heads, size = tensors[0].shape
+    W = state_or_zeros("initial_state", initial_state, (batch, heads, size, size), q)
     advance = partial(_advance, InnerNorm.checked(w, b, eps, W))
-    tensors = tuple(x.transpose(1, 2) for x in (q, k, v, theta, alpha, eta, torch.ones_like(eta)))
     o, state = scan(advance, tensors, torch.stack([W, torch.zeros_like(W)], 1), None, chunk_size)
-    return o.transpose(1, 2).contiguous(), state[:, 0].contiguous() if output_final_state else None
+    return o.transpose(1, 2).contiguous() if head_first else o, state[:, 0].contiguous() if output_final_state else None
 
 
 def _advance(

@@ -17,11 +17,13 @@ from torch import Tensor
 from fla.ops.core.arguments import autocast, check_head_first
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.test_time_training import InnerNorm, check_qkv, resume_blocks, scan, state_or_zeros
+from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.checks import check_cu_seqlens, check_tensor
 
 __all__ = ["TTT_LINEAR", "chunk_ttt_linear", "fused_chunk_ttt_linear"]
 
 
+@any_value_dtype
 def chunk_ttt_linear(
     q: Tensor,
     k: Tensor,

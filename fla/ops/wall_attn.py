@@ -13,7 +13,13 @@ from fla.ops.softmax.varlen import checked_heads, run
 from fla.utils.checks import check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
 
-__all__ = ["build_wall_kv_cache", "naive_wall_attn", "parallel_wall_attn", "parallel_wall_attn_decode"]
+__all__ = [
+    "build_wall_kv_cache",
+    "naive_wall_attn",
+    "parallel_wall_attn",
+    "parallel_wall_attn_decode",
+    "parallel_wall_attn_decoding",
+]
 
 
 def _across(q: Tensor, query_gates: Tensor, k: Tensor, key_gates: Tensor) -> Tensor:
@@ -159,3 +165,6 @@ def parallel_wall_attn_decode(
         return average(scores, v), scores.logsumexp(-1) / math.log(2)
 
     return run(rows_of(formula, 2, scale=scale, window=window_size), (q, p_curr), (k_tilde, v, g_scalar_cumsum))
+
+
+parallel_wall_attn_decoding = parallel_wall_attn_decode

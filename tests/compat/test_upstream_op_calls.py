@@ -14,8 +14,14 @@ from tests.ops.families.table import CASES
 from tests.ops.softmax import cases as softmax
 from tests.support.compare import assert_near
 
-NO_HEADS = ("atk", "hgrn", "mamba", "rwkv4", "titans")  # no axis of heads, or never had the argument
+NO_HEADS = ("atk", "titans")  # a stage of other ops, and the op that honours both values
 FORMS = [pytest.param(c, form, id=f"{c.name}-{form}") for c in CASES for form in c.forms if c.family not in NO_HEADS]
+WITH_VALUES = [
+    pytest.param(case, form, id=f"{case.name}-{form}")
+    for case in CASES
+    for form in case.forms
+    if "v" in case.tokens(Draw(length=1)) and not form.startswith("naive_")
+]
 
 
 @pytest.mark.parametrize(("case", "form"), FORMS)
@@ -51,6 +57,26 @@ def test_values_in_a_dtype_of_their_own(device, form):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), v) for y in (o, wanted)))
     with torch.no_grad():
         torch.testing.assert_close(GATED_DELTA_RULE.step(**given, v=v, state=torch.zeros_like(state)), o)
+
+
+@pytest.mark.parametrize(("case", "form"), WITH_VALUES)
+def test_every_recurrence_takes_narrower_or_wider_values(case, form):
+    sample, op = Sample.of(case, length=3), getattr(fla.ops, form)
+    given = sample.arguments()
+    for narrow in (["v"], [name for name in ("q", "r", "k", "p", "a", "b", "kk") if name in given]):
+        mixed = given | {name: given[name].half() for name in narrow}
+        wanted, _ = case.call(op, mixed | {name: mixed[name].float() for name in narrow}, sample.state)
+        found, _ = case.call(op, mixed, sample.state)
+        assert found.dtype == mixed["v"].dtype
+        assert_near(found, wanted, 1e-3)
+
+
+def test_titans_takes_either_layout():
+    tokens, rates, (w, b) = torch.randn(3, 1, 5, 2, 4), torch.rand(3, 1, 5, 2, 1), torch.randn(2, 2, 4)
+    options = (1e-6, 2, None, True)
+    o, state = fla.ops.chunk_titans_linear(*tokens.transpose(2, 3), w, b, *rates.transpose(2, 3), *options)
+    found = fla.ops.chunk_titans_linear(*tokens, w, b, *rates, *options, head_first=False)
+    torch.testing.assert_close(found, (o.transpose(1, 2), state))
 
 
 @pytest.mark.parametrize(

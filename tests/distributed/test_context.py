@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from fla import ops
 from fla.modules.convolution import causal_conv1d
+from fla.modules.token_shift import token_shift
 from fla.ops.cp import FLACPContext
 from fla.ops.cp.comm import conv_cp_send_recv_bwd, conv_cp_send_recv_fwd
 from fla.ops.cp.context import build_cp_context
@@ -18,6 +19,10 @@ from tests.support.compare import assert_near
 
 # For four ranks: one document; borders crossed once; none crossed; and one that starts at a border, with an empty one.
 LAYOUTS = [[0, 8], [0, 3, 5, 8], [0, 2, 4, 6, 8], [0, 2, 2, 7, 8]]
+
+
+def shifted(x, cu_seqlens=None, cp_context=None):
+    return [token_shift(x, cu_seqlens, cp_context=cp_context)]
 
 
 def calls(length, keys, values, device, dtype):
@@ -46,6 +51,7 @@ def calls(length, keys, values, device, dtype):
         (ops.chunk_kda, channel, {}),
         (ops.chunk_gla, qkv | {"g": decay(4, keys)}, {}),
         (partial(causal_conv1d, activation="silu"), {"x": draw(16), "residual": draw(16)}, taps),
+        (shifted, {"x": draw(16)}, {}),
         (ops.chunk_simple_gla, qkv | {"g": decay(4)}, {}),
         (ops.fused_recurrent_gated_delta_rule, head | {"gk": decay(4, keys)}, {}),
         (partial(ops.chunk_gated_delta_product, num_householder=2), product, {}),

@@ -170,3 +170,20 @@ def warn_fixed_eps(layer: nn.Module, eps: float) -> None:
     """Warns that the layer's norm uses `eps`, unless its `norm_eps` is the default of a layer or of a config."""
     if layer.norm_eps not in (1e-5, 1e-6):
         warn_ignored(layer, norm_eps=eps)
+
+
+def output_norm_epsilon(layer: nn.Module, output_norm_eps: float | None) -> float:
+    """The epsilon of an output norm that has 1e-5 in upstream FLA 0.6.0, and `norm_eps` in 0.6.2."""
+    if output_norm_eps is not None:
+        return check_positive("output_norm_eps", output_norm_eps)
+    if layer.norm_eps not in (1e-5, 1e-6):  # the defaults of a layer and of a config
+        warn_of_output_norm(type(layer).__name__, layer.norm_eps)
+    return 1e-5
+
+
+def warn_of_output_norm(owner: str, norm_eps: Any) -> None:
+    warnings.warn(
+        f"{owner} uses 1e-5 in the mixer's output norm, as flash-linear-attention 0.6.0 does, and not `norm_eps`. "
+        f"Set `output_norm_eps` to {norm_eps} for a checkpoint of 0.6.2 or later, and otherwise to 1e-5",
+        stacklevel=1,
+    )

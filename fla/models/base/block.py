@@ -223,6 +223,6 @@ def depth_scorer(config: DecoderConfig) -> tuple[nn.Linear, RMSNorm]:
 def mix_depths(sources: Sequence[Tensor], projection: Any, norm: Any) -> Tensor:
     """Returns a softmax-weighted sum of the sources, per token and in float32."""
     if is_plain(projection, nn.Linear) and is_plain(norm, RMSNorm):  # calling them would round to 16 bits
-        return fused_attnres(projection.weight, sources, norm.weight, rms_eps=norm.eps)
+        return fused_attnres(projection.weight, sources, norm.gain(), rms_eps=norm.eps)
     stacked = torch.stack(list(sources))
     return (widen(projection(norm(stacked))).softmax(0) * stacked).sum(0).to(stacked.dtype)

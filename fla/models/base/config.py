@@ -13,6 +13,7 @@ from fla._compat.parameter_order import CONFIG_FIELDS, listed_order
 from fla.layers.attn import Attention
 from fla.layers.rwkv7 import RWKV7Attention
 from fla.models.base.field_values import as_entries, coerced, is_count, require, with_integers
+from fla.models.base.foreign_fields import warn_of_ambiguous_fields
 from fla.models.base.layer_spec import (
     MODEL_WIDE,
     LayerSpec,
@@ -35,6 +36,7 @@ _KEYWORD_ONLY = (
     "kept_tensors",
     "zero_centered_norm",
     "output_gate_bias",
+    "output_norm_eps",
 )
 NO_SINGLE_ROUTER = (
     "`num_experts_per_tok` needs a model with one kind of router. In TRL, pass `router_aux_loss_coef=0` to train "
@@ -150,6 +152,11 @@ class DecoderConfig(PretrainedConfig):
         if name == "attnres_block_size" and value not in (None, 1) and (value < 2 or value % 2):
             raise ValueError(f"`attnres_block_size` must be None, 1 or a positive even number, got {value}")
         super().__setattr__(name, value)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        warn_of_ambiguous_fields(cls, config_dict | kwargs)
+        return super().from_dict(config_dict, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
         saved = {key: value for key, value in super().to_dict().items() if key != "auto_map" or value}

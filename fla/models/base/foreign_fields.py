@@ -3,6 +3,8 @@
 import warnings
 from typing import Any
 
+from fla.layers.base.linear import warn_of_output_norm
+
 # Old names of config fields. Upstream FLA ignores them, and a checkpoint must give the same logits here.
 _RENAMED = {
     "attention_bias": "qkv_bias",
@@ -40,3 +42,10 @@ def warn_of_ignored_keys(config: Any) -> None:
         if name not in fields and given.get(name) not in (None, neutral):
             advice = f": see `{ours}`" if ours else ""
             warnings.warn(f"`{name}={given[name]}` is ignored by {config.model_type}{advice}", stacklevel=1)
+
+
+def warn_of_ambiguous_fields(config_class: Any, saved: dict[str, Any]) -> None:
+    """A file that lacks `output_norm_eps` may come from upstream FLA, whose releases differ on what it means."""
+    norm_eps = saved.get("norm_eps", config_class.norm_eps)
+    if "output_norm_eps" in config_class.field_names() and "output_norm_eps" not in saved and norm_eps != 1e-5:
+        warn_of_output_norm(config_class.model_type, norm_eps)

@@ -154,7 +154,8 @@ SIGNATURES = {
     "output_final_state=False, use_qk_l2norm_in_kernel=False, cu_seqlens=None, cu_seqlens_cpu=None, cp_context=None",
     "chunk_gated_delta_rule": "q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, "
     "use_qk_l2norm_in_kernel=False, use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, state_v_first=False, "
-    "cu_seqlens=None, cu_seqlens_cpu=None, chunk_indices=None, cp_context=None",
+    "cu_seqlens=None, cu_seqlens_cpu=None, chunk_indices=None, cp_context=None, "
+    "return_intermediate_states=False, disable_recompute=False, use_graph=False, max_num_seqs=None",
     "fused_recurrent_gated_delta_rule": "q, k, v, g=None, gk=None, gv=None, beta=None, scale=None, "
     "initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=False, use_gate_in_kernel=False, "
     "A_log=None, dt_bias=None, use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, state_v_first=False, "
@@ -163,9 +164,9 @@ SIGNATURES = {
     "output_final_state=False",
     "naive_recurrent_gated_delta_rule": "q, k, v, beta, g, scale=None, initial_state=None, output_final_state=False",
     "chunk_gla": "q, k, v, g, scale=None, initial_state=None, output_final_state=False, state_v_first=False, "
-    "cu_seqlens=None, cu_seqlens_cpu=None",
+    "cu_seqlens=None, cu_seqlens_cpu=None, return_intermediate_states=False",
     "fused_recurrent_gla": "q, k, v, gk=None, gv=None, scale=None, initial_state=None, output_final_state=False, "
-    "reverse=False, state_v_first=False, cu_seqlens=None",
+    "reverse=False, state_v_first=False, cu_seqlens=None, out=None",
     "chunk_kda": "q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, "
     "use_qk_l2norm_in_kernel=False, use_gate_in_kernel=False, use_beta_sigmoid_in_kernel=False, "
     "allow_neg_eigval=False, safe_gate=False, lower_bound=None, disable_recompute=False, "
@@ -177,23 +178,23 @@ SIGNATURES = {
     "chunk_lightning_attn": "q, k, v, layer_idx, num_layers, scale=None, initial_state=None, "
     "output_final_state=False, cu_seqlens=None",
     "fused_recurrent_lightning_attn": "q, k, v, layer_idx, num_layers, scale=None, initial_state=None, "
-    "output_final_state=False, reverse=False, cu_seqlens=None",
+    "output_final_state=False, reverse=False, cu_seqlens=None, out=None",
     "chunk_linear_attn": "q, k, v, scale=None, initial_state=None, output_final_state=False, normalize=True, "
     "cu_seqlens=None",
     "fused_chunk_linear_attn": "q, k, v, scale=None, initial_state=None, output_final_state=False, normalize=True, "
     "cu_seqlens=None",
     "fused_recurrent_linear_attn": "q, k, v, scale=None, initial_state=None, output_final_state=False, reverse=False, "
-    "normalize=False, cu_seqlens=None",
+    "normalize=False, cu_seqlens=None, out=None",
     "chunk_retention": "q, k, v, scale=None, initial_state=None, output_final_state=False, cu_seqlens=None",
     "fused_chunk_retention": "q, k, v, scale=None, initial_state=None, output_final_state=False, cu_seqlens=None",
     "fused_recurrent_retention": "q, k, v, scale=None, initial_state=None, output_final_state=False, reverse=False, "
-    "state_v_first=False, cu_seqlens=None",
+    "state_v_first=False, cu_seqlens=None, out=None",
     "parallel_retention": "q, k, v, scale=None, output_attentions=False, cu_seqlens=None",
     "chunk_simple_gla": "q, k, v, g=None, g_gamma=None, scale=None, initial_state=None, output_final_state=False, "
     "state_v_first=False, cu_seqlens=None, cu_seqlens_cpu=None",
     "fused_chunk_simple_gla": "q, k, v, g=None, g_gamma=None, scale=None, initial_state=None, "
     "output_final_state=False, cu_seqlens=None",
     "fused_recurrent_simple_gla": "q, k, v, g=None, g_gamma=None, scale=None, initial_state=None, "
-    "output_final_state=False, reverse=False, state_v_first=False, cu_seqlens=None",
+    "output_final_state=False, reverse=False, state_v_first=False, cu_seqlens=None, out=None",
     "parallel_simple_gla": "q, k, v, g=None, scale=None, output_attentions=False, cu_seqlens=None, cu_seqlens_cpu=None",
 }

@@ -1,6 +1,7 @@
 """The table of op cases: the `CASES` and `SIGNATURES` of every `cases_*.py` file in this folder.
 
-`SIGNATURES` gives the parameters that a function has in flash-linear-attention 0.6.0, without its `**kwargs`.
+`SIGNATURES` gives the parameters that a function has in flash-linear-attention 0.6.2, without its `**kwargs`.
+Where 0.6.2 inserted one among released ones, ours is keyword-only and not listed.
 """
 
 from importlib import import_module

@@ -8,7 +8,6 @@ from tests.ops.families.case import Draw
 
 REFUSALS = {
     "`A_log` or `lower_bound`": lambda q, k, v: ops.fused_recurrent_kda(q, k, v, k, None, use_gate_in_kernel=True),
-    "needs `A_log` or `lower_bound`": lambda q, k, v: ops.fused_kda_gate(k, None),
     "`head_dim` must divide": lambda q, k, v: ops.fused_kda_gate(k, torch.ones(2), 3),
     "`g_bias` is the former": lambda q, k, v: ops.fused_kda_gate(k, torch.ones(2), k, g_bias=k),
     "`g_bias` by name": lambda q, k, v: ops.fused_kda_gate(k, torch.ones(2), 4, k),
