@@ -6,6 +6,7 @@ import torch
 
 from fla.kernels.attention.problem import Problem
 from fla.kernels.common.launch import power_of_two
+from fla.utils.invariance import is_batch_invariant
 
 FEWEST_KEYS_IN_SPLIT = 128
 DECODE_PROGRAMS_PER_SM = 2
@@ -84,7 +85,7 @@ def split_budget(x: Problem, tile: Tile, slots: int, head_blocks: int) -> int:
         history = x.k.shape[1] * x.page_table.shape[1]
     is_decode = tile.rows == _DECODE_ROWS
     is_full = slots * head_blocks >= (32 if is_decode else 2) * x.gpu.sms
-    if is_full or min(history, x.window) < 2 * FEWEST_KEYS_IN_SPLIT:
+    if is_full or is_batch_invariant() or min(history, x.window) < 2 * FEWEST_KEYS_IN_SPLIT:
         return 0
     return max((DECODE_PROGRAMS_PER_SM if is_decode else 2) * x.gpu.sms // head_blocks, 1)
 
