@@ -93,13 +93,13 @@ def chunk_mesa_net(
         q, k = l2_normalize(q), l2_normalize(k)
     system = [None if t is None else t.detach() for t in (k, g, beta, lamb, h_kk_init, cu_seqlens)]
     solution, h_kk = _SOLVE(q.detach(), *system, max_CG_iteration, False)
-    written = (beta[..., None] * k).to(k.dtype)
+    # Beta weighs the values, so that both reads meet the very keys of the solve, and not rounded multiples of them.
     if may_be_differentiated(q, k, g, beta, lamb, h_kk_init):
         transposed = None if h_kk_init is None else h_kk_init.mT  # a state is read as C^T x, and the system is C x
-        image, rough = _read(solution, written, k, g, transposed, cu_seqlens, output_final_state, -1.0)
+        image, rough = _read(solution, k, _weigh(k, beta), g, transposed, cu_seqlens, output_final_state, -1.0)
         solution = _attach_gradient(q, image, lamb, solution, max_CG_iteration, *system)
         h_kk = h_kk + (rough - rough.detach()).mT if output_final_state else None
-    o, h_kv = _read(solution, written, v, g, h_kv_init, cu_seqlens, output_final_state)
+    o, h_kv = _read(solution, k, _weigh(v, beta), g, h_kv_init, cu_seqlens, output_final_state)
     return o.to(x.v.dtype), h_kk if output_final_state else None, h_kv
 
 
@@ -230,6 +230,10 @@ def _few_tokens(
     return o[:, None], tuple(state) if output_final_state else None
 
 
+def _weigh(x: Tensor, beta: Tensor) -> Tensor:
+    return (beta[..., None] * x).to(x.dtype)
+
+
 def _read(
     q: Tensor,
     k: Tensor,
@@ -260,7 +264,7 @@ def _solve(
         from fla.kernels.families import mesa_net as mesa
 
         return mesa.solve(target, k, g, beta, lamb, first, cu_seqlens, steps, damping, relative)
-    written, ridge = (beta[..., None] * k).to(k.dtype), lamb.to(k.dtype)
+    written, ridge = _weigh(k, beta), lamb.to(k.dtype)
     reach = target.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(k.dtype).tiny) if relative else 1.0
     x = _descend(
         lambda p: _read(p, written, k, g, first, cu_seqlens, False)[0] + ridge * p, target / reach, steps, damping
