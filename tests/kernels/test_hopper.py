@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fla.kernels.common import triton_internals
-from fla.kernels.recurrence import plan, schedule
+from fla.kernels.recurrence import plan
 from fla.ops.core.arguments import RecurrenceVariant
 from fla.utils import hardware
 from tests.ops.core.cases import (
@@ -49,7 +49,6 @@ def gpu(request, kernel_device, monkeypatch):
     choose.seen = []
     monkeypatch.setattr(passes, "launch", listed)
     monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
-    monkeypatch.setattr(schedule, "EXCLUSIVE_GPU", True)
     yield choose
     assert bool(choose.seen) == gluon
 
@@ -103,12 +102,6 @@ def test_steep_channels_change_no_earlier_bit(gpu, step, channels):
     gentle = run_by_name(KDA, **arguments)[0]
     arguments["g"][:, 20:, :, channels] = step
     assert torch.equal(assert_matches_token_loop(partial(run_by_name, KDA), arguments)["o"][:, :20], gentle[:, :20])
-
-
-def test_grouped_heads_take_the_portable_backward_pass_by_default(gpu, monkeypatch):
-    monkeypatch.setattr(schedule, "EXCLUSIVE_GPU", False)
-    assert_matches_token_loop(delta, heads_of_128(gpu(1), 70, value_heads=2))
-    assert "fused_backward" not in gpu.seen
 
 
 def test_absent_gates(gpu):

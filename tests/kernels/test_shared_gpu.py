@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from fla.ops import chunk_gated_delta_rule
+from fla.ops import chunk_gated_delta_rule, chunk_simple_gla
 
 BUSY = """
 import torch
@@ -17,7 +17,15 @@ while True:
 """
 
 
-@pytest.fixture
+def delta(q, k, v, g):
+    return chunk_gated_delta_rule(q, k, v, g, g.detach().exp(), use_qk_l2norm_in_kernel=True)[0]
+
+
+def additive(q, k, v, g):
+    return chunk_simple_gla(q, k, v, g)[0]
+
+
+@pytest.fixture(scope="module")
 def busy_gpu():
     with subprocess.Popen([sys.executable, "-c", BUSY], stdout=subprocess.PIPE) as other:
         try:
@@ -28,20 +36,24 @@ def busy_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.huge
-@pytest.mark.parametrize("heads", [16, 8], ids=["ungrouped", "grouped"])
-def test_gradients_keep_their_bits(busy_gpu, heads):
-    """The kernels here run for longer than a time slice."""
+@pytest.mark.huge  # so that it runs alone: its other process slows every test beside it
+@pytest.mark.parametrize(
+    ("op", "heads"),
+    [(delta, 16), (delta, 8), (additive, 16), (additive, 8)],
+    ids=["delta", "delta, grouped", "additive", "additive, grouped"],
+)
+def test_gradients_keep_their_bits(busy_gpu, op, heads):
+    """The calls are queued without a wait, so that time slices end inside their kernels."""
 
     def draw(*shape):
-        return torch.randn(256, 512, *shape, device="cuda", dtype=torch.bfloat16)
+        return torch.randn(32, 1024, *shape, device="cuda", dtype=torch.bfloat16)
 
-    inputs = [draw(heads, 128), draw(heads, 128), draw(16, 128), -0.1 * draw(16).float().abs(), draw(16).sigmoid()]
+    inputs = [draw(heads, 128), draw(heads, 128), draw(16, 128), -0.1 * draw(16).float().abs()]
     inputs = [x.requires_grad_() for x in inputs]
 
     def gradients():
-        return torch.autograd.grad(chunk_gated_delta_rule(*inputs, use_qk_l2norm_in_kernel=True)[0], inputs, inputs[2])
+        return torch.autograd.grad(op(*inputs), inputs, inputs[2])
 
     first = gradients()
-    for _ in range(200):
-        assert all(map(torch.equal, first, gradients()))
+    changed = [(a != b).any() for _ in range(200) for a, b in zip(first, gradients(), strict=True)]
+    assert not torch.stack(changed).any()

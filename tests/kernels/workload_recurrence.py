@@ -40,9 +40,6 @@ def run_rest():
 
 def run_hopper():
     """Each arrangement of the Gluon kernels."""
-    from fla.kernels.recurrence import schedule
-
-    schedule.EXCLUSIVE_GPU = True
     sizes = {"keys": 128, "values": 128, "offsets": [0, 70]}
     for kind in (DELTA, GRID["additive, head"]):
         launch(kind, heads=96, **sizes)

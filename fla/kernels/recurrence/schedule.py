@@ -1,19 +1,16 @@
 """The one place that chooses between the portable and the Hopper kernels."""
 
-import os
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from fla.kernels.args import Inputs
 from fla.kernels.recurrence import plan
 from fla.utils import hardware
+from fla.utils.lru import LRUCache
 
 MOST_SCHEDULES = 256
 # The least occupancy at which a fused kernel beats the separate ones, which divide the work further.
 FUSED_FORWARD_OCCUPANCY = 2 / 3
 FUSED_BACKWARD_OCCUPANCY = 0.4
-# Without its scan, `fused_backward` gives wrong gradients of the decay, or an illegal access, if another process on the
-# GPU preempts it. The cause is unknown, so it runs only where the user says that no other process does.
-EXCLUSIVE_GPU = os.environ.get("FLA_EXCLUSIVE_GPU") == "1"
 
 
 class Schedule(NamedTuple):
@@ -46,10 +43,10 @@ def schedule(sizes: plan.Plan) -> Schedule:
     forward: Literal["fused", "split"] = "fused" if fused_forward else "split"
     if not grouped and occupancy(sizes) >= FUSED_BACKWARD_OCCUPANCY:
         return Schedule(prepare, forward, "fused")
-    return Schedule(prepare, forward, "split" if EXCLUSIVE_GPU else "portable")
+    return Schedule(prepare, forward, "split")
 
 
-_known: dict[tuple[Any, ...], tuple[plan.Plan, Schedule]] = {}
+_known: LRUCache[tuple[plan.Plan, Schedule]] = LRUCache(MOST_SCHEDULES)
 
 
 def plan_and_schedule(x: Inputs, erase: bool) -> tuple[plan.Plan, Schedule]:
@@ -65,11 +62,8 @@ def plan_and_schedule(x: Inputs, erase: bool) -> tuple[plan.Plan, Schedule]:
         x.direction is None,
         hardware.gpu(x.q.device),
         plan.SEGMENT_CHUNKS,
-        EXCLUSIVE_GPU,
     )
     if (found := _known.get(key)) is None:
-        if len(_known) >= MOST_SCHEDULES:
-            _known.clear()
         sizes = plan.Plan(x, erase)
-        found = _known[key] = sizes, schedule(sizes)
+        _known.put(key, found := (sizes, schedule(sizes)))
     return found

@@ -7,6 +7,7 @@ import torch
 
 from fla.ops.gated_delta_rule import GATED_DELTA_RULE, chunk_gated_delta_rule
 from fla.utils import hardware
+from fla.utils.lru import LRUCache
 from tests.ops.core.cases import FORMS, GRID, assert_matches_token_loop, make, run_by_name
 from tests.ops.core.reference import expected, results
 from tests.support.compare import assert_near
@@ -35,8 +36,7 @@ def test_a_batch_past_2_31_elements(monkeypatch, share):
     inputs = large(2049, 512, 16)
     if hardware.gpu(inputs[0].device).gluon:  # there the batch would choose other kernels than the row
         monkeypatch.setattr("fla.kernels.recurrence.schedule.occupancy", lambda plan: share)
-        monkeypatch.setattr("fla.kernels.recurrence.schedule._known", {})
-        monkeypatch.setattr("fla.kernels.recurrence.schedule.EXCLUSIVE_GPU", True)
+        monkeypatch.setattr("fla.kernels.recurrence.schedule._known", LRUCache(2))
     last = [found[-1:].clone() for found in run(inputs, inputs[2])]
     alone = run([x[-1:] for x in inputs], inputs[2][-1:])
     assert all(torch.equal(a, b) for a, b in zip(last, alone, strict=True))

@@ -45,6 +45,7 @@ from fla.kernels.recurrence.hopper.tma import (
     fetch_head,
     new_barriers,
     publish,
+    retire,
     send_tokens,
     sync,
     wait_for,
@@ -374,3 +375,5 @@ def fused_backward(
         [4, 1],
         [240, 24],
     )
+    for event in gl.static_range(DONE + 1):
+        retire(barriers[event])

@@ -1,4 +1,4 @@
-"""A chunk's table of factors, as `chunked/tiles.py` lists them."""
+"""A chunk's table of factors, as `portable/tiles.py` lists them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -38,6 +38,7 @@ from fla.kernels.recurrence.hopper.tma import (
     fetch_head,
     new_barriers,
     publish,
+    retire,
     send_tokens,
     sync,
     wait_for,
@@ -188,3 +189,5 @@ def fused_forward(
         [4, 4, 4],
         [176, 136, 24],
     )
+    for event in gl.static_range(FREE + 1):
+        retire(barriers[event])

@@ -76,6 +76,18 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
+def retire(barriers):
+    """Every barrier needs this at the kernel's end, even one that nothing waits for.
+
+    Triton gives an unused barrier's memory to other data. The GPU writes the barrier back over that data when another
+    process preempts the kernel.
+    """
+    COUNT: gl.constexpr = barriers.shape[0]
+    for index in gl.static_range(COUNT):
+        mbarrier.invalidate(barriers.index(index))
+
+
+@gluon.jit
 def wait_for(barriers, EVENT: gl.constexpr, step):
     """An event's barriers serve the steps in turn. The round before the first step has passed."""
     COUNT: gl.constexpr = barriers[EVENT].shape[0]
