@@ -128,6 +128,11 @@ class Batch:
     def sequences(self) -> int:
         return self.rows if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
 
+    @property
+    def keeps_cache_packed(self) -> bool:
+        """Whether the KV cache of this call has no padding. Documents may differ in length far more than rows do."""
+        return self.documents and not torch.compiler.is_compiling()
+
     @cached_property
     def host_cu_seqlens(self) -> list[int]:
         """`cu_seqlens` on the host. Waits for the device, once per call of the model."""

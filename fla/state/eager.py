@@ -1,7 +1,6 @@
 """The `MixerState` whose tensors are never overwritten, so that gradients, rollback and offloading work."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,11 +10,12 @@ from torch import Tensor, nn
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV
-from fla.ops.softmax.varlen import RowFunction, Tensors, each
+from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences
 from fla.state.batch import Batch, token_positions
 from fla.state.documents import match_documents
 from fla.state.forms import attend_to_history, for_each_sequence, restart_sequences, run_recurrence
-from fla.state.layer_cache import FLALayer, PackedCache
+from fla.state.layer_cache import FLALayer
+from fla.state.packed import PackedCache
 from fla.state.protocol import History
 from fla.utils.tree import map_tensors, tensors_in
 
@@ -56,6 +56,9 @@ class EagerState:
         self.batch, self.layer, self.keep = batch, layer, keep and layer is not None
         self.past = FLALayer() if layer is None else layer
         self.is_new: Tensor | None = None  # [N], the documents that continue nothing although the cache is filled
+        if batch.keeps_cache_packed and self.past.steps:
+            self.past = self.past.fork()
+            self.past.pack()
         if batch.restarts is not None:
             self._match_documents()
         self.next = self.past.fork()
@@ -68,16 +71,24 @@ class EagerState:
         held = self.past.sequences
         matched = None if held is None else match_documents(self.batch, held, self.past.documents_per_row)
         if matched is not None:
-            device = tensors_in(self.past.state)[0].device
+            device = tensors_in((self.past.state, self.past.packed))[0].device
             sources = torch.tensor(matched.sources, device=device)
             self.past = self.past.fork()
             self.past.apply(lambda x: x.index_select(0, sources) if x.ndim else x)
             self.is_new = torch.tensor(matched.is_new, device=device) if any(matched.is_new) else None
+            if self.past.packed is not None:
+                self.past.packed = self.past.packed.continued(sources, self.is_new, self.past.window)
 
     @property
     def is_blank(self) -> bool:
         """Whether `conv` has no past to read and none to keep. Subclasses have theirs elsewhere."""
         return type(self) is EagerState and not self.keep and self._old("conv_state") is None
+
+    @property
+    def kv_entries(self) -> int | None:
+        """See `MixerState.kv_entries`."""
+        old = self.past.kv_cache
+        return len(old or ()) if self.keep or old is not None else None
 
     def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
         """Runs a `ShortConvolution`. The n-th call owns entry n of `conv_state`; one that is `alone`, all of it."""
@@ -122,18 +133,14 @@ class EagerState:
 
     def keys(self, k: Tensor, v: Tensor, window: int | None = None) -> Callable[[Tensor], Tensor]:
         """The first half of `attend`: stores k and v, and returns a function that any number of queries may call."""
-        batch, history, mask = self.batch, self.history((k, v), window), Mask(window=window)
+        batch, (kv, _, cu_seqlens), mask = self.batch, self.kv_view((k, v), window), Mask(window=window)
 
         def read(q: Tensor) -> Tensor:
             if q.shape[1] == 0:
                 return q.new_zeros(*q.shape[:3], v.shape[3])
-            if history is None:
-                return attention(
-                    q, DenseKV(k, v) if batch.cu_seqlens is None else PackedKV(k, v, batch.cu_seqlens), mask
-                )
-            keys, values = history.tensors
-            padded = attention(batch.to_padded(q), DenseKV(keys, values, history.lengths), mask)
-            return batch.from_padded(padded, q.shape[1])
+            if isinstance(kv, PackedKV):
+                return attention(q, kv, mask, cu_seqlens=cu_seqlens)
+            return batch.from_padded(attention(batch.to_padded(q), kv, mask), q.shape[1])
 
         return read
 
@@ -142,14 +149,25 @@ class EagerState:
     ) -> Tensor:
         """See `MixerState.attend_with`."""
         state = self if append else EagerState(self.batch, self.layer)
+        if state.past.packed is not None:
+            tensors, cu_keys = state._extend_packed(steps, window)
+            return on_sequences(function, queries, tensors, self.batch.host_cu_seqlens, cu_keys.tolist())
         return attend_to_history(function, queries, steps, state.history(steps, window), self.batch)
 
     def kv_view(
-        self, entries: Tensors, window: int | None = None, append: bool = True, gathers_prefill: bool = False
+        self,
+        entries: Tensors,
+        window: int | None = None,
+        append: bool = True,
+        gathers_prefill: bool = False,
+        follows_longest: bool = False,
     ) -> KVView:
         """See `MixerState.kv_view`."""
-        history = (self if append else EagerState(self.batch, self.layer)).history(entries, window)
-        cu_seqlens = self.batch.cu_seqlens
+        state, cu_seqlens = self if append else EagerState(self.batch, self.layer), self.batch.cu_seqlens
+        if state.past.packed is not None:
+            (k, v, *extras), cu_keys = state._extend_packed(entries, window)
+            return KVView(PackedKV(k, v, cu_keys), tuple(extras), cu_seqlens)
+        history = state.history(entries, window)
         if history is None:
             k, v, *extras = entries
             return KVView(DenseKV(k, v) if cu_seqlens is None else PackedKV(k, v, cu_seqlens), tuple(extras))
@@ -157,12 +175,17 @@ class EagerState:
         return KVView(DenseKV(k, v, history.lengths), tuple(extras), cu_seqlens)
 
     def history(self, entries: Tensors, window: int | None = None) -> History | None:
+        if self.past.packed is not None:
+            self.past.unpack()
+            self.next.state["attn_state"], self.next.packed = self.past.state["attn_state"], None
         tensors = self._history(entries, window)
         return None if tensors is None else History(tensors, self.next.lengths)
 
     def keys_for_last_tokens(self, k: Tensor, v: Tensor) -> Callable[[Tensor], Tensor]:
         """After `positions` and any `keys(k, v)`: attends with one query [N, 1, heads, width] for each sequence."""
-        stored = self.next.state["attn_state"]
+        layer = self.next.fork()
+        layer.unpack()
+        stored = layer.state["attn_state"]
         k, v = [x.unflatten(2, k.shape[2:]) for x in stored] if stored else [self.batch.to_padded(x) for x in (k, v)]
         return lambda q: attention(q, DenseKV(k, v, self.next.lengths), Mask())
 
@@ -190,7 +213,7 @@ class EagerState:
 
     def _old(self, key: str) -> Any:
         old = self.past.state[key]
-        if old is None and self.past.is_initialized and (key == "attn_state") != (self.past.steps > 0):
+        if old is None and self.past.is_initialized and (key == "attn_state") != (self.past.kv_cache is not None):
             raise ValueError(f"the cache holds no `{key}` for this layer: another kind of layer filled it")
         return map_tensors(self._check_sequences, old)
 
@@ -217,12 +240,12 @@ class EagerState:
     def _history(self, entries: Tensors, window: int | None) -> list[Any] | None:
         """Appends `entries`, and returns them behind the cached ones, or None if there are no cached ones."""
         has_history = self._old("attn_state") is not None
-        if has_history and self.past.window not in (None, window):
-            raise ValueError(f"the cache was cut to a window of {self.past.window}, but this layer's is {window}")
+        if has_history:
+            self._check_window(window)
         if not has_history and not self.keep:
             return None
         new = tuple(x.flatten(2) for x in entries if x is not None)
-        if not has_history and self.batch.documents and not torch.compiler.is_compiling():
+        if not has_history and self.batch.keeps_cache_packed:
             self._keep_packed(new, window)
             return None
         joined = iter(self._extend(*new, window=window))
@@ -232,7 +255,23 @@ class EagerState:
         assert self.batch.cu_seqlens is not None
         self._count_tokens()
         self.next.window = window
-        self.next.packed = PackedCache(new, replace(self.batch, cu_seqlens=self.batch.cu_seqlens.clone()))
+        self.next.packed = PackedCache.of_documents(new, self.batch.cu_seqlens)
+
+    def _extend_packed(self, entries: Tensors, window: int | None) -> tuple[list[Any], Tensor]:
+        """Appends `entries` to a packed KV cache, and returns all of it with its `cu_seqlens`."""
+        assert self.past.packed is not None and self.batch.cu_seqlens is not None
+        new = tuple(x.flatten(2) for x in entries if x is not None)
+        self._check_sequences(self.past.packed.counts)
+        self._check_window(window)
+        self.past.check_attention(new, window)
+        self._count_tokens()
+        packed, cu_keys = self.past.packed.extended(new, self.batch.cu_seqlens, window)
+        self.next.packed, self.next.window, joined = packed, window, iter(packed.tensors)
+        return each(lambda x: next(joined).unflatten(2, x.shape[2:]), entries), cu_keys
+
+    def _check_window(self, window: int | None) -> None:
+        if self.past.window not in (None, window):
+            raise ValueError(f"the cache was cut to a window of {self.past.window}, but this layer's is {window}")
 
     def _extend(self, *new: Tensor, window: int | None) -> tuple[Tensor, ...]:
         """Extends the KV cache, and returns the old and the new tokens, right-aligned."""

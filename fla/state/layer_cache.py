@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fla.state import offload as transfer
-from fla.state.batch import Batch
+from fla.state.packed import PackedCache
 from fla.utils.tree import map_tensors, tensors_in
 
 KEYS = ("recurrent_state", "attn_state", "conv_state", "ffn_state")
@@ -20,13 +20,6 @@ class Room(NamedTuple):
     shown: tuple[Tensor, ...]
     buffers: tuple[Tensor, ...]
     end: int
-
-
-class PackedCache(NamedTuple):
-    """The KV cache of packed documents, each [1, T, width], in the layout of `batch`."""
-
-    tensors: tuple[Tensor, ...]
-    batch: Batch
 
 
 class FLALayer:
@@ -109,9 +102,14 @@ class FLALayer:
             raise ValueError(f"the tensors of `attn_state` differ in sequences or tokens: {[x.shape for x in new]}")
         if window is not None and window < 1:
             raise ValueError(f"`window_size` must be positive, got {window}")
-        old = self.state["attn_state"]
+        old = self.kv_cache
         if old is not None and _describe(old) != _describe(new):
             raise ValueError(f"the cache holds attention state {_describe(old)}, which {_describe(new)} cannot extend")
+
+    @property
+    def kv_cache(self) -> tuple[Tensor, ...] | None:
+        """The tensors of the KV cache, whether it is packed or not."""
+        return self.state["attn_state"] if self.packed is None else self.packed.tensors
 
     @property
     def steps(self) -> int:
@@ -120,7 +118,7 @@ class FLALayer:
 
     @property
     def is_initialized(self) -> bool:
-        return any(value is not None for value in self.state.values())
+        return self.packed is not None or any(value is not None for value in self.state.values())
 
     @property
     def is_sliding(self) -> bool:
@@ -150,7 +148,7 @@ class FLALayer:
     def sequences(self) -> int | None:
         """The number of sequences, or None while there is no state."""
         if self.packed is not None:
-            return self.packed.batch.sequences
+            return len(self.packed.counts)
         return next((x.shape[0] for x in tensors_in(self.state) if x.ndim), None)
 
     def fork(self) -> "FLALayer":
@@ -165,16 +163,21 @@ class FLALayer:
         self.room, self.tape, self.home = other.room, other.tape, other.home
         self.documents_per_row, self.packed = other.documents_per_row, other.packed
 
+    def pack(self) -> None:
+        """The inverse of `unpack`."""
+        if self.state["attn_state"] is not None:
+            self.packed = PackedCache.of_padded(self.state["attn_state"], self.lengths)
+            self.state["attn_state"], self.room = None, None
+
     def unpack(self) -> None:
         """Pads `packed` documents to the longest one. That can take far more memory, so it waits for a reader."""
         if self.packed is not None:
-            tensors, batch = self.packed
-            with torch.set_grad_enabled(any(x.requires_grad for x in tensors)):
-                self.keep(tuple(batch.to_padded(x) for x in tensors), self.window)
+            with torch.set_grad_enabled(any(x.requires_grad for x in self.packed.tensors)):
+                self.keep(self.packed.padded(self.window), self.window)
             self.packed = None
 
     def apply(self, function: Callable[[Tensor], Tensor]) -> None:
-        """Replaces every tensor of the states."""
+        """Replaces every tensor of the states, but not those of `packed`."""
         state, self.lengths = map_tensors(function, (self.state, self.lengths))
         self.state.update(state)
         self.room = None

@@ -32,6 +32,10 @@ class MixerState(Protocol):
     def is_blank(self) -> bool:
         """Whether `conv` has no past to read and none to keep, so that a fused kernel may replace it."""
 
+    @property
+    def kv_entries(self) -> int | None:
+        """The tensors of the KV cache: 0 while it is empty, and None if this call neither reads nor fills one."""
+
     def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
         """Continues a `ShortConvolution` over `x` [B, T, D], and returns [B, T, D].
 
@@ -72,7 +76,12 @@ class MixerState(Protocol):
         """
 
     def kv_view(
-        self, entries: Tensors, window: int | None = None, append: bool = True, gathers_prefill: bool = False
+        self,
+        entries: Tensors,
+        window: int | None = None,
+        append: bool = True,
+        gathers_prefill: bool = False,
+        follows_longest: bool = False,
     ) -> KVView:
         """Appends `entries` to the KV cache, and returns it where it lies, for kernels that read any layout.
 
@@ -81,6 +90,8 @@ class MixerState(Protocol):
             window: The most tokens that a query looks back over, the current one included.
             append: If false, `entries` are only shown, and the layer must append others in their place.
             gathers_prefill: Whether a pool copies the history out of its pages in a prefill, and shows a `DenseKV`.
+            follows_longest: Whether the caller's cost follows the width of the page table. A pool then cuts that to
+                the longest sequence, and so needs a graph for each range of lengths.
         """
 
     def history(self, entries: Tensors, window: int | None = None) -> History | None:

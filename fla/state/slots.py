@@ -22,6 +22,7 @@ from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV, PagedKV
 from fla.ops.softmax.varlen import RowFunction, Tensors, each
 from fla.state.batch import Batch, locate_tokens, token_positions
 from fla.state.forms import attend_to_history, choose_states, run_recurrence
+from fla.state.packed import join, pick
 from fla.state.pool import RINGS, SPARE_PAGE, StatePool
 from fla.state.protocol import History
 from fla.utils.checks import check_tensor
@@ -63,6 +64,14 @@ class HistoryCells(NamedTuple):
     is_new: Tensor  # [N, T, 1]
 
 
+class RingCells(NamedTuple):
+    """For a prefill: indices into the flattened rings, which the new tokens follow."""
+
+    read: Tensor  # [S], each sequence's window and then its new tokens, packed
+    cu_seqlens: Tensor  # [N + 1], of `read`
+    after: Tensor  # [N, ring size], what the rings hold after the call
+
+
 class SlotStates:
     """The `StateProvider` for one call of a model. It works out once what all layers share. End with `finish`.
 
@@ -87,6 +96,7 @@ class SlotStates:
         self._replays: list[Callable[[Tensor], None]] = []
         self._token_cells: dict[int | None, Tensor] = {}
         self._history_cells: dict[tuple[int | None, int | None], HistoryCells] = {}
+        self._ring_cells: dict[tuple[int | None, int], RingCells] = {}
 
     def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> "SlotState":
         return SlotState(self, layer_idx)
@@ -166,6 +176,23 @@ class SlotStates:
         pages = self.page_table[sequence, positions.where(is_real, 0) // page_size].where(is_real, SPARE_PAGE)
         return torch.add(positions % page_size, pages, alpha=page_size)
 
+    def ring_cells(self, window: int | None, ring_size: int) -> RingCells:
+        if (window, ring_size) not in self._ring_cells:
+            self._ring_cells[window, ring_size] = self._locate_in_rings(window, ring_size)
+        return self._ring_cells[window, ring_size]
+
+    def _locate_in_rings(self, window: int | None, ring_size: int) -> RingCells:
+        cu_seqlens, seen, first_new = self.batch.cu_seqlens, self.seen, len(self.seen) * ring_size
+        assert cu_seqlens is not None
+        reach = 0 if self.where.is_fresh else ring_size if window is None else window - 1
+        at = join(seen.clamp_max(reach), len(seen) * reach, cu_seqlens, self.batch.length)
+        old = at.sequence * ring_size + (seen[at.sequence] + at.offset) % ring_size
+        place, last = torch.arange(ring_size, device=seen.device), self.lengths[:, None] - 1
+        newest = last - (last - place) % ring_size - seen[:, None]  # the offset of each cell's latest token
+        own = self.ring_slots[:, None] * ring_size + place
+        after = torch.where(newest < 0, own, first_new + cu_seqlens[:-1, None] + newest)
+        return RingCells(torch.where(at.offset < 0, old, first_new + at.new_token), at.cu_seqlens, after)
+
     def history_cells(self, window: int | None, ring_size: int | None) -> HistoryCells:
         if (window, ring_size) not in self._history_cells:
             self._history_cells[window, ring_size] = self._locate_history(window, ring_size)
@@ -203,6 +230,10 @@ class SlotState:
         self.ring_size = rings[0].shape[1] if rings else None
         self.kv_cache = rings or call.pool.pages[layer_idx]  # each [slots or pages, tokens, width]
         self.conv_states: list[Tensor] = []
+
+    @property
+    def kv_entries(self) -> int:
+        return len(self.kv_cache)
 
     def commit(self) -> None:
         """`SlotStates.finish` stores all layers at once."""
@@ -296,22 +327,21 @@ class SlotState:
     def keys(self, k: Tensor, v: Tensor, window: int | None = None) -> Callable[[Tensor], Tensor]:
         call, mask, cu_seqlens = self.call, Mask(window=window), self.batch.cu_seqlens
         self._check_window(window)
-        gathered = None
-        if self.ring_size is not None and not call.is_decode:  # the ring cannot hold a window and a chunk at once
-            gathered = self._gather((k, v), window, append=True)
-        else:
-            self._store_in_place((k, v))
+        if self.ring_size is not None and not call.is_decode:
+            joined = self._join_to_rings((k, v), window, append=True)
+            return lambda q: attention(q, joined.kv, mask, cu_seqlens=cu_seqlens)
+        self._store_in_place((k, v))
 
         def read(q: Tensor) -> Tensor:
             if call.where.is_fresh and cu_seqlens is not None:
                 return attention(q, PackedKV(k, v, cu_seqlens), mask)
-            if gathered is None and q.dtype == k.dtype == v.dtype:  # or else autocast would convert every page
+            if q.dtype == k.dtype == v.dtype:  # or else autocast would convert every page
                 keys, values = (store.unflatten(2, x.shape[2:]) for store, x in zip(self.kv_cache, (k, v), strict=True))
                 table = call.page_table if self.ring_size is None else call.ring_table
                 paged = PagedKV(keys, values, table, call.lengths)
                 call.gathers_history |= self.ring_size is None and not triton_backend.supports(q, paged, None, None)
                 return attention(q, paged, mask, cu_seqlens=cu_seqlens)
-            keys, values = gathered or self._gather((k, v), window, append=False)
+            keys, values = self._gather((k, v), window, append=False)
             return attention(q, DenseKV(keys, values, call.lengths), mask, cu_seqlens=cu_seqlens)
 
         return read
@@ -322,22 +352,44 @@ class SlotState:
         return attend_to_history(function, queries, steps, self._history(steps, window, append), self.batch)
 
     def kv_view(
-        self, entries: Tensors, window: int | None = None, append: bool = True, gathers_prefill: bool = False
+        self,
+        entries: Tensors,
+        window: int | None = None,
+        append: bool = True,
+        gathers_prefill: bool = False,
+        follows_longest: bool = False,
     ) -> KVView:
         call, cu_seqlens = self.call, self.batch.cu_seqlens
         self._check_window(window)
         is_fresh = call.where.is_fresh and cu_seqlens is not None
-        # A ring cannot hold a window and a chunk at once.
-        in_place = call.is_decode or (self.ring_size is None and (is_fresh or not gathers_prefill))
+        if self.ring_size is not None and not call.is_decode:
+            return self._join_to_rings(entries, window, append)
+        in_place = call.is_decode or is_fresh or not gathers_prefill
         tensors = self._store_in_place(entries) if in_place else self._gather(entries, window, append)
         k, v, *extras = entries if is_fresh else tensors
         if is_fresh and cu_seqlens is not None:
             return KVView(PackedKV(k, v, cu_seqlens), tuple(extras))
         if not in_place:
             return KVView(DenseKV(k, v, call.lengths), tuple(extras), cu_seqlens)
-        call.gathers_history |= self.ring_size is None and not uses_kernels(k)
         table = call.page_table if self.ring_size is None else call.ring_table
+        if self.ring_size is None and (follows_longest or not uses_kernels(k)):
+            call.gathers_history, table = True, table[:, : -(-call.where.max_length // call.pool.page_size) or None]
         return KVView(PagedKV(k, v, table, call.lengths), tuple(extras), cu_seqlens)
+
+    def _join_to_rings(self, entries: Tensors, window: int | None, append: bool) -> KVView:
+        """A ring cannot hold a window and a chunk at once, so a prefill packs the two into a copy."""
+        assert self.ring_size is not None
+        cells, rings = self.call.ring_cells(window, self.ring_size), iter(self.kv_cache)
+
+        def extend(x: Tensor) -> Tensor:
+            ring = next(rings)
+            joined = pick(ring, x.flatten(2), cells.read)
+            if append:
+                ring.copy_(pick(ring, x.flatten(2), cells.after))
+            return joined[None].unflatten(2, x.shape[2:])
+
+        k, v, *extras = each(extend, entries)
+        return KVView(PackedKV(k, v, cells.cu_seqlens), tuple(extras), self.batch.cu_seqlens)
 
     def _store_in_place(self, entries: Tensors) -> list[Any]:
         """Writes `entries` to the pages or rings, and returns those with the heads of `entries`."""

@@ -169,17 +169,22 @@ class StateStore:
 
     def layer(self, layer_idx: int) -> FLALayer:
         """Returns one layer's entry, and adds empty ones up to it if the cache is shorter."""
+        layer = self._entry(layer_idx)
+        layer.unpack()
+        return layer
+
+    def _entry(self, layer_idx: int) -> FLALayer:
+        """`layer`, which may be packed."""
         if not isinstance(layer_idx, int) or layer_idx < 0:
             raise ValueError(f"a layer that uses a cache needs a `layer_idx` of 0 or more, got {layer_idx}")
         self.reclaim()
         while len(self._layers) <= layer_idx:
             self._layers.append(FLALayer(self._start))
-        self._layers[layer_idx].unpack()
         return self._layers[layer_idx]
 
     def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> EagerState:
         """See `StateProvider`."""
-        layer = self.layer(layer_idx)
+        layer = self._entry(layer_idx) if batch.keeps_cache_packed else self.layer(layer_idx)
         fetched = layer.home is not None or layer is self._ahead  # so its snapshots hold the host's copy
         if self.offloading:
             self._finish_copies()  # a host that ran ahead would claim memory for every layer
@@ -256,10 +261,12 @@ class StateStore:
             for layer in self._layers:
                 layer.documents_per_row = None
 
-    def _map_states(self, function: Callable[[Tensor], Tensor]) -> None:
-        """Replaces every tensor of the states and of the recorded calls."""
-        for layer in self.layers:
+    def _map_states(self, function: Callable[[Tensor], Tensor], is_elementwise: bool = False) -> None:
+        """Replaces every tensor of the states and of the recorded calls. An elementwise function needs no padding."""
+        self.reclaim()
+        for layer in self._layers if is_elementwise else self.layers:
             layer.apply(function)
+            layer.packed = map_tensors(function, layer.packed)
             tape = tuple(Call(call.before.fork(), *map_tensors(function, call[1:])) for call in layer.tape)
             for call in tape:
                 call.before.apply(function)

@@ -84,7 +84,7 @@ class Cache(StateStore, transformers.Cache):  # type: ignore[misc]
 
         It also forgets the token ids that `generate` would compare, so that an endless stream takes constant memory.
         """
-        self._map_states(Tensor.detach)
+        self._map_states(Tensor.detach, is_elementwise=True)
         self._tokens = TokenLog()
         return self
 
