@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fla.interop.convert.exporter import to_transformers  # noqa: F401
     from fla.interop.convert.loader import from_transformers  # noqa: F401
     from fla.interop.patch.api import patch, unpatch  # noqa: F401
+    from fla.linearization.student import linearize  # noqa: F401
 
 _refuse_mixed_install()
 _aliases.install()
@@ -25,5 +26,6 @@ _make_lazy(
         "interop.convert.exporter": ("to_transformers",),
         "interop.convert.loader": ("from_transformers",),
         "interop.patch.api": ("patch", "unpatch"),
+        "linearization.student": ("linearize",),
     },
 )

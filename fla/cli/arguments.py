@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import fla
+from fla.utils.options import add_text_options, positive, rate
 
 EVALS = ("harness", "perplexity", "needle", "compare", "synthetic")
 DTYPES = ("float32", "bfloat16", "float16")
+MIXERS = ("gated_deltanet", "kda", "gla", "mamba2")
+STARTS = ("computed", "copy")
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,7 +23,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> Parser:
-    parser = Parser("fla", description="Serve, run, convert and score linear-attention and hybrid language models.")
+    parser = Parser("fla", description="Serve, train, convert and score linear-attention and hybrid language models.")
     parser.add_argument("--version", action="version", version=fla.__version__)
     parser.set_defaults(traceback=False)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -28,6 +31,8 @@ def build_parser() -> Parser:
         ("serve", _serve, "serve a model over OpenAI's HTTP interface"),
         ("chat", _chat, "chat with a model in the terminal"),
         ("generate", _generate, "continue a prompt"),
+        ("train", add_train_arguments, "train a small model on a text, or train a checkpoint further"),
+        ("linearize", _linearize, "turn a pretrained transformer into a hybrid, by distilling it"),
         ("convert", _convert, "convert a checkpoint of transformers into one of fla, or back"),
         ("eval", _eval, "score a model, or compare architectures"),
         ("doctor", _doctor, "show versions and the kernels that will run, and test them"),
@@ -104,6 +109,47 @@ def _generate(parser: Parser) -> None:
     prompt.add_argument("--text", type=Path, help="text file to continue")
     parser.add_argument("--chat", action="store_true", help="send it as a user's message, through the chat template")
     _sampling(parser)
+
+
+def _length(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError(f"must be at least 2, one token to read and one to predict, got {text}")
+    return int(text)
+
+
+def add_train_arguments(parser: Parser) -> None:
+    parser.option("--output", Path, "folder for the model and its tokenizer", required=True)
+    parser.option("--text", Path, "text file to learn (default: Python's help topics)")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--config", type=Path, help="config.json of a new model (default: a small Gated DeltaNet)")
+    start.add_argument("--checkpoint", type=Path, help="folder with a model and tokenizer to train further")
+    parser.option("--steps", positive, "optimiser steps", 600)
+    parser.option("--batch-size", positive, "examples in a step", 8)
+    parser.option("--length", _length, "tokens in an example", 256)
+    parser.option("--learning-rate", rate, "the peak", 5e-3)
+    parser.option("--seed", int, "of the weights and the batches", 0)
+
+
+def _linearize(parser: Parser) -> None:
+    parser.add_argument("model", help="the teacher: a checkpoint folder or hub name")
+    parser.option("--output", Path, "new or empty folder; the same command resumes an interrupted run", required=True)
+    parser.option("--tokens", positive, "the whole training budget", 20_000_000)
+    add_text_options(parser, split="train", required=False)
+    parser.option("--write", positive, "tokens that the teacher writes (default: without text, a quarter of --tokens)")
+    parser.option("--mixer", str, "that replaces softmax attention", MIXERS[0], choices=MIXERS)
+    keep = parser.add_mutually_exclusive_group()
+    keep.add_argument("--keep", type=float, default=0.25, help="the share that stays softmax (default: %(default)s)")
+    keep.add_argument("--layers", type=int, nargs="+", help="the layers that stay softmax, counted from 0")
+    parser.add_argument("--even", action="store_true", help="space the kept layers evenly, and do not choose them")
+    parser.option("--start", str, "of the new mixers: fitted to the teacher, or only copied", STARTS[0], choices=STARTS)
+    parser.option("--length", _length, "tokens in a row", 2048)
+    parser.option("--batch-size", positive, "rows in a step, on each GPU", 8)
+    parser.add_argument("--gradient-checkpointing", action="store_true", help="recompute activations to save memory")
+    parser.option("--context", positive, "of the report's long tests (default: the teacher's, up to 8192)")
+    parser.option("--requests", positive, "that decode together in the report", 32)
+    parser.option("--seed", int, "of the teacher's text and the batches", 0)
+    parser.option("--device", str, "(default: a GPU if there is one; torchrun uses several)", choices=("cpu", "cuda"))
+    parser.option("--dtype", str, "of both models (default: float32 on the CPU, else the teacher's)", choices=DTYPES)
 
 
 def _convert(parser: Parser) -> None:

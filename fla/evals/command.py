@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import math
 import os
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fla.evals.user_input import positive
+from fla.utils.options import positive
 
 
 def new_parser(doc: str | None, name: str) -> argparse.ArgumentParser:
@@ -27,12 +26,6 @@ def add(parser: argparse.ArgumentParser, flag: str, default: Any, meaning: str, 
     """An option that takes a count unless `type` says otherwise, or several if `default` is a list."""
     options = {"type": positive, "nargs": "+" if isinstance(default, list) else None} | options
     parser.add_argument(flag, default=default, help=f"{meaning} (default: %(default)s)", **options)
-
-
-def rate(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a positive number, got {text}")
-    return float(text)
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.evals.command import add, new_parser, parse
-from fla.evals.inputs import add_text_options, documents, encode
+from fla.evals.inputs import documents, encode
 from fla.evals.results import plot, write_json
 from fla.evals.training import (
     WARM_UP_STEPS,
@@ -26,6 +26,7 @@ from fla.evals.training import (
     train,
 )
 from fla.evals.user_input import byte_tokenizer, split_text
+from fla.utils.options import add_text_options
 
 POINTS = 20  # on a curve
 HELD_OUT_ROWS = 64

@@ -53,14 +53,6 @@ def first_tokens(tokenizer: Any) -> list[int]:
     return [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
 
 
-def add_text_options(parser: argparse.ArgumentParser, split: str = "test") -> None:
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--text", type=Path, help="text file, or JSON Lines if its name ends in .jsonl or .ndjson")
-    source.add_argument("--dataset", help="NAME or NAME:CONFIG, which `datasets` streams")
-    add(parser, "--split", split, "of --dataset", type=str)
-    add(parser, "--field", "text", "the key that holds a record's text", type=str)
-
-
 def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(read_text(path).split("\n"), 1):  # `splitlines` would also split inside strings
         try:

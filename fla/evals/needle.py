@@ -6,11 +6,13 @@ python -m fla.evals.needle HuggingFaceTB/SmolLM2-135M-Instruct --lengths 512 204
 import random
 import re
 import sys
+from collections.abc import Sequence
 from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fla.evals.command import add, new_parser, parse
 from fla.evals.inputs import add_model_options, encode, first_tokens, load_model
@@ -40,6 +42,22 @@ def is_found(number: int, answer: str) -> bool:
     return re.findall(r"\d+", answer.replace(",", ""))[:1] == [str(number)]
 
 
+def search(
+    engine: Engine, haystack: list[int], lengths: Sequence[int], depths: Sequence[float], count: int, seed: int
+) -> tuple[list[dict[str, Any]], Tensor]:
+    """Hides `count` needles at each length and depth. Returns the trials, and the shares found [lengths, depths]."""
+    draw = random.Random(seed)
+    trials: list[dict[str, Any]] = [
+        {"length": length, "depth": depth, "name": draw.choice(NAMES), "number": draw.randrange(10**6, 10**7)}
+        for length, depth, _ in product(lengths, depths, range(count))
+    ]
+    prompts = (hide(engine.tokenizer, haystack, **trial) for trial in trials)
+    for trial, answer in zip(trials, engine.generate(prompts, max_new_tokens=ANSWER_TOKENS), strict=True):
+        trial.update(answer=answer.text, found=is_found(trial["number"], answer.text or ""))
+    found = torch.tensor([trial["found"] for trial in trials]).double()
+    return trials, found.view(len(lengths), len(depths), count).mean(-1)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = new_parser(__doc__, "needle")
     add_model_options(parser, unconverted=False)
@@ -56,20 +74,11 @@ def main(argv: list[str] | None = None) -> None:
     if not (text := read_text(arguments.text) if arguments.text else FILLER).strip():
         sys.exit(f"{arguments.text} holds no text.")
     model, tokenizer = load_model(arguments)
-    haystack, draw = encode(tokenizer, text), random.Random(arguments.seed)
-    trials: list[dict[str, Any]] = [
-        {"length": length, "depth": depth, "name": draw.choice(NAMES), "number": draw.randrange(10**6, 10**7)}
-        for length, depth, _ in product(lengths, depths, range(arguments.trials))
-    ]
     try:
         engine = Engine(model, tokenizer, max_running=arguments.batch_size)
-        prompts = (hide(tokenizer, haystack, **trial) for trial in trials)
-        answers = engine.generate(prompts, max_new_tokens=ANSWER_TOKENS)
+        trials, found = search(engine, encode(tokenizer, text), lengths, depths, arguments.trials, arguments.seed)
     except ValueError as error:
         sys.exit(f"Cannot test {arguments.model}: {error}")
-    for trial, answer in zip(trials, answers, strict=True):
-        trial.update(answer=answer.text, found=is_found(trial["number"], answer.text or ""))
-    found = torch.tensor([trial["found"] for trial in trials]).double().view(len(lengths), len(depths), -1).mean(-1)
     write_json(arguments.output, {"settings": vars(arguments), "accuracy": found, "trials": trials})
     print("Found:", ", ".join(f"{row.mean():.0%} at {length}" for length, row in zip(lengths, found, strict=True)))
     with plot(arguments.output) as (axes,):

@@ -13,9 +13,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fla.evals.command import add, new_parser, parse
-from fla.evals.inputs import add_model_options, add_text_options, documents, encode, first_tokens, load_model
+from fla.evals.inputs import add_model_options, documents, encode, first_tokens, load_model
 from fla.evals.results import plot, write_json
 from fla.models.base.cache import CACHE_KEY
+from fla.utils.options import add_text_options
 
 _BIN_ENDS = 2 ** torch.arange(4, 40)  # of the number of tokens that a prediction has seen
 

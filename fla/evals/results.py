@@ -38,11 +38,11 @@ def write_json(path: Path, result: dict[str, Any]) -> None:
 
 
 @contextmanager
-def plot(path: Path, panels: int = 1) -> Iterator[Sequence[Any]]:
-    """Axes side by side, saved as a PNG file beside `path`."""
+def plot(path: Path, panels: int = 1, width: float = 5.5) -> Iterator[Sequence[Any]]:
+    """Axes side by side, each `width` inches wide, saved as a PNG file beside `path`."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(5.5 * panels, 3.6), layout="constrained")
+    figure = Figure(figsize=(width * panels, 3.6), layout="constrained")
     axes = figure.subplots(1, panels, squeeze=False)[0]
     yield axes
     for panel in axes:

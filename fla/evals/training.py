@@ -16,10 +16,11 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 import fla
 from fla._catalog import MODEL_TYPES
-from fla.evals.command import add, rate
+from fla.evals.command import add
 from fla.evals.inputs import on_disk
 from fla.evals.user_input import read_config
 from fla.models.base.config import DecoderConfig
+from fla.utils.options import rate
 
 Batch = tuple[Tensor, Tensor]  # tokens, and each position's target or IGNORED
 IGNORED = -100
@@ -98,9 +99,12 @@ def check_models(arguments: argparse.Namespace, vocab_size: int) -> None:
         new_model(description, arguments, vocab_size, 0)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def mixed_precision(device: torch.device) -> torch.autocast:
-    bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device), cache_enabled=False)
 
 
 def _replayed(step: Callable[[Tensor, Tensor], Tensor], example: Batch) -> Callable[[Tensor, Tensor], Tensor]:

@@ -1,6 +1,5 @@
 """Reads texts, configs and checkpoints for a command. Bad input ends it, with a message on the cause."""
 
-import argparse
 import io
 import json
 import math
@@ -12,11 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
-    return int(text)
+from fla.utils.options import positive as positive
 
 
 def read_text(path: Path) -> str:

@@ -49,9 +49,9 @@ def test_help_loads_no_torch():
     text = run_python("""
         import sys
         from fla.cli.main import main
-        for command in ([], ["serve"], ["chat"], ["generate"], ["convert"], ["eval"], ["doctor"]):
+        for command in ("", "serve", "chat", "generate", "train", "linearize", "convert", "eval", "doctor"):
             try:
-                main([*command, "--help"])
+                main([*command.split(), "--help"])
             except SystemExit as end:
                 assert end.code == 0
         assert not {"torch", "transformers", "fastapi"} & set(sys.modules)
@@ -94,6 +94,14 @@ def test_eval_hands_on_its_options(folder, tmp_path):
         ["eval", "perplexity", folder, "--text", str(tmp_path / "text.txt"), "--length", "32", "--output", str(output)]
     )
     assert json.loads(output.read_text())["settings"]["length"] == 32
+
+
+def test_train_then_generate(tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text("".join(f"{n} squared is {n * n}.\n\n" for n in range(100)))
+    main(["train", "--output", str(tmp_path), "--text", str(text), "--steps", "2", "--length", "32"])
+    assert "Held-out loss" in capsys.readouterr().out
+    main(["generate", str(tmp_path), "--prompt", "Hi", *FEW])
+    assert len(capsys.readouterr().out) > 1
 
 
 def test_doctor_passes_and_catches_a_wrong_op(capsys, monkeypatch):

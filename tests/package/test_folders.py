@@ -18,11 +18,11 @@ TREES = {
 }
 NAME_FILES = ["fla", "fla._catalog"]
 FOLDERS = "_compat utils kernels ops state modules layers runtime models training interop serving distributed evals"
-FOLDERS += " cli __main__"
+FOLDERS += " linearization cli __main__"
 ORDER = [*NAME_FILES, *(f"fla.{folder}" for folder in FOLDERS.split())]
 HOMES = {
     "triton": {"fla.kernels"},
-    "transformers": {"fla.models", "fla.training", "fla.interop", "fla.evals", "fla.cli"},
+    "transformers": {"fla.models", "fla.training", "fla.interop", "fla.evals", "fla.linearization", "fla.cli"},
 }
 INHERITED = {
     *dir(nn.Module()),
