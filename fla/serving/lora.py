@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fla.serving.peft_config import read_config
 from fla.utils.precision import widen
+from fla.utils.token_updates import TokenUpdate, TokenUpdateHook
 
 NO_ADAPTER = 0
 # Held while adapters are hooked into a model, so that another engine does not take the hooks for a change of it.
@@ -89,16 +90,23 @@ class Adapters:
         with HOOKS_LOCK, ExitStack() as stack:
             stack.callback(setattr, self._current, "numbers", None)
             self._current.numbers = numbers
+            hook = TokenUpdateHook(partial(self._add, numbers), partial(self._update, numbers))
             for module in self.factors if only is None else self.factors.keys() & {only}:
-                stack.enter_context(module.register_forward_hook(partial(self._add, numbers)))
+                stack.enter_context(module.register_forward_hook(hook))
             yield
 
-    def _add(self, numbers: Tensor, module: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor | None:
+    def _update(self, numbers: Tensor, module: nn.Module) -> TokenUpdate | None:
         if getattr(self._current, "numbers", None) is not numbers:
             return None
         down, up, owner = self.factors[module]
-        low = (args[0].to(down.dtype) @ down.T).reshape(self.repeats.get(module, 1), len(numbers), -1, len(owner))
-        return (y + (low.where(numbers[:, None, None] == owner, 0) @ up).view(y.shape)).to(y.dtype)
+        return TokenUpdate(down, up, numbers[:, None] == owner)
+
+    def _add(self, numbers: Tensor, module: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor | None:
+        if (update := self._update(numbers, module)) is None:
+            return None
+        down, up, is_active = update
+        low = (args[0].to(down.dtype) @ down.T).reshape(self.repeats.get(module, 1), len(numbers), -1, len(down))
+        return (y + (low.where(is_active[:, None], 0) @ up).view(y.shape)).to(y.dtype)
 
 
 def _read(folder: Path, model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:

@@ -27,9 +27,9 @@ def only_asks_for_gradients(hook: Any) -> bool:
     return is_from_transformers and getattr(hook, "__name__", None) == "make_inputs_require_grads"
 
 
-def is_plain(module: Any, kind: Any = nn.Linear) -> bool:
+def is_plain(module: Any, kind: Any = nn.Linear, is_harmless: Callable[[Any], bool] | None = None) -> bool:
     """Whether `module` is an unmodified instance of exactly `kind`, with a weight that is not sharded or quantised."""
-    if type(module) is not kind or not is_unmodified(module):
+    if type(module) is not kind or not is_unmodified(module, is_harmless):
         return False
     weight = own_parameters(module).get("weight")
     return weight is None or type(weight) is nn.Parameter or type(weight) is Tensor

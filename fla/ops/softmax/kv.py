@@ -1,7 +1,9 @@
-"""The layouts of keys and values that `attention` reads, and its mask. They hold views and copy nothing."""
+"""The layouts of keys and values that `attention` reads, and its mask. They hold views, not copies."""
 
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -62,6 +64,15 @@ class PagedKV(NamedTuple):
     values: Tensor
     page_table: Tensor
     lengths: Tensor
+
+    def packed_keys(self) -> tuple[Tensor, Tensor]:
+        """A copy [1, S, H_kv, K] of the keys that the pages still hold, and its `cu_seqlens`. Waits for the device."""
+        page_size, columns = self.keys.shape[1], self.page_table.shape[1]
+        held = self.lengths.clamp_max(columns * page_size)
+        ends, sequence = held.cumsum(0), torch.repeat_interleave(held)
+        position = torch.arange(len(sequence), device=held.device) + (self.lengths - ends)[sequence]
+        pages = self.page_table[sequence, position // page_size % columns]
+        return self.keys[pages, position % page_size][None], F.pad(ends, (1, 0))
 
 
 KV = DenseKV | PackedKV | PagedKV

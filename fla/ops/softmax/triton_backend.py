@@ -25,11 +25,15 @@ def supports(q: Tensor, kv: KV, gate: Tensor | None, sink: Tensor | None) -> boo
     is_training, is_paged = needs_gradient(q, kv.keys, kv.values, gate, sink), isinstance(kv, PagedKV)
     if is_paged and (is_training or gate is not None):
         return False
-    is_narrow = max(q.shape[3], kv.values.shape[3]) <= _WIDEST
-    if q.dtype == torch.float32:  # SDPA is faster, but cannot read pages
-        return is_paged and is_narrow
-    is_latent = q.shape[3] <= _WIDEST_LATENT[0] and kv.values.shape[3] <= _WIDEST_LATENT[1]
-    return is_narrow or (is_latent and not is_training)
+    if q.dtype == torch.float32 and not is_paged:  # SDPA is faster, but cannot read pages
+        return False
+    return takes_widths(q, kv.values.shape[3], is_training)
+
+
+def takes_widths(keys: Tensor, value_width: int, is_training: bool = False) -> bool:
+    """Whether the kernels take heads as wide as these, in the dtype of `keys`."""
+    widest = (_WIDEST, _WIDEST) if is_training or keys.dtype == torch.float32 else _WIDEST_LATENT
+    return keys.shape[3] <= widest[0] and value_width <= widest[1]
 
 
 def attend(
