@@ -239,7 +239,7 @@ ALIASES = {
     **{
         f"fla.ops.{file}.{part}": f"fla.ops.{file}"
         for file in OPS
-        for part in ("chunk", "fused_recurrent", "gate", "naive", "parallel")
+        for part in ("chunk", "fused_chunk", "fused_recurrent", "gate", "naive", "parallel")
     },
     **{
         f"fla.models.{file}.{part}_{file}": f"fla.models.{file}"
@@ -249,9 +249,23 @@ ALIASES = {
     "fla.models.path_attn.configuration_path_attention": "fla.models.path_attn",
     "fla.models.path_attn.modeling_path_attention": "fla.models.path_attn",
     "fla.ops.attn.decoding": "fla.ops.attn",
-    "fla.ops.generalized_delta_rule.dplr": "fla.ops.generalized_delta_rule",
-    "fla.ops.generalized_delta_rule.iplr": "fla.ops.generalized_delta_rule",
+    "fla.ops.attnres.fused": "fla.ops.attnres",
+    "fla.ops.gated_delta_product.chunk_ref": "fla.ops.gated_delta_product",
+    **{
+        f"fla.ops.generalized_delta_rule.{kind}{part}": "fla.ops.generalized_delta_rule"
+        for kind in ("dplr", "iplr")
+        for part in ("", ".chunk", ".fused_recurrent", ".naive")
+    },
+    "fla.ops.mesa_net.decoding_one_step": "fla.ops.mesa_net",
     "fla.ops.parallax.decode": "fla.ops.parallax",
+    "fla.ops.rwkv6.recurrent_naive": "fla.ops.rwkv6",
+    **{
+        f"fla.ops.rwkv7.{part}": "fla._compat.upstream.rwkv7"
+        for part in ("channel_mixing", "fused_addcmul", "fused_k_update", "gate_output_correction")
+    },
+    "fla.ops.wall_attn.decode": "fla.ops.wall_attn",
+    "fla.models.configuration_utils": "fla._compat.upstream.attention_config",
+    "fla.models.hybrid": "fla._compat.upstream.attention_config",
     "fla.models.cache_utils": "fla.models.utils",
     "fla.models.generation_utils": "fla.models.utils",
     "fla.modules.conv": "fla.modules.convolution",
@@ -262,7 +276,28 @@ ALIASES = {
     "fla.modules.conv.triton.ops": "fla.modules.convolution",
     "fla.modules.fused_norm_gate": "fla.modules.norm",
     "fla.modules.layernorm": "fla.modules.norm",
-    "fla.ops.utils.index": "fla.ops.utils",
+    "fla.modules.causal_conv1d": "fla.modules.convolution",
+    "fla.modules.causal_conv1d.ops": "fla.modules.convolution",
+    "fla.modules.grpo": "fla._compat.upstream.grpo",
+    "fla.modules.grpo.ops": "fla._compat.upstream.grpo",
+    "fla.modules.long_conv": "fla.modules.long_convolution",
+    "fla.modules.norm.fused_norm_gate": "fla.modules.norm",
+    "fla.modules.norm.l2norm": "fla.modules.l2norm",
+    "fla.modules.norm.layernorm": "fla.modules.norm",
+    "fla.modules.norm.layernorm_gated": "fla.modules.layernorm_gated",
+    **{f"fla.modules.token_shift.{part}": "fla.modules.token_shift" for part in ("cp", "naive", "ops")},
+    **{
+        f"fla.modules.{file}.ops": f"fla.modules.{file}"
+        for file in ("activations", "fused_cross_entropy", "fused_kl_div", "fused_linear_cross_entropy", "rotary")
+    },
+    **{
+        f"fla.ops.utils.{part}": "fla.ops.utils"
+        for part in ("constant", "cumsum", "index", "matmul", "pack", "padding", "pooling", "rounding", "sinkhorn")
+    },
+    "fla.ops.utils.op": "fla._compat.upstream.triton_math",
+    "fla.ops.utils.softplus": "fla._compat.upstream.triton_math",
+    "fla.ops.utils.solve_tril": "fla.ops.utils",
+    **{f"fla.utils.{part}": "fla.utils" for part in ("decorators", "env", "testing")},
 }
 
 # Autograd classes that other code imports from an alias: the op whose class it is.

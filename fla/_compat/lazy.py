@@ -7,12 +7,24 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from fla._compat.upstream_names import NEEDS_TRITON, added_homes
+
 
 def make_lazy(package: str, exports: Mapping[str, Sequence[str]]) -> None:
     """Has `package` import its submodules, and the names that `exports` lists by file, when they are first read."""
     module = sys.modules[package]
     homes = {name: f"{package}.{file}" for file, names in exports.items() for name in names}
     vars(module).update(__all__=sorted(homes), _homes=homes)
+    make_package(module)
+
+
+def make_package(module: ModuleType) -> None:
+    """Gives `module` the names that upstream FLA has there, and lets it have aliases as submodules."""
+    own, added = vars(module), added_homes(module.__name__)
+    own["_homes"] = own.get("_homes", {}) | added
+    if "__all__" in own:
+        own["__all__"] = [*own["__all__"], *(name for name in added if name not in NEEDS_TRITON)]
+    own.setdefault("__path__", [])  # Python looks for `a.b` only if `a` has a path
     module.__class__ = Package
 
 

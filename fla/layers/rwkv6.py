@@ -1,6 +1,6 @@
 """RWKV-6. Eagle and Finch: RWKV with Matrix-Valued States and Dynamic Recurrence (Peng et al., 2024)."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,9 @@ from fla.modules.norm import GroupNorm
 from fla.ops.rwkv6 import RWKV6
 from fla.state.protocol import MixerState
 from fla.utils.precision import widen
+
+if TYPE_CHECKING:  # added at run time by `fla._compat.upstream_names`
+    from fla._compat.upstream.lerp import DDLerpLinear, LerpLinear  # noqa: F401
 
 __all__ = ["LoRA", "RWKV6Attention", "RWKV6FeedForward"]
 

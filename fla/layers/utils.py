@@ -1,10 +1,15 @@
 """Padding helpers for layers written outside this package. A `Mixer` needs none: it is given packed input."""
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 
 from fla.ops.utils import prepare_cu_seqlens_from_mask
 from fla.utils.checks import INTEGERS, check_tensor
 from fla.utils.memo import tensor_cache
+
+if TYPE_CHECKING:  # added at run time by `fla._compat.upstream_names`
+    from fla._compat.upstream.padding import index_put_first_axis, unpad_input  # noqa: F401
 
 __all__ = ["get_unpad_data", "index_first_axis", "pad_input"]
 

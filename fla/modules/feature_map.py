@@ -1,11 +1,16 @@
 """Feature maps of linear attention. Each acts on the last axis, one head's channels, and all heads share it."""
 
+from typing import TYPE_CHECKING
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fla.modules.activations import elu_p1
 from fla.utils.precision import widen
+
+if TYPE_CHECKING:  # added at run time by `fla._compat.upstream_names`
+    from fla._compat.upstream.feature_maps import *  # noqa: F403
 
 __all__ = [
     "DPFPFeatureMap",

@@ -1,11 +1,16 @@
 """Scaling to unit length."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
 from fla.kernels.args import NORM_EPS
 from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.checks import check_tensor
+
+if TYPE_CHECKING:  # added at run time by `fla._compat.upstream_names`
+    from fla._compat.upstream.l2norm import l2norm_bwd, l2norm_fwd  # noqa: F401
 
 __all__ = ["L2Norm", "l2_norm", "l2norm"]
 

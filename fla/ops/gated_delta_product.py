@@ -5,7 +5,7 @@ steps of a token being consecutive. `cu_seqlens` counts tokens.
 """
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,9 @@ from fla.ops.core.dispatch import run
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.context import local_cu_seqlens
 from fla.utils.checks import check_counts, check_cu_seqlens, check_tensor
+
+if TYPE_CHECKING:  # added at run time by `fla._compat.upstream_names`
+    from fla._compat.upstream.references.delta import chunk_gated_delta_product_ref, naive_recurrent_gated_delta_product  # noqa: F401
 
 __all__ = ["GATED_DELTA_PRODUCT", "chunk_gated_delta_product"]
 _CHUNK = RecurrenceVariant("chunk_gated_delta_product", erase=True)

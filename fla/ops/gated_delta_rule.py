@@ -6,7 +6,7 @@ q and k are [B, T, H, K], v and o [B, T, HV, V], g and beta [B, T, HV], and stat
 docs/ops.md describes every keyword.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from fla.ops.core import torch_backend
 from fla.ops.core.arguments import RecurrenceVariant, check_head_first, flatten_heads
 from fla.ops.core.dispatch import recurrence, run, run_in_pytorch
 from fla.utils.checks import check_tensor
+
+if TYPE_CHECKING:  # added at run time by `fla._compat.upstream_names`
+    from fla._compat.upstream.references.gates import naive_gdn_gate  # noqa: F401
 
 __all__ = [
     "GATED_DELTA_RULE",

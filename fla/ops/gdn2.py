@@ -7,7 +7,7 @@ b is [B, T, HV, K] and w [B, T, HV, V]; both multiply elementwise. The other sha
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -17,6 +17,9 @@ from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.value_dtype import any_value_dtype
 from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.checks import check_tensor
+
+if TYPE_CHECKING:  # added at run time by `fla._compat.upstream_names`
+    from fla._compat.upstream.references.delta import naive_recurrent_gdn2_checkpointed  # noqa: F401
 
 __all__ = ["GDN2", "chunk_gdn2", "fused_recurrent_gdn2", "naive_chunk_gdn2", "naive_recurrent_gdn2"]
 _CHUNK = RecurrenceVariant("chunk_gdn2", erase=True, by_channel=True)

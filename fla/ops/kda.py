@@ -5,7 +5,7 @@
 q and k are [B, T, H, K], v and o [B, T, HV, V], g [B, T, HV, K], beta [B, T, HV], and states [N, HV, K, V].
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from fla.ops.core import torch_backend
 from fla.ops.core.arguments import RecurrenceVariant, head_numbers
 from fla.ops.core.dispatch import recurrence, run
 from fla.utils.checks import check_tensor
+
+if TYPE_CHECKING:  # added at run time by `fla._compat.upstream_names`
+    from fla._compat.upstream.references.delta import naive_chunk_kda, naive_recurrent_kda  # noqa: F401
+    from fla._compat.upstream.references.gates import naive_kda_gate, naive_kda_lowerbound_gate  # noqa: F401
 
 __all__ = ["KDA", "chunk_kda", "fused_kda_gate", "fused_recurrent_kda"]
 _CHUNK = RecurrenceVariant("chunk_kda", erase=True, by_channel=True)

@@ -1,10 +1,19 @@
 """From a padding mask to the `cu_seqlens` that the ops take, and from those to each token's place."""
 
+from typing import TYPE_CHECKING
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fla.utils.checks import INTEGERS, MASKS, check_cu_seqlens_values, check_tensor
+
+if TYPE_CHECKING:  # added at run time by `fla._compat.upstream_names`
+    from fla._compat.upstream.chunks import *  # noqa: F403
+    from fla._compat.upstream.indices import *  # noqa: F403
+    from fla._compat.upstream.numerics import *  # noqa: F403
+    from fla._compat.upstream.padding import *  # noqa: F403
+    from fla._compat.upstream.triton_math import softplus  # noqa: F401
 
 __all__ = ["prepare_cu_seqlens_from_mask", "prepare_lens_from_mask", "prepare_position_ids", "prepare_sequence_ids"]
 

@@ -3,10 +3,14 @@
 import warnings
 from functools import cache
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:  # added at run time by `fla._compat.upstream_names`
+    from fla._compat.upstream.capabilities import *  # noqa: F403
+    from fla._compat.upstream.devices import *  # noqa: F403
 
 # Tensors on these device types go to the Triton kernels, all others to plain PyTorch.
 KERNEL_DEVICES: set[str] = {"cuda"} if find_spec("triton") else set()

@@ -231,7 +231,7 @@ def test_the_autograd_class_of_the_convolution_is_the_one_that_runs(kernel_devic
 
 
 def test_the_chunked_op_can_be_differentiated_inside_a_custom_op():
-    """As torchtitan does. There, PyTorch's own functions record no graph."""
+    """As torchtitan did. There, PyTorch's own functions record no graph."""
 
     def gradients(tensors: list[torch.Tensor], do: torch.Tensor) -> list[torch.Tensor]:
         leaves = [x.detach().requires_grad_() for x in tensors]

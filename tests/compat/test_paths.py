@@ -51,6 +51,36 @@ from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM, GatedDelta
 from fla.models.cache_utils import Cache
 from fla.models.generation_utils import FLAGenerationMixin
 from fla.models.utils import Cache, FLAGenerationMixin
+from fla import Attention, GatedDeltaNet, GatedDeltaNetForCausalLM, GatedDeltaNetModel
+from fla.models.hybrid import get_hybrid_attention_spec, normalize_hybrid_attention_config
+from fla.models.generation_utils import FLAUnsupportedCacheGenerationMixin
+from fla.modules.activations.ops import swiglu
+from fla.modules.causal_conv1d import ShortConvolution, causal_conv1d
+from fla.modules.causal_conv1d.ops import causal_conv1d, causal_conv1d_update
+from fla.modules.fused_cross_entropy.ops import cross_entropy_loss
+from fla.modules.fused_kl_div.ops import fused_kl_div_loss
+from fla.modules.fused_linear_cross_entropy.ops import LinearLossParallel
+from fla.modules.grpo.ops import fused_grpo_loss
+from fla.modules.long_conv import LongConvolution, PositionalEmbedding
+from fla.modules.norm.fused_norm_gate import FusedRMSNormGated, rms_norm_gated_linear
+from fla.modules.norm.l2norm import l2norm, l2norm_fwd
+from fla.modules.norm.layernorm import RMSNorm
+from fla.modules.norm.layernorm_gated import RMSNormGated
+from fla.modules.rotary.ops import RotaryEmbedding
+from fla.modules.token_shift.ops import token_shift
+from fla.ops.attnres.fused import fused_attnres
+from fla.ops.generalized_delta_rule.dplr.chunk import chunk_dplr_delta_rule
+from fla.ops.gla.fused_chunk import fused_chunk_gla
+from fla.ops.mesa_net.decoding_one_step import mesa_net_decoding_one_step
+from fla.ops.rwkv7.fused_addcmul import naive_addcmul_rwkv7, torch_addcmul_rwkv7
+from fla.ops.utils.cumsum import chunk_local_cumsum
+from fla.ops.utils.padding import get_unpad_data, index_first_axis, pad_input
+from fla.ops.utils.solve_tril import solve_tril
+from fla.ops.wall_attn.decode import build_wall_kv_cache, parallel_wall_attn_decoding
+from fla.utils.decorators import input_guard, tensor_cache
+from fla.utils.env import check_pytorch_version
+from fla.utils.hardware import autocast_custom_fwd
+from fla.utils.testing import assert_close
 """.strip().splitlines()
 
 

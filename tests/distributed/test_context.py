@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fla import ops
 from fla.modules.convolution import causal_conv1d
-from fla.modules.token_shift import token_shift
+from fla.modules.token_shift import token_shift, token_shift_cp
 from fla.ops.cp import FLACPContext
 from fla.ops.cp.comm import conv_cp_send_recv_bwd, conv_cp_send_recv_fwd
 from fla.ops.cp.context import build_cp_context
@@ -22,7 +22,7 @@ LAYOUTS = [[0, 8], [0, 3, 5, 8], [0, 2, 4, 6, 8], [0, 2, 2, 7, 8]]
 
 
 def shifted(x, cu_seqlens=None, cp_context=None):
-    return [token_shift(x, cu_seqlens, cp_context=cp_context)]
+    return [token_shift(x, cu_seqlens) if cp_context is None else token_shift_cp(x, cp_context)]
 
 
 def calls(length, keys, values, device, dtype):

@@ -17,11 +17,12 @@ TREES = {
     for file in sorted((ROOT / "fla").rglob("*.py"))
 }
 NAME_FILES = ["fla", "fla._catalog"]
-FOLDERS = "_compat utils kernels ops state modules layers runtime models training interop serving distributed evals"
-FOLDERS += " linearization cli __main__"
+FOLDERS = "_compat utils kernels ops state modules layers runtime models _compat.upstream training interop serving"
+FOLDERS += " distributed evals linearization cli __main__"
 ORDER = [*NAME_FILES, *(f"fla.{folder}" for folder in FOLDERS.split())]
+UPSTREAM = "fla._compat.upstream"
 HOMES = {
-    "triton": {"fla.kernels"},
+    "triton": {"fla.kernels", UPSTREAM},
     "transformers": {"fla.models", "fla.training", "fla.interop", "fla.evals", "fla.linearization", "fla.cli"},
 }
 INHERITED = {
@@ -36,7 +37,7 @@ INHERITED = {
 
 
 def folder_of(module):
-    return ".".join(module.split(".")[:2])
+    return UPSTREAM if f"{module}.".startswith(f"{UPSTREAM}.") else ".".join(module.split(".")[:2])
 
 
 def is_private(name):
@@ -69,7 +70,10 @@ def is_own(attribute):
 
 def test_a_folder_imports_only_from_those_before_it():
     for module, tree in TREES.items():
+        at_run_time = set(imported_paths(tree, at_run_time=True))
         for path in imported_paths(tree):
+            if folder_of(path) == UPSTREAM and path not in at_run_time:  # shows type checkers the added names
+                continue
             if module != "fla" and folder_of(path) in ORDER:  # `fla` names the folders for type checkers
                 assert ORDER.index(folder_of(path)) <= ORDER.index(folder_of(module)), f"{module} imports {path}"
 

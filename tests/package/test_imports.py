@@ -20,7 +20,10 @@ def test_import_fla_loads_three_files_and_the_standard_library():
         import fla
         print(*sorted(name for name in set(sys.modules) - before if name.split(".")[0] not in sys.stdlib_module_names))
     """)
-    hooks = [f"fla._compat.{name}" for name in ("aliases", "hf_auto", "lazy", "mixed_install", "peft_defaults")]
+    hooks = [
+        f"fla._compat.{name}"
+        for name in ("aliases", "hf_auto", "lazy", "mixed_install", "peft_defaults", "upstream_names")
+    ]
     assert loaded.split() == ["fla", "fla._catalog", "fla._compat", *hooks]
 
 

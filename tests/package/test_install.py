@@ -1,5 +1,7 @@
 """Installs the package as a user would, into a temporary folder, and runs it from outside the checkout."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import zipfile
 
 import pytest
 
+from tests.support.manual import PAGES
 from tests.support.processes import ROOT, USE_A_MODEL, run_python
 
 SOURCES = ["fla", "pyproject.toml", "README.md", "LICENSE"]
@@ -116,3 +119,53 @@ def test_the_two_libraries_may_live_in_separate_folders(wheel, tmp_path):
     code = "import sys; sys.path.insert({}, {!r}); import fla; print(hasattr(fla, 'owner'))"
     assert run_installed(code.format(0, str(elsewhere)), site) == "True"
     assert run_installed(code.format(99, str(elsewhere)), site) == "False"
+
+
+def write_wheel(folder, name, version, requires=(), files=()):
+    stem = f"{name.replace('-', '_')}-{version}"
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    contents = dict.fromkeys(files, "owner = 'other'\n") | {
+        f"{stem}.dist-info/METADATA": "\n".join(metadata + [f"Requires-Dist: {other}" for other in requires]),
+        f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    record = f"{stem}.dist-info/RECORD"
+    contents[record] = "".join(f"{file},,\n" for file in (*contents, record))
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as archive:
+        for file, text in contents.items():
+            archive.writestr(file, text)
+
+
+@pytest.mark.parametrize("installer", [pytest.param("pip", marks=pytest.mark.slow), "uv"])
+def test_the_recipe_for_a_package_that_requires_upstream(installer, wheel, tmp_path):
+    """The manual's commands, with our wheel for the checkout, and stand-ins for axolotl and for all requirements."""
+    program = pytest.importorskip("uv").find_uv_bin() if installer == "uv" else None
+    python, wheels = tmp_path / "venv" / "bin" / "python", tmp_path / "wheels"
+    call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    wheels.mkdir()
+    write_wheel(wheels, "axolotl", "1.0", [f"{name}==0.4.1" for name in OTHERS], ["axolotl.py"])
+    for name, files in OTHERS.items():
+        write_wheel(wheels, name, "0.4.1", files=files)
+    with zipfile.ZipFile(wheel) as archive:
+        metadata = archive.read(next(name for name in archive.namelist() if name.endswith("/METADATA"))).decode()
+    for name in re.findall(r"^Requires-Dist: ([\w-]+)[^;\n]*$", metadata, re.MULTILINE):
+        write_wheel(wheels, name, "99")
+
+    (recipe,) = re.findall(rf"```sh\n# With {installer}\n(.*?)```", PAGES["drop-in"], re.DOTALL)
+    tools = f"""
+        pip() {{ '{sys.executable}' -m pip --python '{python}' "$@"; }}
+        uv() {{ '{program}' "$@" --python '{python}' --offline --no-config --no-cache --no-index -f '{wheels}'; }}
+    """
+    script = tools + re.sub(r" \.(?=\s)", f" '{wheel}'", recipe)
+    offline = {"PATH": os.environ["PATH"], "PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_NO_COMPILE": "0"}
+    result = subprocess.run(
+        ["sh", "-ec", script],
+        cwd=tmp_path,
+        env=offline | {"PIP_FIND_LINKS": str(wheels)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    check = (
+        "import axolotl, fla.layers, fla.models, fla.ops; assert 'chunk_kda' in fla.ops.__all__ and fla.layers.__all__"
+    )
+    call(python, "-I", "-c", check)

@@ -12,6 +12,7 @@ from fla._compat.torch_internals import own_parameters
 from fla.layers.base.plan import TensorParallelPlan
 from fla.state.batch import Batch
 from fla.state.eager import EagerState
+from fla.state.foreign_store import ForeignStore
 from fla.state.protocol import MixerState, OpenState, StateProvider
 from fla.state.store import StateStore
 from fla.utils.checks import check_tensor, warn_unknown
@@ -75,7 +76,7 @@ class Mixer(nn.Module):
         Args:
             hidden_states: [B, T, D].
             attention_mask: [B, cached + T], with zeros at padding.
-            past_key_values: The cache to continue from.
+            past_key_values: The cache to continue from, or any object with its `update`, `__len__` and `__getitem__`.
             use_cache: Whether the call advances that cache, in place.
             output_attentions: Has no effect: no attention weights are formed.
             state: From a caller that has packed the tokens and opened the cache itself, as a model's block does.
@@ -89,13 +90,14 @@ class Mixer(nn.Module):
             output, *extras = self._run(hidden_states, state, kwargs)
             return output, None, cache, *extras
         check_tensor("hidden_states", hidden_states, ["B", "T", getattr(self, "hidden_size", "D")])
+        store: StateStore | ForeignStore | None = cache
         if cache is not None and not isinstance(cache, StateStore):
-            raise TypeError(f"`past_key_values` must be a `fla.models.utils.Cache`, got {type(cache).__name__}")
-        seen = 0 if cache is None else cache.get_seq_length(self.layer_idx)
+            store = ForeignStore(cache, attention_mask, hidden_states.shape[1])
+        seen = 0 if store is None else store.get_seq_length(self.layer_idx)
         batch = Batch.from_call(hidden_states, attention_mask, seen, kwargs)
         per_token = {name: batch.pack(x) for name, x in kwargs.items() if isinstance(x, Tensor) and x.ndim >= 3}
-        with nullcontext() if cache is None else cache.transaction():
-            opened = open_state(cache, self.layer_idx, batch, bool(use_cache))
+        with nullcontext() if store is None else store.transaction():
+            opened = open_state(store, self.layer_idx, batch, bool(use_cache))
             results = self._run(batch.pack(hidden_states), opened, kwargs | per_token)
             opened.commit()
         output, *extras = map(batch.unpack, results)

@@ -20,8 +20,8 @@ def any_value_dtype(op: Function) -> Function:
 
     @wraps(op)
     def call(*args: Any, **kwargs: Any) -> Any:
-        q = args[q_place] if q_place < len(args) else kwargs.get(q_name)
-        v = args[v_place] if v_place < len(args) else kwargs.get("v")
+        q: Any = args[q_place] if q_place < len(args) else kwargs.get(q_name)
+        v: Any = args[v_place] if v_place < len(args) else kwargs.get("v")
         if not _differ(q, v):
             return op(*args, **kwargs)
         dtype = torch.promote_types(q.dtype, v.dtype)

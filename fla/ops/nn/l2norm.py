@@ -15,10 +15,28 @@ MAX_WIDTH = 16384  # a row must fit a program's registers
 
 def l2_normalize(x: Tensor, eps: float = NORM_EPS, dtype: torch.dtype | None = None) -> Tensor:
     """x / sqrt(sum x^2 + eps) over the last axis, by default in the dtype of `x`."""
-    if nonempty_on_kernels(x) and x.dim() > 0 and x.shape[-1] <= MAX_WIDTH:
-        return _FORWARD(x, float(eps), dtype or x.dtype)[0]
+    return l2_normalize_with_factors(x, eps, dtype)[0]
+
+
+def l2_normalize_with_factors(x: Tensor, eps: float, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    """Also returns the factor of each row."""
+    if _fits_kernel(x):
+        return _FORWARD(x, float(eps), dtype or x.dtype)
     wide = widen(x)
-    return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + eps)).to(dtype or x.dtype)
+    factors = torch.rsqrt(wide.square().sum(-1, keepdim=True) + eps)
+    return (wide * factors).to(dtype or x.dtype), factors.squeeze(-1)
+
+
+def l2_normalize_backward(dy: Tensor, y: Tensor, factors: Tensor) -> Tensor:
+    """The gradient of x, in the dtype of y."""
+    if _fits_kernel(y):
+        return _BACKWARD(dy, y.contiguous(), factors.float().contiguous(), y.dtype)
+    wide = widen(y)
+    return (factors[..., None] * (dy - wide * (dy * wide).sum(-1, keepdim=True))).to(y.dtype)
+
+
+def _fits_kernel(x: Tensor) -> bool:
+    return nonempty_on_kernels(x) and x.dim() > 0 and x.shape[-1] <= MAX_WIDTH
 
 
 def _allocate(x: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from fla import _catalog
 from fla.layers import Mixer
 from tests.compat.freeze.pages import manual
 
-ABSENT = {"fla.modules.grpo", "fla.ops.common"}  # the manual names these to say that they do not exist
+ABSENT = {"fla.ops.common"}  # the manual names it to say that it does not exist
 # A layer's other methods are steps of its own `mix` or constructor, and no page mentions them.
 LAYER_INTERFACE = {*dir(Mixer), "reset_parameters", "allocate_inference_cache"}
 

@@ -1,0 +1,23 @@
+"""The error for code that imports a stage of upstream FLA's kernels. Standard library only."""
+
+from fla._catalog import ALIASES, MODULES, OPS
+
+_MAIN_OPS = ("chunk_gated_delta_rule", "chunk_kda", "chunk_gla", "chunk_simple_gla")
+
+
+def missing_stage(path: str) -> ModuleNotFoundError:
+    """`path` is a module or a function below a file of `fla.ops` or `fla.modules`, or is `fla.ops.common`."""
+    _, folder, file = path.split(".")[:3]
+    home = ALIASES.get(f"fla.{folder}.{file}", f"fla.{folder}.{file}")
+    if folder == "ops" and file not in OPS:
+        home, names = "fla.ops", list(_MAIN_OPS)
+    else:
+        listed = (OPS if folder == "ops" else MODULES).get(home.rpartition(".")[2], ())
+        names = [name for name in listed if not name.startswith("naive_")] or list(listed)
+    # With `path` as its name, `from a import b` would replace this error with its own.
+    return ModuleNotFoundError(
+        f"fla has no `{path}`. Upstream FLA's kernel stages are left out, since the kernels here divide the work "
+        f"differently. Use the public {'op' if folder == 'ops' else 'module'} from `{home}`"
+        + (f": {', '.join(names)}" if names else ""),
+        name=path.rpartition(".")[0],
+    )
