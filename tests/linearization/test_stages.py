@@ -12,6 +12,7 @@ from fla.linearization.report import likelihood
 from fla.linearization.teacher import mixer_of, softmax_layers
 from tests.linearization.support import mixer_error
 from tests.serving.support import chat_tokenizer
+from tests.support.manual import run_page
 from tests.support.tiny_models import uncached
 
 STEP = 8 * 32  # tokens
@@ -86,6 +87,11 @@ def test_an_interrupted_run_resumes_to_the_same_weights(teacher, rows, tmp_path,
     resumed = run(steps := Steps(), checkpoints=tmp_path, gradient_checkpointing=True)
     assert steps.count == 5
     torch.testing.assert_close(resumed.state_dict(), run(Steps()).state_dict())
+
+
+def test_the_manuals_page(tmp_path, monkeypatch):
+    page = run_page("linearize", tmp_path, monkeypatch)
+    assert softmax_layers(AutoModelForCausalLM.from_pretrained("hybrid")) == page.layers and len(page.layers) == 1
 
 
 def test_likelihood_equals_the_formulas(teacher, rows):
