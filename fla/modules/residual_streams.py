@@ -9,7 +9,9 @@ from fla.modules.zero_centered_norm import ZeroCenteredRMSNorm
 __all__ = ["StreamGate"]
 
 
-class _StreamNorm(ZeroCenteredRMSNorm):
+class PerStreamNorm(ZeroCenteredRMSNorm):
+    """Normalises each of `count` streams that lie side by side, [..., count * D]."""
+
     def __init__(self, hidden_size: int, count: int, eps: float) -> None:
         super().__init__(count * hidden_size, eps)
         self.count = count
@@ -32,7 +34,7 @@ class StreamGate(nn.Module):
     def __init__(self, hidden_size: int, count: int, rank: int, eps: float = 1e-6, writes: bool = True) -> None:
         super().__init__()
         self.count = count
-        self.norm = _StreamNorm(hidden_size, count, eps)
+        self.norm = PerStreamNorm(hidden_size, count, eps)
         self.read_down = nn.Linear(count * hidden_size, rank, bias=False)
         self.read_up = nn.Linear(rank, count * hidden_size, bias=False)
         self.write_proj = nn.Linear(count * hidden_size, count, bias=False) if writes else None

@@ -113,6 +113,18 @@ QWEN4 = {
     "indexer_budget": 6,
     "indexer_compress_ratio": 3,
 }
+NGRAMS = {
+    "ple_layer_ids": [1, 3],
+    "eos_token_id": [7, 8],
+    "ple_embed_dim": 30,
+    "ple_conv_kernel_size": 3,
+    "ngram_size": 4,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 40,
+    "make_ngram_vocab_size_divisible_by": 16,
+    "split_ngram_parts": 5,
+    "seed": 11,
+}
 LFM = {"layer_types": ["conv", GLOBAL, "conv"], "block_multiple_of": 8, "norm_eps": 1e-3}
 CASES = {
     "llama": {"tie_word_embeddings": True, "rope_theta": 500.0},
@@ -153,7 +165,7 @@ CASES = {
     "falcon_h1": FALCON,
     "falcon_h1-norm": FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False},
     "qwen4_text": QWEN4 | {"output_gate_type": "sigmoid"},
-    "qwen4_moe_text": QWEN4 | EXPERTS | SHARED,
+    "qwen4_moe_text": QWEN4 | EXPERTS | SHARED | NGRAMS,
     "lfm2": LFM,
     "lfm2-bias": LFM | {"conv_bias": True, "block_auto_adjust_ff_dim": False},
 }
@@ -170,14 +182,16 @@ def perturbed(model):
     for key, x in model.state_dict().items():
         if "A_log" in key:
             x.uniform_(-3, -1)
-        else:
+        elif x.is_floating_point():
             x.add_(torch.randn_like(x), alpha=0.1)
     return model.eval()
 
 
 def original(name, **changes):
     config = AutoConfig.for_model(name.partition("-")[0], **options_of(name, **changes))
-    return perturbed(AutoModelForCausalLM.from_config(config))
+    model = perturbed(AutoModelForCausalLM.from_config(config))
+    model.generation_config.eos_token_id = None  # n-grams need one in the config
+    return model
 
 
 def multimodal(kind):

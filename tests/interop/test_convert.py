@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fla
 from fla.interop.convert.configs import ARCHITECTURES
+from fla.models.utils import Cache
 from fla.serving import Engine
 from tests.interop.convert_cases import CASES, original
 from tests.support.compare import assert_near
@@ -90,7 +91,7 @@ def test_packing_the_static_step_and_the_engine(name, monkeypatch):
     text = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, do_sample=False)
     assert graphs.captures == (name not in INDEXED)
     assert torch.equal(uncached(model, text)[:, 13:-1].argmax(-1), text[:, 14:])
-    results = Engine(model, max_running=2).generate(ids.tolist(), max_new_tokens=4)
+    results = Engine(model, max_running=2).generate(ids.tolist(), max_new_tokens=4, ignore_eos=True)
     assert [result.token_ids for result in results] == text[:, 14:].tolist()
 
 
@@ -103,6 +104,24 @@ def test_a_trained_and_resized_model_goes_back_and_loads_in_transformers(tmp_pat
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert type(loaded).__name__ == "Qwen3NextForCausalLM"
     torch.testing.assert_close(uncached(loaded, ids), uncached(model, ids), rtol=0, atol=1e-4)
+
+
+def test_ngrams_stop_at_the_end_of_a_text_in_any_call():
+    model, ids = original("qwen4_moe_text"), tokens(2, 16)
+    ids[0, 4], ids[1, 8:10] = 7, 7
+    converted, expected = fla.from_transformers(model), uncached(model, ids)
+    cache, pieces = Cache(), ids.split([1, 4, 1, 1, 9], 1)
+    with torch.no_grad():
+        logits = torch.cat([converted(piece, past_key_values=cache).logits for piece in pieces], 1)
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+    with pytest.raises(ValueError, match="need `input_ids`"):
+        converted(inputs_embeds=torch.zeros(1, 2, 48))
+    converted.config.eos_token_id = 9  # transformers would end its n-grams elsewhere
+    with pytest.raises(ValueError, match="`layer_overrides` has changed"):
+        fla.to_transformers(converted)
+    model.model.layers[2].ple.ple_embedding.layer_multipliers += 2
+    with pytest.raises(ValueError, match="layer_multipliers holds"):
+        fla.from_transformers(model)
 
 
 def test_the_way_back_refuses_what_has_no_place():

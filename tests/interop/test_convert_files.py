@@ -7,11 +7,11 @@ import pytest
 import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import fla
 from fla.interop.convert import sources
-from tests.interop.convert_cases import multimodal, options_of, original
+from tests.interop.convert_cases import multimodal, original
 from tests.support.compare import assert_near
 from tests.support.tiny_models import OLD_CACHE_KEYWORD, tokens, uncached
 
@@ -32,7 +32,7 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "qwen4"])
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe"])
 def test_a_multimodal_model_gives_its_text_model_and_keeps_its_mtp_head(kind, tmp_path):
     model, ids = multimodal(kind), tokens(2, 12)
     mtp = {"mtp.fc.weight": torch.randn(48, 96), "mtp.layers.0.self_attn.q_proj.weight": torch.randn(128, 48)}
@@ -91,11 +91,11 @@ def test_refusals_come_before_any_tensor_is_read(folder, tensors, config, named,
         fla.from_transformers(folder)
 
 
-def test_ngram_embeddings_are_refused_from_the_config_alone(tmp_path):
-    options = options_of("qwen4_moe_text", ple_layer_ids=[1], eos_token_id=2)
-    AutoConfig.for_model("qwen4_moe_text", **options).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="ple_layer_ids"):
-        fla.from_transformers(tmp_path)
+def test_a_file_that_is_cut_short_is_named(folder):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"model\.safetensors of .* is cut short"):
+        fla.from_transformers(folder)
 
 
 def test_remote_code_is_not_run(folder):

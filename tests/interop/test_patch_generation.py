@@ -15,7 +15,7 @@ from tests.support.patched_hybrids import IMAGE, RELEASE, VISION_START, pair, ti
 
 pytestmark = pytest.mark.filterwarnings("error:.*without a CUDA graph")
 CONVERTED = ["qwen3_5_text", "qwen3_5", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid", "kimi_linear"]
-CONVERTED += ["nemotron_h", "granitemoehybrid", "mamba2", "lfm2"]
+CONVERTED += ["nemotron_h", "granitemoehybrid", "mamba2", "lfm2", "falcon_h1", "qwen4_text", "qwen4_moe_text"]
 
 
 @pytest.fixture

@@ -28,6 +28,8 @@ class Conversion:
         renames: Regular expressions for whole words of transformers' keys, and our words. Applied in order.
         joined: The modules to split, by the end of their path after renaming.
         cut_in_files: For a module of transformers, the modules under which files hold consecutive pieces of its weight.
+        constants: Integer tensors of transformers that follow from its config, and that our config holds, by key.
+        table_shards: The number of pieces, `shard_0` and so on, into which files cut the rows of a large table.
     """
 
     target: type[CausalLM]
@@ -35,6 +37,8 @@ class Conversion:
     renames: Mapping[str, str] = field(default_factory=dict)
     joined: Mapping[str, Joined] = field(default_factory=dict)
     cut_in_files: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    constants: Mapping[str, list[int]] = field(default_factory=dict)
+    table_shards: int = 1
 
 
 class SourceOptions:

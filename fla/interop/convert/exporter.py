@@ -47,18 +47,19 @@ def to_transformers(model: CausalLM, share_weights: bool = False) -> PreTrainedM
     if model.config.source_config is None:
         raise ValueError("`model` has no `source_config`: only a result of `from_transformers` can go back")
     config = config_from_dict(copy.deepcopy(model.config.source_config))
-    conversion, expected = translate(config)
-    _check_unchanged(model.config, expected)
     for name in ADJUSTABLE_FIELDS:
         if hasattr(config, name) and hasattr(model.config, name):
             setattr(config, name, getattr(model.config, name))
+    conversion, expected = translate(config)  # some options follow from those, such as Qwen4's hashes
+    _check_unchanged(model.config, expected)
     config.tie_word_embeddings = model.lm_head.weight is model.get_input_embeddings().weight
     with _parameters_on_meta():
         restored = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     with torch.device("meta"):
         add_kept_tensors(restored, model.config.kept_tensors)
 
-    ours, wanted, tensors = model.state_dict(), restored.state_dict(), {}
+    ours, wanted = model.state_dict(), restored.state_dict()
+    tensors = {key: torch.tensor(values) for key, values in conversion.constants.items()}
     check_plain_tensors(ours)
     for key, placement in place_all(conversion, wanted, ours).items():
         check_shape(key, wanted[key].shape, placement, ours)

@@ -11,7 +11,7 @@ from torch.types import Device
 
 from fla.interop.convert.configs import MULTIMODAL, check_model_type, translate
 from fla.interop.convert.conversion import Conversion
-from fla.interop.convert.placement import Placement, check_shape, place_all
+from fla.interop.convert.placement import Placement, check_constants, check_shape, is_constant, place_all
 from fla.interop.convert.sources import HEAD, Checkpoint, Header, LoadedModel, Reassembled, Source
 from fla.models.base.causal_lm import CausalLM
 from fla.models.base.kept_tensors import MTP_PREFIX
@@ -61,7 +61,8 @@ def from_transformers(
     _build_on_meta(conversion, config)  # the layers refuse bad options here, before any weights are downloaded
 
     weights = Reassembled(source, conversion.cut_in_files)
-    keys = [key for key in weights.keys if not _DROPPED.fullmatch(key)]
+    constants = [key for key in weights.keys if is_constant(conversion, key)]
+    keys = [key for key in weights.keys if not (_DROPPED.fullmatch(key) or key in constants)]
     mtp_keys = [key for key in keys if key.startswith(MTP_PREFIX)]
     own_keys = [key for key in keys if not key.startswith(MTP_PREFIX)]
     config.tie_word_embeddings = source.is_tied and HEAD not in keys
@@ -74,6 +75,8 @@ def from_transformers(
     placements = place_all(conversion, headers, wanted)
     for key, placement in placements.items():
         check_shape(key, headers[key].shape, placement, wanted)
+    if constants:
+        check_constants(conversion, weights.tensors(constants))
 
     if is_multimodal:
         warnings.warn(f"only the text model of this {source.config.model_type} is converted", stacklevel=2)

@@ -1,5 +1,6 @@
 """The place of each tensor of transformers among ours. Both directions of a conversion use it."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 from fla.interop.convert.conversion import Conversion
 
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_TABLE_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
 
 
 class Part(NamedTuple):
@@ -55,7 +57,7 @@ class Placement:
 
 def place_all(conversion: Conversion, keys: Iterable[str], ours: Mapping[str, Tensor]) -> dict[str, Placement]:
     """Places each of transformers' `keys`. Raises unless together they fill every tensor of `ours` exactly once."""
-    placements = {key: _place(conversion, key, ours) for key in keys}
+    placements = {key: _place(conversion, key, ours) for key in keys if not is_constant(conversion, key)}
     filled: Counter[str] = Counter()
     for key, placement in placements.items():
         for part in placement.parts:
@@ -69,6 +71,19 @@ def place_all(conversion: Conversion, keys: Iterable[str], ours: Mapping[str, Te
     return placements
 
 
+def is_constant(conversion: Conversion, key: str) -> bool:
+    """Whether transformers' tensor `key` follows from its config, and so has no place among ours."""
+    return _in_text_model(key) in conversion.constants
+
+
+def check_constants(conversion: Conversion, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Raises if one of `tensors` is a constant, and differs from what the config implies."""
+    for key, x in tensors:
+        implied = conversion.constants.get(_in_text_model(key))
+        if implied is not None and x.tolist() != implied:
+            raise ValueError(f"cannot convert the model: {key} holds {x.tolist()}, but its config implies {implied}")
+
+
 def check_shape(key: str, shape: Sequence[int], placement: Placement, ours: Mapping[str, Tensor]) -> None:
     wanted = placement.shape(ours)
     padded = (1, 1, *wanted, 1) if key.endswith("A_log") else wanted  # as Kimi Linear stores it
@@ -78,17 +93,25 @@ def check_shape(key: str, shape: Sequence[int], placement: Placement, ours: Mapp
         )
 
 
+def _in_text_model(key: str) -> str:
+    return key.replace("model.language_model.", "model.", 1)
+
+
 def _place(conversion: Conversion, key: str, ours: Mapping[str, Tensor]) -> Placement:
-    key = key.replace("model.language_model.", "model.", 1)
+    key = _in_text_model(key)
     if key in ours and key.startswith("mtp."):
         return Placement((Part(key),))
     for pattern, name in conversion.renames.items():
         key = re.sub(rf"\b{pattern}\b", name, key)
     if expert := _ONE_EXPERT.fullmatch(key):
         return Placement((_one_expert(key, expert[1], int(expert[2]), expert[3], ours),))
+    if (shard := _TABLE_SHARD.fullmatch(key)) and (table := f"{shard[1]}.weight") in ours:
+        rows = math.ceil(len(ours[table]) / conversion.table_shards)
+        start = rows * int(shard[2])
+        return Placement((Part(table, (slice(start, start + rows),)) if start < len(ours[table]) else Part(key),))
     for module, (names, blocks) in conversion.joined.items():
         if key.endswith(f".{module}.weight"):
-            stem = key.removesuffix(f"{module}.weight")
+            stem = key.removesuffix(f"{module.rpartition('.')[2]}.weight")
             return Placement(tuple(Part(f"{stem}{name}.weight") for name in names), blocks)
     return Placement((Part(key),))
 

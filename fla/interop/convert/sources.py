@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import GenerationConfig, PretrainedConfig
 
@@ -114,7 +114,7 @@ class Checkpoint:
         for key in keys:
             by_shard.setdefault(self._shard_of_key()[key], []).append(key)
         for name, own_keys in sorted(by_shard.items()):
-            with safe_open(self._file(name), "pt") as shard:
+            with self._open(name) as shard:
                 if missing := set(own_keys) - set(shard.keys()):
                     raise ValueError(f"{name} of {self.name} lacks {min(missing)}, which the index puts there")
                 yield from ((key, shard) for key in own_keys)
@@ -125,9 +125,15 @@ class Checkpoint:
             if index is not None:
                 self._shards = dict(index["weight_map"])
             else:
-                with safe_open(self._file("model.safetensors"), "pt") as shard:
+                with self._open("model.safetensors") as shard:
                     self._shards = dict.fromkeys(shard.keys(), "model.safetensors")
         return self._shards
+
+    def _open(self, name: str) -> Any:
+        try:
+            return safe_open(self._file(name), "pt")
+        except SafetensorError as error:
+            raise ValueError(f"{name} of {self.name} is cut short, or is no safetensors file: {error}") from None
 
     def _optional_json(self, name: str) -> Any:
         try:

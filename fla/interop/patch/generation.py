@@ -137,7 +137,8 @@ def _check_norm_groups(model: nn.Module) -> None:
     """Our Mamba-2 normalises each group. Older releases of transformers normalise all at once."""
     for module in model.modules():
         norm = getattr(module, "norm", None)
-        if getattr(module, "n_groups", 1) > 1 and norm is not None and not hasattr(norm, "group_size"):
+        has_groups = hasattr(norm, "group_size") or hasattr(norm, "n_groups")
+        if getattr(module, "n_groups", 1) > 1 and norm is not None and not has_groups:
             raise ValueError(f"{type(norm).__name__} does not normalise its {module.n_groups} groups separately")
 
 

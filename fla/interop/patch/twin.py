@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fla.interop.convert.configs import translate
-from fla.interop.convert.placement import Placement, check_shape, place_all
+from fla.interop.convert.placement import Placement, check_constants, check_shape, place_all
 
 
 class InterleavedLinear(nn.Module):
@@ -38,6 +38,7 @@ class Twin:
 
     def __init__(self, text_config: Any, tensors: Mapping[str, Tensor]) -> None:
         conversion, config = translate(text_config)
+        check_constants(conversion, tensors.items())
         config.tie_word_embeddings = False  # a tied head is the same tensor anyway
         with torch.device("meta"):
             self.model = conversion.target(config).eval()

@@ -1,7 +1,7 @@
 """One layer of a decoder: a token mixer and an MLP, each behind a norm."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -23,6 +23,8 @@ from fla.state.batch import Batch
 from fla.state.protocol import MixerState, StateProvider
 from fla.utils.modules import is_plain
 from fla.utils.precision import widen
+
+TOKEN_IDS = "<input_ids>"  # among a `Handoff`'s `mixer_inputs`, if a block has n-gram embeddings
 
 
 @dataclass
@@ -86,6 +88,10 @@ class Block(GradientCheckpointingLayer):
             raise ValueError(f"`layer_overrides` leaves layer {layer_idx} empty: {config.model_type} has no mlp itself")
         if self.has_mlp and len(self.names) == 2:
             self.names = (*self.names, *Block.names[2:])  # type: ignore[misc]
+        self.ngrams: nn.Module | None = None
+        if spec.ngrams is not None:
+            options = {"streams": self.streams, **spec.ngrams.options}
+            self.ngrams = config.build_from_spec(replace(spec.ngrams, options=options), layer_idx)
         if self.has_mixer:
             self.add_module(self.names[0], stream_gate(config) or self.build_norm(config))
             self.add_module(self.names[1], self._chosen_mixer(spec))
@@ -168,6 +174,8 @@ class Block(GradientCheckpointingLayer):
         """Maps the residual stream [B, T, D] to its next value, running each sublayer through `call.run`."""
         if self.streams and self.layer_idx == 0:
             x = x.repeat(1, 1, self.streams)
+        if self.streams and self.ngrams is not None:
+            x = x + self.ngrams(x, call.received.mixer_inputs[TOKEN_IDS], call.state)
         if self.post_norm or self.streams or not (self.has_mixer and self.has_mlp):
             x = self._add_sublayer(x, call, *self.mixer_parts(), keywords=True) if self.has_mixer else x
             return self._add_sublayer(x, call, *self.mlp_parts(), keywords=False) if self.has_mlp else x

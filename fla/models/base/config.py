@@ -70,6 +70,7 @@ class DecoderConfig(PretrainedConfig):
         moe: Arguments of `MoE`, which replaces the MLP of the entry's `layers` or of all; and `aux_loss_scale`.
         layer_overrides: Entries that give their `layers` another `mixer` or `mlp`: a dict with the class's name as
             `type` and its arguments, or None to leave that sublayer out. `post_norm` moves their norms to the outputs.
+            `ngrams`, a dict with the arguments of `NgramEmbedding`, adds that to their residual streams.
         multipliers: Constant factors on the `embedding`, on each sublayer's output (`residual`) and on the `logits`.
         residual_streams: A dict with `count` and `rank`. The residual is that many streams, and gates replace norms.
         source_config: Set by `fla.from_transformers`: transformers' config, which `fla.to_transformers` restores.
@@ -207,6 +208,8 @@ class DecoderConfig(PretrainedConfig):
             require(fits, "residual_streams", "a dict with the positive integers `count` and `rank`", streams)
             if self.attnres_block_size is not None or any(spec.post_norm for spec in self.layer_specs()):
                 raise ValueError("`residual_streams` cannot be combined with `attnres_block_size` or `post_norm`")
+        elif any(spec.ngrams for spec in self.layer_specs()):
+            raise ValueError("the `ngrams` of `layer_overrides` need `residual_streams`")
         factors = self.multipliers or {}
         fits = isinstance(factors, dict) and factors.keys() <= set(_MULTIPLIERS)
         require(fits, "multipliers", f"a dict with some of the keys {_MULTIPLIERS}", factors)

@@ -15,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer
-from fla.models.base.block import Block, depth_scorer, mix_depths, stream_gate
+from fla.models.base.block import TOKEN_IDS, Block, depth_scorer, mix_depths, stream_gate
 from fla.models.base.cache import CACHE_KEY, Cache
 from fla.models.base.checkpointing import RepeatableStates
 from fla.models.base.generation import either_cache
@@ -81,6 +81,7 @@ class Decoder(Pretrained):
     norm_name: ClassVar[str] = "norm"
     pads_embedding: ClassVar[bool] = True  # whether `pad_token_id` is the embedding's `padding_idx`
     sum_over_ranks: Callable[[Tensor], Tensor] | None = None  # where other ranks have other tokens of the batch
+    reads_token_ids = False  # whether blocks get the ids too
     longest_sequence: int | None = None  # the most tokens that a sequence may have, if there is a limit
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -95,6 +96,7 @@ class Decoder(Pretrained):
             config.vocab_size, config.hidden_size, config.pad_token_id if self.pads_embedding else None
         )
         self.output_scale = config.multiplier("logits")  # applied before the head, which keeps the fused loss
+        self.reads_token_ids = any(spec.ngrams for spec in config.layer_specs())
         self.build_layers(config)
         softmax = [layer.layer_idx for layer in self.modules() if type(layer) is Attention]
         config.check_attention_layers({index for index in softmax if index is not None})  # None inside another mixer
@@ -193,8 +195,12 @@ class Decoder(Pretrained):
         x = batch.pack(tokens) if input_ids is None else self.embed(batch.pack(tokens))
         provider = RepeatableStates(cache) if cache is not None and self._repeats_blocks() else cache
         flow = Flow(x, batch, provider, use_cache, kwargs, [] if output_hidden_states else None)
+        if self.reads_token_ids:
+            flow.carried[TOKEN_IDS] = batch.pack(tokens)
         with nullcontext() if cache is None else cache.transaction():
             last = self.run_blocks(flow)
+        if isinstance(provider, RepeatableStates) and provider.ignores_cache:
+            cache = None
         if cache is not None and use_cache:
             cache.set_origin(self.cache_origin)
             cache.log_input(input_ids, batch)
@@ -217,7 +223,10 @@ class Decoder(Pretrained):
 
     def run_tokens(self, input_ids: Tensor, batch: Batch, states: StateProvider) -> Tensor:
         """The bare forward pass that CUDA graphs and the engine run: ids in the layout of `batch` to [B, T, D]."""
-        return self.run_blocks(Flow(self.embed(input_ids), batch, states, True))
+        flow = Flow(self.embed(input_ids), batch, states, True)
+        if self.reads_token_ids:
+            flow.carried[TOKEN_IDS] = input_ids
+        return self.run_blocks(flow)
 
     def auxiliary_loss(self, router_logits: tuple[Tensor, ...], mask: Tensor) -> tuple[Tensor | None, float]:
         """Returns the balancing loss of the mixtures of experts, and its factor. Sigmoid scores are normalised."""
@@ -232,6 +241,8 @@ class Decoder(Pretrained):
             check_tensor("input_ids", input_ids, ["B", "T"], dtypes=INTEGERS)
             return input_ids
         if inputs_embeds is not None and input_ids is None:
+            if self.reads_token_ids:
+                raise ValueError("n-gram embeddings need `input_ids`, so this model takes no `inputs_embeds`")
             check_tensor("inputs_embeds", inputs_embeds, ["B", "T", self.config.hidden_size])
             return inputs_embeds
         raise ValueError("give exactly one of `input_ids` and `inputs_embeds`")

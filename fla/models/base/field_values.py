@@ -1,7 +1,8 @@
 """Checks and conversions for the values of config fields, which come from JSON."""
 
 import math
-from typing import Any, get_args
+from collections.abc import Sequence
+from typing import Any, get_args, get_origin
 
 
 def require(holds: bool, name: str, wanted: str, value: Any) -> None:
@@ -22,6 +23,9 @@ def as_entries(field: Any) -> list[dict[str, Any]]:
 
 def coerced(name: str, value: Any, annotation: Any) -> Any:
     """Returns `value` as the scalar type in `annotation`, so 4.0 as 4 where an integer is wanted."""
+    if get_origin(annotation) is Sequence:
+        require(isinstance(value, list | tuple), name, "a list", value)
+        return value
     kinds = get_args(annotation) or (annotation,)
     if float in kinds and hasattr(value, "__float__"):
         require(math.isfinite(value), name, "finite", value)

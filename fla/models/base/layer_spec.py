@@ -16,6 +16,7 @@ from fla.layers.attn import Attention
 from fla.models.base.field_values import as_entries, coerced, is_count, require
 from fla.modules.mlp import GatedMLP
 from fla.modules.moe import MoE
+from fla.modules.ngram_embedding import NgramEmbedding
 from fla.modules.scaled_mlp import ScaledGatedMLP
 from fla.modules.ungated_mlp import UngatedMLP
 
@@ -54,12 +55,14 @@ class ModuleSpec:
 class LayerSpec:
     """The two sublayers of a block. Either may be absent, but not both.
 
-    With `post_norm`, each norm is applied to its sublayer's output instead of its input, as in OLMo 2.
+    With `post_norm`, each norm is applied to its sublayer's output instead of its input, as in OLMo 2. `ngrams` are
+    embeddings that are added to the residual streams before both.
     """
 
     mixer: ModuleSpec | None
     mlp: ModuleSpec | None
     post_norm: bool = False
+    ngrams: ModuleSpec | None = None
 
 
 def describe_layer(
@@ -85,7 +88,7 @@ def describe_layer(
         raise ValueError(f"`layer_overrides` leaves layer {layer_idx} with neither a mixer nor an mlp")
     if mixer is not None and mixer.module is Attention:
         mixer = ModuleSpec(Attention, {**mixer.options, **attention_options(layer_idx, depth, attn_options)})
-    return LayerSpec(mixer, mlp, post_norm)
+    return LayerSpec(mixer, mlp, post_norm, sublayers.get("ngrams"))
 
 
 def attention_arguments(entry: dict[str, Any]) -> dict[str, Any]:
@@ -159,10 +162,15 @@ def _experts(moe: dict[str, Any]) -> ModuleSpec:
 
 def _overrides(entry: dict[str, Any]) -> dict[str, ModuleSpec | None]:
     """Returns the sublayers that one entry of `layer_overrides` sets, by role."""
-    _refuse_unknown_keys("layer_overrides", entry, ("layers", "mixer", "mlp", "post_norm"))
+    _refuse_unknown_keys("layer_overrides", entry, ("layers", "mixer", "mlp", "post_norm", "ngrams"))
     post_norm = entry.get("post_norm", False)
     require(type(post_norm) is bool, "layer_overrides['post_norm']", "a bool", post_norm)
-    return {role: _named_module(role, entry[role]) for role in ("mixer", "mlp") if role in entry}
+    specs = {role: _named_module(role, entry[role]) for role in ("mixer", "mlp") if role in entry}
+    if (ngrams := entry.get("ngrams")) is not None:
+        name = "layer_overrides['ngrams']"
+        require(isinstance(ngrams, dict), name, "a dict", ngrams)
+        specs["ngrams"] = ModuleSpec(NgramEmbedding, _checked_options(name, ngrams, NgramEmbedding, ()))
+    return specs
 
 
 def _named_module(role: str, given: Any) -> ModuleSpec | None:
@@ -194,7 +202,7 @@ def _checked_options(name: str, entry: dict[str, Any], module: type, other_keys:
     parameters = {
         key: parameter
         for key, parameter in inspect.signature(module).parameters.items()
-        if key not in (*MODEL_WIDE, "d_model") and parameter.kind is not parameter.VAR_KEYWORD
+        if key not in (*MODEL_WIDE, "d_model", "streams") and parameter.kind is not parameter.VAR_KEYWORD
     }
     _refuse_unknown_keys(name, entry, (*other_keys, *parameters))
     missing = [key for key, p in parameters.items() if p.default is p.empty and key not in entry]

@@ -49,7 +49,7 @@ def describe_with_experts(source: SourceOptions) -> Conversion:
 def joined_modules(source: SourceOptions) -> dict[str, Joined]:
     return {
         "in_proj_qkv": Joined(("q_proj", "k_proj", "v_proj")),
-        "conv1d": Joined(("q_conv1d", "k_conv1d", "v_conv1d")),
+        "attn.conv1d": Joined(("q_conv1d", "k_conv1d", "v_conv1d")),
         "q_proj": Joined(("q_proj", "g_proj"), blocks=source.num_attention_heads),
     }
 

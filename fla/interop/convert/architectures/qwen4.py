@@ -1,6 +1,7 @@
 """Qwen4, dense or with experts: Qwen3.5 with indexed attention and several residual streams."""
 
 from fla.interop.convert.architectures import qwen3_5
+from fla.interop.convert.architectures.qwen4_ngrams import add_ngrams
 from fla.interop.convert.common import (
     DECODER_RENAMES,
     attention_heads,
@@ -10,18 +11,6 @@ from fla.interop.convert.common import (
 )
 from fla.interop.convert.conversion import Conversion, SourceOptions
 from fla.models.gated_deltanet import GatedDeltaNetForCausalLM
-
-# They matter only with `ple_layer_ids`, which is refused.
-_NGRAM_OPTIONS = (
-    "ple_embed_dim",
-    "ple_conv_kernel_size",
-    "ngram_size",
-    "heads_per_ngram",
-    "ngram_vocab_size_base",
-    "make_ngram_vocab_size_divisible_by",
-    "seed",
-    "split_ngram_parts",
-)
 
 
 def describe(source: SourceOptions) -> Conversion:
@@ -56,7 +45,5 @@ def describe(source: SourceOptions) -> Conversion:
 
 
 def describe_with_experts(source: SourceOptions) -> Conversion:
-    source.accept(*_NGRAM_OPTIONS, "num_mtp_layers", "mtp_layer_types")
-    if source.ple_layer_ids:
-        raise source.refusal("ple_layer_ids")
-    return qwen3_5.add_experts(describe(source), source)
+    source.accept("num_mtp_layers", "mtp_layer_types")
+    return add_ngrams(qwen3_5.add_experts(describe(source), source), source)
