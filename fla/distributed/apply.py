@@ -1,6 +1,8 @@
 """Spreads a model over a mesh, from outside."""
 
 import math
+import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -42,6 +44,7 @@ def parallelize(model: Any, mesh: DeviceMesh, *, param_dtype: torch.dtype | None
     groups = {axis: mesh.get_group(axis) for axis in AXES if sizes[axis] > 1}
     dtype, is_ours = param_dtype or model.dtype, isinstance(model, CausalLM)
     tied = is_ours and model.lm_head.weight is decoder.embeddings.weight
+    _unify_dtypes(model, _blocks(model) if is_ours else patched.blocks(model))
     fill = _Filler(model, device)
     if stages > 1:
         pipeline.keep_stage(model, groups["pp"].rank(), stages)
@@ -91,6 +94,23 @@ def _mesh(device_type: str, **sizes: int) -> DeviceMesh:
 
 def _blocks(model: nn.Module) -> list[Block]:
     return [module for module in model.modules() if isinstance(module, Block)]
+
+
+def _unify_dtypes(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    """FSDP needs one dtype in what it trains together, but checkpoints keep decays and norms in float32."""
+    units = [list(block.parameters()) for block in blocks]
+    in_blocks = {id(parameter) for unit in units for parameter in unit}
+    for unit in (*units, [parameter for parameter in model.parameters() if id(parameter) not in in_blocks]):
+        trained = [parameter for parameter in unit if parameter.requires_grad]
+        if len({parameter.dtype for parameter in trained}) > 1:
+            dtype = max(trained, key=torch.numel).dtype
+            warnings.warn(
+                f"FSDP needs one dtype, so all trained weights become {dtype}. To round none, pass a float32 model "
+                "and `param_dtype`",
+                stacklevel=3,
+            )
+            for parameter in trained:
+                parameter.data = parameter.data.to(dtype)
 
 
 def _check(model: Any, mesh: DeviceMesh) -> dict[str, int]:

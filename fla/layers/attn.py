@@ -100,11 +100,11 @@ class Attention(SoftmaxMixer):
         return self.o_proj(o if self.g_proj is None else o * self.g_proj(x).sigmoid())
 
     def tp_plan(self) -> TensorParallelPlan | None:
-        if self.norm_spans_heads:
-            return None
+        norms = ["q_norm", "k_norm"]
         return TensorParallelPlan(
             counts=["num_heads", "num_kv_heads"],
             by_head=["q_proj", "k_proj", "v_proj", "g_proj"],
             output="o_proj",
-            replicated=["q_norm", "k_norm"],
+            replicated=[] if self.norm_spans_heads else norms,
+            norms_over_heads=norms if self.norm_spans_heads else [],
         )

@@ -13,6 +13,7 @@ from fla.layers.base.linear import (
     constant,
 )
 from fla.layers.base.mixer import whole_size
+from fla.layers.base.plan import TensorParallelPlan
 from fla.modules import init
 from fla.modules.activations import swiglu
 from fla.modules.convolution import ShortConvolution
@@ -127,6 +128,15 @@ class Mamba(ConvolvingMixer):
         y = state.recur(MAMBA, u, step, A=-widen(self.A_log).exp(), B=B, C=C, D=self.D)
         gated = swiglu(z, y) if self.hidden_act in ("silu", "swish") else y * self.activations[self.hidden_act](z)
         return self.out_proj(gated)
+
+    def tp_plan(self) -> TensorParallelPlan:
+        return TensorParallelPlan(
+            counts=["intermediate_size"],
+            by_head=["conv1d", "dt_proj", "A_log", "D"],
+            output="out_proj",
+            packed={"in_proj": [self.intermediate_size] * 2},
+            summed=["x_proj"],
+        )
 
 
 def check_steps(dt_min: float, dt_max: float) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
@@ -148,12 +149,15 @@ class Mamba2(ConvolvingMixer):
 
     def tp_plan(self) -> TensorParallelPlan | None:
         inner, key_dim = self.intermediate_size, self.n_groups * self.state_size
-        return TensorParallelPlan(
-            counts=["num_heads", "n_groups", "intermediate_size"],
-            by_head=["dt_bias", "A_log", "D", "norm"],
+        plan = TensorParallelPlan(
+            counts=["num_heads", "intermediate_size"],
+            by_head=["dt_bias", "A_log", "D"],
             output="out_proj",
             packed={"in_proj": [inner, inner, key_dim, key_dim, self.num_heads], "conv1d": [inner, key_dim, key_dim]},
         )
+        if self.n_groups > 1:
+            return plan.extended(counts=["n_groups"], by_head=["norm"])
+        return replace(plan, whole_in_packed={"in_proj": [2, 3], "conv1d": [1, 2]}, norms_over_heads=["norm"])
 
 
 def count_heads(hidden_size: int, expand: float, head_dim: int, n_groups: int, state_size: int) -> tuple[int, int]:

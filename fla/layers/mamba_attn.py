@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer
+from fla.layers.base.plan import TensorParallelPlan
 from fla.layers.mamba2 import Mamba2
 from fla.state.protocol import MixerState
 
@@ -50,3 +51,6 @@ class ParallelMambaAttention(Mixer):
         recurrent = self.mamba(x * self.mamba_in, state=state)[0]
         attended = self.attention(x * self.attention_in, state=state)[0]
         return (recurrent * self.mamba_out).add(attended, alpha=self.attention_out)
+
+    def tp_plan(self) -> TensorParallelPlan:
+        return TensorParallelPlan(mixers=["mamba", "attention"])

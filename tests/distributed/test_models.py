@@ -123,7 +123,7 @@ def refuse():
         ("tp", "gated_deltanet", {"attn": {"layers": [0], "num_heads": 2, "num_kv_heads": 1}}, "num_kv_heads=1"),
         ("tp", "gated_deltanet", {"vocab_size": 63}, "vocab_size=63"),
         ("tp", "gated_deltanet", {"intermediate_size": 33}, "intermediate_size=33"),
-        ("tp", "mamba2", {"n_groups": 1}, "n_groups=1"),
+        ("tp", "mamba2", {"n_groups": 3, "expand": 3, "head_dim": 16}, "n_groups=3"),
         ("tp", "retnet", {}, "cannot split MultiScaleRetention"),
         ("cp", "mesa_net", {}, "cannot split MesaNet"),
         ("cp", "yoco", {}, "cannot split YOCO"),

@@ -1,10 +1,12 @@
 """The ties between our models and transformers' `PreTrainedModel`: loading and initialisation."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from transformers import GenerationConfig, PreTrainedModel, modeling_utils
 
@@ -61,7 +63,7 @@ class Loading(PreTrainedModel):
         if not kwargs.get("ignore_mismatched_sizes"):
             refuse_unknown_layout(report["missing_keys"], report["unexpected_keys"])
         warn_of_unread_tensors(report["unexpected_keys"])
-        _narrow_exact_decays(model)
+        _narrow_decays(model)
         return loaded if output_loading_info else model
 
     @classmethod
@@ -141,10 +143,18 @@ def _decay_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if name.rpartition(".")[2].startswith(_DECAY_PARAMETERS)}
 
 
-def _narrow_exact_decays(model: PreTrainedModel) -> None:
-    """Gives the decay parameters the model's dtype if that rounds none of them, since sharding wants one dtype."""
+def _narrow_decays(model: PreTrainedModel) -> None:
+    """Gives the decay parameters the model's dtype if that rounds none of them, or if FSDP may need one dtype."""
     wide = [p for p in _decay_parameters(model).values() if p.dtype != model.dtype]
-    if all(not p.is_meta and torch.equal(p, p.to(model.dtype).to(p.dtype)) for p in wide):
+    is_exact = all(not p.is_meta and torch.equal(p, p.to(model.dtype).to(p.dtype)) for p in wide)
+    is_a_rank = dist.is_available() and (dist.is_initialized() or dist.is_torchelastic_launched())
+    if is_a_rank and not is_exact:
+        warnings.warn(
+            f"`A_log` and `dt_bias` are rounded to {model.dtype}, since FSDP needs one dtype. To keep them, load the "
+            "model in float32 and train in mixed precision",
+            stacklevel=3,
+        )
+    if is_a_rank or is_exact:
         for parameter in wide:
             parameter.data = parameter.data.to(model.dtype)
 
