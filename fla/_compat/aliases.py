@@ -10,7 +10,7 @@ from typing import Any
 from fla._catalog import ALIASES, AUTOGRAD_CLASSES
 from fla._compat.hf_auto import SHARED_CONFIG_MODULES, claim_shared_type, offer_models
 from fla._compat.lazy import Package, make_package
-from fla._compat.peft_defaults import PEFT_CONSTANTS, offer_targets
+from fla._compat.peft_defaults import PEFT_CONSTANTS, PEFT_TUNERS, offer_experts, offer_targets
 from fla._compat.upstream_names import ADDED_NAMES
 
 AUTO_CONFIG = "transformers.models.auto.configuration_auto"
@@ -21,6 +21,7 @@ IMPORT_HOOKS = {
     **dict.fromkeys(SHARED_CONFIG_MODULES, claim_shared_type),
     AUTO_CONFIG: offer_models,
     PEFT_CONSTANTS: offer_targets,
+    PEFT_TUNERS: offer_experts,
 }
 
 

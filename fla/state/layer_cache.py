@@ -66,7 +66,7 @@ class FLALayer:
 
     def append(self, new: Sequence[Tensor], window: int | None) -> tuple[Tensor, ...]:
         """Extends the KV cache and keeps its last `window` tokens. Returns all of it, as it was before that cut."""
-        old, room = self.state["attn_state"], self.room
+        old, room = self.state["attn_state"] if self.steps else None, self.room
         self.check_attention(new, window)
         held, added = self.steps, new[0].shape[1]
         overflows = window is not None and added > max(window, _SPARE_TOKENS)
@@ -103,7 +103,7 @@ class FLALayer:
         if window is not None and window < 1:
             raise ValueError(f"`window_size` must be positive, got {window}")
         old = self.kv_cache
-        if old is not None and _describe(old) != _describe(new):
+        if old is not None and old[0].shape[1] and _describe(old) != _describe(new):
             raise ValueError(f"the cache holds attention state {_describe(old)}, which {_describe(new)} cannot extend")
 
     @property

@@ -16,8 +16,8 @@ __all__ = ["InitialState"]
 class InitialState(nn.Module):
     """The memory of each recurrent layer as a parameter. They start as the model's own, so they change nothing yet.
 
-    Layers with a KV cache or log-linear attention get none. It holds no reference to the model, so it can be
-    trained and saved alone.
+    It holds no reference to the model, so it can be trained and saved alone. In log-linear attention the memory takes
+    the highest level, which halves the longest sequence.
 
     Args:
         model: One of this library's models, with a recurrent layer.
@@ -28,27 +28,23 @@ class InitialState(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self._blank = [state if state["attn_state"] is None else {} for state in _states_before_any_token(model)]
+        self._blank = [_without_tokens(state) for state in _states_before_any_token(model)]
         self.states = nn.ParameterDict()
         for index, state in enumerate(self._blank):
             if (memory := _memory(state)) is not None:
                 self.states[str(index)] = nn.Parameter(widen(memory).clone())
         if not self.states:
-            raise ValueError(
-                "`model` has no recurrent state to learn: each layer has a KV cache or log-linear attention"
-            )
+            raise ValueError("`model` has no recurrent state to learn")
 
     def forward(self, sequences: int) -> Cache:
         """Returns a new cache for that many rows, or packed documents. Pass it as `past_key_values`."""
         if sequences < 1:
             raise ValueError(f"`sequences` must be positive, got {sequences}")
-        learned = {id(_memory(self._blank[int(index)])): parameter for index, parameter in self.states.items()}
         device = next(self.parameters()).device
-
-        def for_all_sequences(x: Tensor) -> Tensor:
-            return learned.get(id(x), x).to(device, x.dtype).repeat_interleave(sequences, 0)
-
-        return Cache.from_legacy_cache(map_tensors(for_all_sequences, self._blank))
+        states = map_tensors(lambda x: x.to(device), self._blank)
+        for index, memory in self.states.items():
+            states[int(index)] = _with_memory(states[int(index)], memory)
+        return Cache.from_legacy_cache(map_tensors(lambda x: x.repeat_interleave(sequences, 0), states))
 
 
 def _states_before_any_token(model: Any) -> Cache:
@@ -59,12 +55,42 @@ def _states_before_any_token(model: Any) -> Cache:
     return cache
 
 
+def _without_tokens(state: dict[str, Any]) -> dict[str, Any]:
+    """Drops the pad from any KV cache. Beside a recurrent state an empty one stays, as the layer expects one."""
+    if state["attn_state"] is None:
+        return state
+    if state["recurrent_state"] is None:
+        return {}
+    return state | {"attn_state": tuple(x[:, :0] for x in state["attn_state"])}
+
+
 def _memory(state: dict[str, Any]) -> Tensor | None:
     """Picks the part of a state that holds the values: the last of those with the most axes.
 
     The others are normalisers, key statistics and clocks, for which not every value is valid.
     """
     recurrent = state.get("recurrent_state")
-    if isinstance(recurrent, LogLinearAttentionState):  # no level is read before it has had its tokens
-        return None
+    if isinstance(recurrent, LogLinearAttentionState):
+        return recurrent.ht[:, 0]
     return max(reversed(tensors_in(recurrent)), key=lambda x: x.squeeze().ndim, default=None)
+
+
+def _with_memory(state: dict[str, Any], memory: Tensor) -> dict[str, Any]:
+    """Returns `state` with `memory` in place of what `_memory` picks."""
+    recurrent = state["recurrent_state"]
+    if isinstance(recurrent, LogLinearAttentionState):
+        return state | {"recurrent_state": _in_second_half(recurrent, memory)}
+    blank = _memory(state)
+    return map_tensors(lambda x: memory.to(x.dtype) if x is blank else x, state)
+
+
+def _in_second_half(blank: LogLinearAttentionState, memory: Tensor) -> LogLinearAttentionState:
+    """Returns the state after half of the longest sequence, with `memory` as the sum over that half.
+
+    Every later token reads it at the highest level, and reads the other later tokens at the same levels as before.
+    """
+    chunk, levels = blank.level_scales_prev.shape[1], blank.level_scales_prev.shape[3]
+    half = 2 ** (levels - 2)
+    slots = list(blank.ht.unbind(1))
+    slots[(half // chunk).bit_length() - 1] = memory.to(blank.ht.dtype)
+    return blank._replace(ht=torch.stack(slots, 1), offsets=blank.offsets + half)

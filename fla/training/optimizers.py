@@ -35,8 +35,7 @@ def parameter_groups(model: nn.Module, weight_decay: float = 0.1, muon: bool = F
             continue
         owner_path, _, name = path.rpartition(".")
         owner = model.get_submodule(owner_path)
-        is_matrix = name == "weight" and isinstance(owner, nn.Linear | nn.Embedding | Router)
-        if not (is_matrix or isinstance(owner, Experts)) or getattr(parameter, "_no_weight_decay", False):
+        if not _is_matrix(owner, name, parameter) or getattr(parameter, "_no_weight_decay", False):
             spared.append(parameter)
         elif muon and isinstance(owner, nn.Linear) and min(parameter.shape) > 1 and id(parameter) not in outer:
             hidden.append(parameter)
@@ -47,6 +46,14 @@ def parameter_groups(model: nn.Module, weight_decay: float = 0.1, muon: bool = F
         for parameters, decay in ((hidden, weight_decay), (decayed, weight_decay), (spared, 0.0))
         if parameters
     ]
+
+
+def _is_matrix(owner: nn.Module, name: str, parameter: nn.Parameter) -> bool:
+    """Whether it is a projection, an embedding, a router or a stack of experts, in our models or transformers'."""
+    kind = type(owner).__name__
+    if isinstance(owner, Experts) or kind.endswith("Experts"):
+        return parameter.ndim == 3
+    return name == "weight" and (isinstance(owner, nn.Linear | nn.Embedding | Router) or kind.endswith("Router"))
 
 
 def _embeddings_and_heads(model: nn.Module) -> list[nn.Module]:

@@ -1,5 +1,6 @@
 """Features of `PreTrainedModel`, `generate` and PEFT that work on transformers' own models, on each of our types."""
 
+import copy
 import io
 import json
 import logging
@@ -164,13 +165,28 @@ def test_lora_has_default_targets(case, peft):
     assert_generates_as_plain_passes(adapted, ids, left_mask([case.length, 9], case.length), case.tolerance)
 
 
-def test_lora_reaches_the_experts(peft):
+def test_lora_on_all_linear_layers_reaches_the_experts(peft, tmp_path):
     model, ids = tiny_model(moe={"num_experts": 4, "top_k": 2, "intermediate_size": 16}), tokens(2, 9)
-    config = peft.LoraConfig(target_modules="all-linear", target_parameters=["gate_up_proj", "experts.down_proj"])
-    adapted = peft.get_peft_model(model, config)
+    plain = copy.deepcopy(model)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
     adapted(ids, labels=ids).loss.backward()
     factors = [p for name, p in adapted.named_parameters() if "experts" in name and "lora_B" in name]
     assert len(factors) == 4 and all(factor.grad.any() for factor in factors)
+    torch.optim.SGD(factors, lr=100).step()
+    assert not torch.allclose(uncached(adapted.eval(), ids), uncached(plain, ids), atol=1e-3)
+    assert_generates_as_plain_passes(adapted, ids, left_mask([9, 5], 9), EXACT)
+    adapted.save_pretrained(tmp_path)
+    merged = peft.PeftModel.from_pretrained(plain, tmp_path).merge_and_unload()
+    assert_near(uncached(merged, ids), uncached(adapted, ids), EXACT)
+
+
+@pytest.mark.parametrize("option", [{"lora_dropout": 0.1}, {"use_dora": True}, {"target_parameters": []}], ids=str)
+def test_experts_that_lora_leaves_out_are_named_unless_that_was_asked_for(option, peft, recwarn):
+    model = tiny_model(moe={"num_experts": 4, "top_k": 2, "intermediate_size": 16})
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **option))
+    assert not any("experts" in name and "lora" in name for name, _ in adapted.named_parameters())
+    named = [str(each.message).split("`")[-2] for each in recwarn if "routed experts" in str(each.message)]
+    assert named == [name for name in option if name != "target_parameters"]
 
 
 @each_slowly([case for case in PLAIN if case.name not in WITHOUT_PROMPT_TUNING], "padding")

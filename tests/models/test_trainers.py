@@ -88,6 +88,13 @@ def test_evaluation_has_a_loss_and_predictions_with_the_fused_head(tmp_path):
     assert result.metrics["test_loss"] == pytest.approx(loss_of_each_alone(model, rows).item(), rel=EXACT)
 
 
+def test_a_tuple_from_the_fused_head_has_no_logits_in_evaluation_either():
+    model, ids = make("fused").eval(), tokens(1, 5)
+    loss, cache = model(ids, labels=ids, return_dict=False)
+    assert cache.get_seq_length() == 5
+    assert_near(loss, model(ids, labels=ids).loss, EXACT)
+
+
 @pytest.mark.parametrize("extras", [{}, {"return_flash_attn_kwargs": True, "return_seq_idx": True}])
 def test_flattened_documents_stay_apart(extras):
     model, rows = make("ours"), documents()

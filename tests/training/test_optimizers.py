@@ -1,14 +1,18 @@
 """Parameter groups, Muon and the correction bias."""
 
 import copy
+import os
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
 from fla.modules.moe import expert_loads
 from fla.training import CorrectionBiasCallback, MuonWithAdamW, parameter_groups
+from tests.distributed.ranks import on_ranks
 from tests.models.table import PLAIN, each
+from tests.support.patched_hybrids import tiny_hybrid
 from tests.support.tiny_models import left_mask, tiny_model, tokens
 from tests.support.trainers import QUIET
 
@@ -48,6 +52,13 @@ def test_experts_decay_and_frozen_parameters_are_left_out():
     assert "lm_head.weight" not in decayed | spared
     with pytest.raises(ValueError, match="use_muon"):
         MuonWithAdamW(parameter_groups(model))
+
+
+def test_a_model_of_transformers_gets_the_same_groups():
+    model = tiny_hybrid("qwen3_5_moe_text")
+    _, spared = (names_in(group, model) for group in parameter_groups(model))
+    small = ("A_log", "dt_bias", "norm", "conv1d")
+    assert spared == {name for name, _ in model.named_parameters() if any(part in name for part in small)}
 
 
 def test_trainer_decays_only_the_matrices(tmp_path):
@@ -100,3 +111,23 @@ def test_the_callback_counts_the_real_tokens_of_all_micro_batches(tmp_path):
     assert torch.equal(biases, 0.25 * (loads.mean(1, keepdim=True) - loads).sign()) and biases.any()
     with pytest.raises(ValueError, match="has `correction_bias`"):
         trainer(tiny_model(moe=EXPERTS), rows, tmp_path, {}, callbacks=[CorrectionBiasCallback()]).train()
+
+
+def train_on_two_ranks(folder):
+    rank = str(dist.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    model, ids = tiny_model(moe=EXPERTS | {"correction_bias": True}), tokens(2, 12)
+    alone = [expert_loads(model, model(x[None], output_router_logits=True).router_logits).float() for x in ids]
+    *own, joint = (0.25 * (loads.mean(1, keepdim=True) - loads).sign() for loads in (*alone, sum(alone)))
+    assert not any(torch.equal(biases, joint) for biases in own)
+    rows, settings = [{"input_ids": x, "labels": x} for x in ids], {"per_device_train_batch_size": 1}
+    run = trainer(model, rows, folder, settings, callbacks=[CorrectionBiasCallback(0.25)])
+    assert run.args.world_size == 2
+    run.train()
+    assert torch.equal(torch.stack([block.mlp.router.correction_bias for block in model.model.layers]), joint)
+
+
+@pytest.mark.slow
+def test_the_callback_counts_the_tokens_of_all_ranks(tmp_path):
+    pytest.importorskip("accelerate")
+    on_ranks(2, train_on_two_ranks, tmp_path)

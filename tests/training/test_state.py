@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 
 from fla.models.utils import Cache
 from fla.training import InitialState, completion_log_probs
-from tests.models.table import PLAIN, each_slowly
+from tests.models.table import CASES, PLAIN, each_slowly
 from tests.support.compare import assert_near
 from tests.support.tiny_models import left_mask, tiny_model, tokens, uncached
 from tests.support.tolerances import EXACT
 
 WITHOUT_RECURRENCE = "bitnet cat deltaformer forgetting_transformer mla moba nsa parallax path_attn"
-WITHOUT_RECURRENCE += " stickbreaking_attn transformer wall_transformer log_linear_mamba2"
+WITHOUT_RECURRENCE += " stickbreaking_attn transformer wall_transformer"
 
 
 def gradient(loss, module):
@@ -43,12 +43,18 @@ def test_checkpointing_on_a_cache_gives_the_gradients_of_one_pass(case):
     assert cache.get_seq_length() == case.length
 
 
-def test_reentrant_checkpointing_refuses_a_cache():
-    model, cache = tiny_model().train(), Cache()
+def test_reentrant_checkpointing_leaves_an_empty_cache_unused_and_refuses_a_filled_one():
+    model, ids, cache = tiny_model("hybrid").train(), tokens(1, 4), Cache()
+    expected, filled = gradient(model(ids, labels=ids).loss, model), model(ids, use_cache=True).past_key_values
     model.gradient_checkpointing_enable({"use_reentrant": True})
+    with pytest.warns(UserWarning, match="`use_cache` is ignored"):
+        output = model(ids, labels=ids, past_key_values=cache, use_cache=True)
+    output.loss.backward()
+    assert_near(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]), expected, EXACT)
+    assert output.past_key_values is None and cache.get_seq_length() == 0
     with pytest.raises(ValueError, match="use_reentrant=False"):
-        model(tokens(1, 4), past_key_values=cache)
-    assert cache.get_seq_length() == 0
+        model(ids, past_key_values=filled)
+    assert filled.get_seq_length() == 4
 
 
 @each_slowly(PLAIN, "cache")
@@ -88,10 +94,9 @@ def test_packed_documents_continue_across_calls(window):
         model(ids[:1], cu_seqlens=torch.tensor([0, 5, 12]), reset_rows=torch.tensor([True]))
 
 
-@each_slowly(PLAIN, "cache", quick=("gated_deltanet", "transformer"))
+@each_slowly(PLAIN, "cache", quick=("gated_deltanet", "transformer", "rodimus", "log_linear_mamba2"))
 def test_an_initial_state_starts_neutral_learns_alone_and_is_saved(case, tmp_path):
-    changes = {"block_type": "rodimus"} if case.name == "rodimus" else {}  # Rodimus+ has a KV cache in each layer
-    model, ids = case.model(**changes).requires_grad_(False), case.tokens(2)
+    model, ids = case.model().requires_grad_(False), case.tokens(2)
     if case.name in WITHOUT_RECURRENCE.split():
         with pytest.raises(ValueError, match="no recurrent state"):
             InitialState(model)
@@ -108,8 +113,10 @@ def test_an_initial_state_starts_neutral_learns_alone_and_is_saved(case, tmp_pat
     assert model(ids, labels=ids, past_key_values=loaded(2)).loss < first.loss
 
 
-def test_generate_starts_from_an_initial_state_in_a_padded_hybrid():
-    model, ids, mask = tiny_model("hybrid"), tokens(2, 6), left_mask([6, 4], 6)
+@pytest.mark.parametrize("name", ["hybrid", "rodimus", "log_linear_mamba2", "transformer-side-by-side"])
+def test_generate_starts_from_an_initial_state_with_padding(name):
+    model = tiny_model(name) if name == "hybrid" else next(case for case in CASES if case.name == name).model()
+    ids, mask = tokens(2, 6) % model.config.vocab_size, left_mask([6, 4], 6)
     state = InitialState(model)
     for parameter in state.parameters():
         parameter.data.normal_()
@@ -118,6 +125,17 @@ def test_generate_starts_from_an_initial_state_in_a_padded_hybrid():
     logits, history = torch.stack(output.logits, 1)[1:], output.sequences[1:, 2:-1]
     assert_near(logits, model(history, past_key_values=state(1)).logits[:, -3:], EXACT)
     assert not torch.allclose(logits, uncached(model, history)[:, -3:], atol=1e-2)
+
+
+def test_an_initial_state_is_neutral_over_several_levels_and_under_autocast():
+    log_linear, rodimus = (case.model() for case in PLAIN if case.name in ("log_linear_mamba2", "rodimus"))
+    ids = tokens(1, 200) % 64
+    for model in (log_linear, rodimus):
+        state = InitialState(model)
+        assert_near(model(ids, past_key_values=state(1)).logits, uncached(model, ids), 10 * EXACT)
+        with torch.autocast("cpu", torch.bfloat16):
+            model(ids[:, :9], labels=ids[:, :9], past_key_values=state(1)).loss.backward()
+        assert all(parameter.grad.any() for parameter in state.parameters())
 
 
 @each_slowly(PLAIN, "cache", "padding", quick=("gated_deltanet", "transformer"))

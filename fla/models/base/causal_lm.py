@@ -138,8 +138,11 @@ class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
                     num_items_in_batch,
                     bool(return_token_accuracy),
                     self.config.use_l2warp,
-                    self.config.fuse_cross_entropy,
+                    self.config.fuse_cross_entropy or self.config.fuse_linear_cross_entropy,
                 )
+                if skip_logits is None and self.config.fuse_linear_cross_entropy:
+                    # `Trainer` predicts from the logits in evaluation. In a tuple they would shift the later entries.
+                    skip_logits = self.training or not self._returns_dict(return_dict)
                 value, fields["token_accuracy"], logits = self._loss(scored, targets, own, skip_logits)
         if routers and (value is not None or output_router_logits):
             fields["aux_loss"], factor = self.auxiliary_loss(routers, loss.real_tokens(hidden, mask, cu_seqlens))
@@ -163,7 +166,7 @@ class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
         config, head, criterion = self.config, self.lm_head, self.criterion
         fused = config.fuse_linear_cross_entropy
         fused = fused or (self.trains_without_logits and self.training and config.fuse_cross_entropy)
-        skips = fused and self.training if skips is None else skips
+        skips = fused if skips is None else skips
         logits = None if skips else head(hidden)
 
         def builtin() -> tuple[Tensor, Tensor | None]:
