@@ -1,6 +1,7 @@
 """Tiny models of transformers for each type that converts. Their sizes differ, so that no two can be confused."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -65,7 +66,7 @@ NEMOTRON = {
     "ssm_state_size": 12,
     "n_groups": 2,
     "conv_kernel": 3,
-    "chunk_size": 16,
+    "chunk_size": 64,  # the PyTorch path of transformers 5.3 is wrong from the second chunk on
     "n_routed_experts": 8,
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 16,
@@ -175,7 +176,10 @@ def options_of(name, **changes):
     kind = name.partition("-")[0]
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {kind}")
-    return copy.deepcopy(SIZES | CASES.get(name, {}) | changes)
+    options = copy.deepcopy(SIZES | CASES.get(name, {}) | changes)
+    if kind == "nemotron_h" and '"mlp"' not in inspect.getsource(CONFIG_MAPPING[kind]):  # its first releases have none
+        options["hybrid_override_pattern"] = options["hybrid_override_pattern"].replace("-", "E")
+    return options
 
 
 def perturbed(model):

@@ -144,8 +144,6 @@ def tiny_hybrid(kind, **changes):
     """`kind` is one of `HYBRIDS`, "qwen3_5" for the model with vision, or any other with its fields in `changes`."""
     if not importlib.util.find_spec(f"transformers.models.{kind.removesuffix('_text')}"):
         pytest.skip(f"transformers {transformers.__version__} has no {kind}")
-    if kind == "olmo_hybrid" and RELEASE < (5, 17):
-        pytest.skip("`patch` does not cover the earlier form of this type, which has three convolutions")
     torch.manual_seed(0)
     if kind == "qwen3_5":
         config = transformers.AutoConfig.for_model(

@@ -25,6 +25,7 @@ from fla.utils.precision import widen
 _GATED_DELTA_RULE = Forms(chunk_gated_delta_rule, fused_recurrent_gated_delta_rule)
 _KDA = Forms(chunk_kda, fused_recurrent_kda)
 _SIMPLE_GLA = Forms(chunk_simple_gla, fused_recurrent_simple_gla)
+_CONVOLUTIONS = ("Conv1d", "OlmoHybridShortConvolution", "ShortConvolution")
 
 
 def _project(x: Tensor, *layers: nn.Module) -> Any:
@@ -39,8 +40,9 @@ def _split_heads(x: Tensor, widths: list[int], head_dims: list[int]) -> list[Ten
 
 
 def _delta_rule(mixer: Any, state: PatchedState, qkv: Tensor, decay: Tensor, beta: Tensor, **options: Any) -> Tensor:
+    """`qkv` has passed the convolution."""
     q, k, v = _split_heads(
-        state.conv(mixer.conv1d, qkv, "silu"),
+        qkv,
         [mixer.key_dim, mixer.key_dim, mixer.value_dim],
         [mixer.head_k_dim, mixer.head_k_dim, mixer.head_v_dim],
     )
@@ -66,7 +68,8 @@ def _gated_output(norm: nn.Module, projection: nn.Module, o: Tensor, gate: Tenso
 
 def qwen3_5(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
     qkv, gate, decay, beta = _project(x, mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_a, mixer.in_proj_b)
-    return _gated_output(mixer.norm, mixer.out_proj, _delta_rule(mixer, state, qkv, decay, beta), gate)
+    o = _delta_rule(mixer, state, state.conv(mixer.conv1d, qkv, "silu"), decay, beta)
+    return _gated_output(mixer.norm, mixer.out_proj, o, gate)
 
 
 def qwen3_next(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
@@ -77,13 +80,19 @@ def qwen3_next(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
     values = mixer.value_dim // mixer.num_k_heads
     *qkv, gate = (y.flatten(2) for y in by_head.split([mixer.head_k_dim, mixer.head_k_dim, values, values], -1))
     beta, decay = (y.flatten(2) for y in gates.chunk(2, -1))
-    return _gated_output(mixer.norm, mixer.out_proj, _delta_rule(mixer, state, torch.cat(qkv, -1), decay, beta), gate)
+    o = _delta_rule(mixer, state, state.conv(mixer.conv1d, torch.cat(qkv, -1), "silu"), decay, beta)
+    return _gated_output(mixer.norm, mixer.out_proj, o, gate)
 
 
 def olmo_hybrid(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
     layers = (mixer.q_proj, mixer.k_proj, mixer.v_proj, mixer.g_proj, mixer.a_proj, mixer.b_proj)
     *qkv, gate, decay, beta = _project(x, *layers)
-    o = _delta_rule(mixer, state, torch.cat(qkv, -1), decay, beta, allow_neg_eigval=mixer.allow_neg_eigval)
+    if hasattr(mixer, "conv1d"):
+        convolved = state.conv(mixer.conv1d, torch.cat(qkv, -1), "silu")
+    else:  # the first releases have three. Only transformers' code serves their cache, so there is no state here
+        pairs = zip((mixer.q_conv1d, mixer.k_conv1d, mixer.v_conv1d), qkv, strict=True)
+        convolved = torch.cat([state.conv(convolution, y, "silu") for convolution, y in pairs], -1)
+    o = _delta_rule(mixer, state, convolved, decay, beta, allow_neg_eigval=mixer.allow_neg_eigval)
     return _gated_output(mixer.o_norm, mixer.o_proj, o, gate)
 
 
@@ -163,7 +172,7 @@ class Family(NamedTuple):
     mix: Callable[[Any, Tensor, PatchedState], Tensor]
     classes: str
     children: str
-    convolution: str = "conv1d"
+    convolutions: str = "conv1d"
 
 
 FAMILIES = (
@@ -175,6 +184,12 @@ FAMILIES = (
     ),
     Family(qwen3_next, "Qwen3NextGatedDeltaNet", "in_proj_qkvz in_proj_ba conv1d norm out_proj"),
     Family(olmo_hybrid, "OlmoHybridGatedDeltaNet", "q_proj k_proj v_proj a_proj b_proj g_proj conv1d o_norm o_proj"),
+    Family(
+        olmo_hybrid,
+        "OlmoHybridGatedDeltaNet",
+        "q_proj k_proj v_proj a_proj b_proj g_proj q_conv1d k_conv1d v_conv1d o_norm o_proj",
+        convolutions="q_conv1d k_conv1d v_conv1d",
+    ),
     Family(
         kimi_linear,
         "KimiLinearDeltaAttention Glm5NextTextLinearAttention",
@@ -192,7 +207,7 @@ FAMILIES = (
     ),
     Family(falcon_h1, "FalconH1Mixer", "in_proj conv1d norm out_proj"),
     Family(falcon_h1, "FalconH1Mixer", "in_proj conv1d out_proj"),
-    Family(lfm, "Lfm2ShortConv Lfm2MoeShortConv Lfm3ShortConv", "in_proj conv out_proj", convolution="conv"),
+    Family(lfm, "Lfm2ShortConv Lfm2MoeShortConv Lfm3ShortConv", "in_proj conv out_proj", convolutions="conv"),
 )
 
 
@@ -209,7 +224,7 @@ def find_mixer(module: Any) -> Recipe:
 
 def _is_readable(convolution: Any, x: Tensor) -> bool:
     """Whether its weight is all there is to it: it has no adapter, and is neither sharded nor offloaded."""
-    if type(convolution) is not nn.Conv1d:
+    if type(convolution).__name__ not in _CONVOLUTIONS or not isinstance(convolution, nn.Conv1d):
         return False
     weight = convolution.weight
     whole = weight.shape[0] == convolution.in_channels and not hasattr(weight, "to_local")
@@ -227,10 +242,11 @@ def mixer_forward(original: Forward, family: Family) -> Forward:
             layout = Layout(read_batch(x, given))  # only this layer was told of the padding
         batch = layout.batch_for(self, x.device)
         entry = None if cache is None else open_entry(cache, self.layer_idx)
-        if (cache is not None and entry is None) or not _is_readable(getattr(self, family.convolution), x):
+        is_readable = all(_is_readable(getattr(self, name), x) for name in family.convolutions.split())
+        if (cache is not None and entry is None) or not is_readable:
             if batch.documents:
                 raise ValueError(
-                    f"{type(self).__name__} cannot keep packed documents apart while its `{family.convolution}` "
+                    f"{type(self).__name__} cannot keep packed documents apart while its convolution "
                     "is adapted, sharded or offloaded"
                 )
             return original(self, **{name: value for name, value in given.items() if takes_all or name in names})
