@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -10,9 +11,11 @@ from fla.distributed.inheritance import check_inherited
 from fla.layers.base.mixer import Mixer
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.cp.attention import continue_positions, with_earlier_ranks
+from fla.ops.cp.comm import preceding
 from fla.ops.cp.context import FLACPContext
 from fla.ops.softmax.attention import attention
-from fla.ops.softmax.kv import Mask
+from fla.ops.softmax.kv import KVView, Mask, PackedKV
+from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences
 from fla.state.batch import Batch
 from fla.state.eager import EagerState
 
@@ -76,8 +79,25 @@ class ContextParallelState(EagerState):
         output, _ = recurrence.context_parallel(*inputs, cp_context=self.context, **options)
         return output
 
-    def attend_with(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError("`cp` cannot split a layer that calls `state.attend_with`")
+    def attend_with(
+        self, function: RowFunction, queries: Tensors, steps: Tensors, window: int | None = None, append: bool = True
+    ) -> Tensor:
+        entries, cu_keys = self._from_sequence_start(steps, append)
+        return on_sequences(function, queries, entries, self.context.own_cu_seqlens, cu_keys)
+
+    def kv_view(
+        self, entries: Tensors, window: int | None = None, append: bool = True, gathers_prefill: bool = False
+    ) -> KVView:
+        (k, v, *extras), cu_keys = self._from_sequence_start(entries, append)
+        cu_seqlens = self.context.cu_seqlens
+        return KVView(PackedKV(k, v, cu_seqlens.new_tensor(cu_keys)), tuple(extras), cu_seqlens)
+
+    def _from_sequence_start(self, entries: Tensors, append: bool) -> tuple[list[Any], list[int]]:
+        """Prepends all that earlier ranks hold of the first sequence. Returns that, and the new boundaries."""
+        if not append:
+            raise ValueError("`cp` cannot split a layer that computes its KV cache from the history (`append=False`)")
+        joined = each(lambda x: torch.cat([preceding(x, self.context, None), x], 1), entries)
+        return joined, [0, *(end + self.context.pre_num_conv_tokens for end in self.context.own_cu_seqlens[1:])]
 
     def history(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("`cp` cannot split a layer that calls `state.history`")

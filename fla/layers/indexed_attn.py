@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fla.layers.attn import Attention
 from fla.layers.base.mixer import whole_size
+from fla.layers.base.plan import TensorParallelPlan
 from fla.modules.zero_centered_norm import ZeroCenteredRMSNorm
 from fla.ops.attn import gated_rows
 from fla.ops.softmax.blockwise import Block, walk
@@ -32,7 +33,7 @@ class IndexedAttention(Attention):
     """
 
     replayable = False
-    context_parallel = False
+    context_parallel = True
 
     def __init__(
         self,
@@ -85,8 +86,9 @@ class IndexedAttention(Attention):
         assert self.g_proj is not None
         return self.o_proj(o * self.g_proj(x).sigmoid())
 
-    def tp_plan(self) -> None:
-        return None
+    def tp_plan(self) -> TensorParallelPlan | None:
+        plan = super().tp_plan()  # every rank makes the same choice of keys
+        return plan and plan.extended(replicated=["index_proj", "index_q_norm", "index_k_norm"])
 
     def _rotated(self, x: Tensor, positions: Tensor) -> Tensor:
         return x if self.rotary is None else self.rotary.rotate(x, x, positions)[0]

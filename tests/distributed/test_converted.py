@@ -34,7 +34,8 @@ def compare_converted(axis, names):
         pytest.param("tp", ["olmo_hybrid", "falcon_h1-norm", "mamba"], id="tp-across-heads"),
         pytest.param("tp", HYBRIDS, id="tp", marks=pytest.mark.slow),
         pytest.param("cp", HYBRIDS, id="cp", marks=pytest.mark.slow),
-        pytest.param("dp", QWEN4, id="dp-qwen4", marks=pytest.mark.slow),
+        pytest.param("tp", QWEN4, id="tp-qwen4", marks=pytest.mark.slow),
+        pytest.param("cp", QWEN4, id="cp-qwen4", marks=pytest.mark.slow),
         pytest.param("ep", [name for name in CASES if name.endswith("moe_text")], id="ep", marks=pytest.mark.slow),
     ],
 )

@@ -13,6 +13,8 @@ from fla.ops.gated_oja_rule import GATED_OJA_RULE
 from fla.ops.generalized_delta_rule import DPLR_DELTA_RULE, IPLR_DELTA_RULE
 from fla.ops.lightning_attn import LIGHTNING_ATTN
 from fla.ops.simple_gla import SIMPLE_GLA
+from fla.ops.softmax.attention import attention
+from fla.ops.softmax.kv import Mask
 from tests.distributed.compare import compare_model, seeded_model
 from tests.distributed.ranks import on_ranks
 
@@ -61,6 +63,14 @@ class ThreeRecurrences(Fade):
         return o + state.recur(LIGHTNING_ATTN, q, k, v, layer_idx=3, num_layers=4)
 
 
+class OnKVView(Fade):
+    context_parallel = True
+
+    def recur(self, state, q, k, v, g):
+        view = state.kv_view((k, v))
+        return g[..., None] * attention(q, view.kv, Mask(), cu_seqlens=view.cu_seqlens)
+
+
 class Preset(GatedDeltaNet):
     def __init__(self):
         super().__init__(WIDTH, head_dim=16, num_heads=2, layer_idx=0)
@@ -106,7 +116,7 @@ def compare_mixers(sizes, mixers):
     ("ranks", "sizes", "mixers"),
     [
         pytest.param(2, {"tp": 2}, [Fade, Preset, Declared, Restated], id="tp"),
-        pytest.param(2, {"cp": 2}, [Fade, Preset, Declared, ThreeRecurrences], id="cp"),
+        pytest.param(2, {"cp": 2}, [Fade, Preset, Declared, ThreeRecurrences, OnKVView], id="cp"),
         pytest.param(4, {"cp": 2, "tp": 2}, [Fade, Declared], id="both", marks=pytest.mark.slow),
         pytest.param(4, {"cp": 4}, [ThreeRecurrences], id="cp4", marks=pytest.mark.slow),
     ],
@@ -182,11 +192,11 @@ class OwnAttention(Fade):
     context_parallel = True
 
     def recur(self, state, q, k, v, g):
-        return state.attend_with(lambda q, k, first: q, (q,), (k,))
+        return state.attend_with(lambda q, k, first: q, (q,), (k,), append=False)
 
 
 def refuse_false_declarations():
-    for mixer, message in ((OnOja, "no `context_parallel` form"), (OwnAttention, "`state.attend_with`")):
+    for mixer, message in ((OnOja, "no `context_parallel` form"), (OwnAttention, "`append=False`")):
         with pytest.raises(ValueError, match=message):
             compare_model({"cp": 2}, model_with(mixer))
 

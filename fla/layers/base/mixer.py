@@ -30,7 +30,7 @@ class Mixer(nn.Module):
         forward_order: The first parameters of `forward`, if their order differs from this class's.
         replayable: Whether a CUDA graph can replay a one-token step.
         context_parallel: Whether ranks may each take a part of the sequence. That holds if `mix` sees other tokens
-            only through `state.conv`, `state.recur`, `state.positions` and `state.attend`.
+            only through `state.conv`, `state.recur`, `state.positions` and the attention methods of `state`.
         longest_sequence: The most tokens that a sequence may have, if there is a limit.
     """
 
