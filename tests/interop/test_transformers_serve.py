@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from http.client import HTTPConnection
 
 import pytest
@@ -30,7 +32,8 @@ def test_a_chat_request_gets_the_greedy_tokens(tmp_path):
         port = free.getsockname()[1]
     command = [sys.executable, ROOT / "examples/transformers_serve.py", tmp_path, "--device", "cpu"]
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    server = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], cwd=ROOT, env=environment)
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    server = subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True)
     request = {"model": str(tmp_path), "messages": [{"role": "user", "content": "5 6 7"}]}
     request |= {"max_tokens": 6, "temperature": 0}
     try:
@@ -44,7 +47,8 @@ def test_a_chat_request_gets_the_greedy_tokens(tmp_path):
                 time.sleep(1)
         reply = json.load(connection.getresponse())
     finally:
-        server.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)  # with the process that holds the model
         server.wait()
     expected = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6, do_sample=False)[0, 3:]
     text = reply["choices"][0]["message"]["content"]
