@@ -86,7 +86,12 @@ class ContextParallelState(EagerState):
         return on_sequences(function, queries, entries, self.context.own_cu_seqlens, cu_keys)
 
     def kv_view(
-        self, entries: Tensors, window: int | None = None, append: bool = True, gathers_prefill: bool = False
+        self,
+        entries: Tensors,
+        window: int | None = None,
+        append: bool = True,
+        gathers_prefill: bool = False,
+        follows_longest: bool = False,
     ) -> KVView:
         (k, v, *extras), cu_keys = self._from_sequence_start(entries, append)
         cu_seqlens = self.context.cu_seqlens

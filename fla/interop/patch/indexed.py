@@ -75,7 +75,7 @@ def attend_by_document(forward: Forward, module: Any, layout: Layout, given: dic
 def _mask_for(module: Any, x: Tensor) -> Any:
     """Returns the mask that the model would build for the one unpadded sequence `x` [1, T, D]."""
     file = inspect.unwrap(type(module).forward).__globals__
-    sequence = {"config": module.config, "inputs_embeds": x, "attention_mask": None}
+    sequence: dict[str, Any] = {"config": module.config, "inputs_embeds": x, "attention_mask": None}
     if "create_compression_mask" in file:
         return masking_utils.create_compression_mask(**sequence)
     if "create_causal_mask" in file:  # Qwen4 in older releases

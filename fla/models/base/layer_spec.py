@@ -165,7 +165,9 @@ def _overrides(entry: dict[str, Any]) -> dict[str, ModuleSpec | None]:
     _refuse_unknown_keys("layer_overrides", entry, ("layers", "mixer", "mlp", "post_norm", "ngrams"))
     post_norm = entry.get("post_norm", False)
     require(type(post_norm) is bool, "layer_overrides['post_norm']", "a bool", post_norm)
-    specs = {role: _named_module(role, entry[role]) for role in ("mixer", "mlp") if role in entry}
+    specs: dict[str, ModuleSpec | None] = {
+        role: _named_module(role, entry[role]) for role in ("mixer", "mlp") if role in entry
+    }
     if (ngrams := entry.get("ngrams")) is not None:
         name = "layer_overrides['ngrams']"
         require(isinstance(ngrams, dict), name, "a dict", ngrams)
