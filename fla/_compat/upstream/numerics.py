@@ -55,12 +55,12 @@ def fp32_to_bf16_sr(x: Tensor, rand: Tensor | None = None) -> Tensor:
 
     Args:
         x: float32.
-        rand: int32 like `x`, whose 16 low bits are the noise. None draws it.
+        rand: int32 like `x`, or None to draw it. `x` rounds away from 0 where its 16 low bits exceed those of this.
     """
     check_tensor("x", x, dtypes=(torch.float32,))
     if rand is None:
         rand = torch.randint_like(x, 1 << 16, dtype=torch.int32)
     check_tensor("rand", rand, x.shape, x.device, (torch.int32,))
     x = x.detach()
-    rounded = (x.view(torch.int32) + (rand & 0xFFFF)) & -(1 << 16)
+    rounded = (x.view(torch.int32) + (~rand & 0xFFFF)) & -(1 << 16)
     return rounded.view(torch.float32).where(x.isfinite(), x).bfloat16()

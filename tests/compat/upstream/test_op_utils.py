@@ -121,7 +121,7 @@ def test_sinkhorn():
 def test_stochastic_rounding():
     step = 2.0**-7
     x = torch.tensor([1 + step / 4, -1 - step / 4, 0.0, math.inf, -math.inf, math.nan])
-    for noise, away in ((0, 0), (0xBFFF, 0), (0xC000, step), (-1, step)):
+    for noise, away in ((0, step), (0x13FFF, step), (0x4000, 0), (-1, 0)):
         wanted = torch.cat([torch.tensor([1 + away, -1 - away]), x[2:]]).bfloat16()
         found = utils.fp32_to_bf16_sr(x, torch.full([6], noise, dtype=torch.int32))
         assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
