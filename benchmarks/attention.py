@@ -1,19 +1,20 @@
 """Softmax attention on a GPU, in bfloat16: `python -m benchmarks.attention`.
 
 Decoding is given as a share of copy bandwidth. Training is timed against SDPA and PyTorch's variable-length attention.
+Sparse attention is timed at two lengths, apart from the choice of its blocks.
 """
 
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.meters import copy_bandwidth, describe, gpu_ms
-from fla.ops.softmax import triton_backend
+from fla.ops.softmax import sparse, triton_backend
 from fla.ops.softmax.attention import attention
-from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
+from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV, PagedKV
 from fla.ops.softmax.sdpa import fused
 
 PAGE_SIZE = 64
@@ -22,6 +23,8 @@ HISTORIES = {"1 x 33,000": [33000], "64 x 5,000": [5000] * 64, "33,000 + 63 x 20
 DOCUMENTS = [3000, 120, 900, 5200, 40, 1500, 2600, 700, 324, 2000]  # 16,384 tokens
 LAYOUTS = ("dense", "packed", "window")
 WINDOW = 1024
+SPARSE = {"nsa": (1, 64, 16), "moba": (16, 256, 4)}  # KV heads, and a block's size and count, as in `softmax.py`
+SPARSE_LENGTHS = (4096, 40960)
 _LAYERS = 4  # each with its own pool, so that no call finds its keys in the L2 cache
 
 
@@ -94,6 +97,20 @@ def time_training(forward: Callable[[], Tensor], inputs: list[Tensor]) -> tuple[
     return gpu_ms(forward, wall=0.5), gpu_ms(both, wall=1)
 
 
+def time_sparse(name: str, length: int) -> tuple[float, float, float]:
+    """The milliseconds of attention to the chosen blocks, forward and with backward, and of choosing them."""
+    kv_heads, size, count = SPARSE[name]
+    inputs = q, k, v = [draw(2, length, heads, 64).requires_grad_() for heads in (16, kv_heads, kv_heads)]
+    view, scale = KVView(DenseKV(k, v)), 64**-0.5
+
+    def choose() -> Tensor:
+        means = sparse.block_means(k.detach(), view.kv, size)
+        return sparse.choose_blocks(q, view, means, size, count, scale if name == "nsa" else None)
+
+    choice = choose()
+    return *time_training(lambda: sparse.attend_to_blocks(q, view, choice, size, scale), inputs), gpu_ms(choose, wall=1)
+
+
 def main() -> None:
     bandwidth = copy_bandwidth()
     print(f"{describe('cuda')}; a copy moves {bandwidth / 1e6:.0f} GB/s")
@@ -107,6 +124,10 @@ def main() -> None:
             for name, call in training_calls(layout, *inputs).items():
                 forward, both = time_training(call, inputs)
                 print(f"  {layout:6} {name:18} {forward:7.2f} ms forward, {both:6.2f} ms with backward")
+    print("\n2 sequences, 16 query heads of 64")
+    for name, length in product(SPARSE, SPARSE_LENGTHS):
+        forward, both, choice = time_sparse(name, length)
+        print(f"  {name:4} {length:6} tokens {forward:6.2f} ms forward, {both:6.2f} with backward, {choice:.2f} choice")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,10 @@ from fla.layers.base.mixer import whole_size
 from fla.layers.base.plan import TensorParallelPlan
 from fla.modules.zero_centered_norm import ZeroCenteredRMSNorm
 from fla.ops.attn import gated_rows
+from fla.ops.softmax import sparse
+from fla.ops.softmax.attention import attention
 from fla.ops.softmax.blockwise import Block, walk
+from fla.ops.softmax.kv import KVView, Mask
 from fla.ops.softmax.topk import best, block_means, chosen_keys
 from fla.state.protocol import MixerState
 
@@ -32,7 +35,6 @@ class IndexedAttention(Attention):
         index_budget: Keys in the chosen groups. A multiple of `index_group_size`.
     """
 
-    replayable = False
     context_parallel = True
 
     def __init__(
@@ -82,9 +84,12 @@ class IndexedAttention(Attention):
         with torch.no_grad():
             index_q, index_k = self.index_proj(x).unflatten(-1, (-1, self.index_head_dim)).tensor_split([-1], 2)
             index_q = self._rotated(self.index_q_norm(index_q), state.positions(x))
-        o = state.attend_with(self._attend_to_chosen, (q, index_q), (k, v, index_k)).flatten(-2)
+        if sparse.supports(q, k, v, index_q, index_k):
+            o = self._attend_on_kernels(q, index_q, state.kv_view((k, v, index_k), follows_longest=True))
+        else:
+            o = state.attend_with(self._attend_to_chosen, (q, index_q), (k, v, index_k))
         assert self.g_proj is not None
-        return self.o_proj(o * self.g_proj(x).sigmoid())
+        return self.o_proj(o.flatten(-2) * self.g_proj(x).sigmoid())
 
     def tp_plan(self) -> TensorParallelPlan | None:
         plan = super().tp_plan()  # every rank makes the same choice of keys
@@ -93,6 +98,22 @@ class IndexedAttention(Attention):
     def _rotated(self, x: Tensor, positions: Tensor) -> Tensor:
         return x if self.rotary is None else self.rotary.rotate(x, x, positions)[0]
 
+    @torch.no_grad()
+    def _group_keys(self, means: Tensor, starts: Tensor, dtype: torch.dtype) -> Tensor:
+        """From the mean index keys [N, groups, 1, ·], and the groups' first positions."""
+        return self._rotated(self.index_k_norm(means.to(dtype)), starts)
+
+    def _attend_on_kernels(self, q: Tensor, index_q: Tensor, view: KVView) -> Tensor:
+        kv, size, scale = view.kv, self.index_group_size, self.head_dim**-0.5
+        if sparse.key_tokens(kv) // size <= self.chosen_groups:
+            return attention(q, kv, Mask(), cu_seqlens=view.cu_seqlens)
+        means = sparse.block_means(view.extras[0], kv, size)
+        group_keys = self._group_keys(means, sparse.block_starts(kv, size), index_q.dtype)
+        choice = sparse.choose_by_indexer(
+            index_q, group_keys, None, view, size, self.chosen_groups, scale, adds_incomplete=True
+        )
+        return sparse.attend_to_blocks(q, view, choice, size, scale)
+
     def _attend_to_chosen(
         self, q: Tensor, index_q: Tensor, k: Tensor, v: Tensor, index_k: Tensor, first: Tensor | None = None
     ) -> Tensor:
@@ -100,9 +121,8 @@ class IndexedAttention(Attention):
         if k.shape[1] // size <= self.chosen_groups:
             return gated_rows(q, k, v, None, first)
         groups = torch.arange(k.shape[1] // size, device=k.device)
-        with torch.no_grad():
-            means = block_means(index_k, first, size).transpose(1, 2).to(index_k.dtype)
-            group_keys = self._rotated(self.index_k_norm(means), size * groups[None]).transpose(1, 2)
+        means = block_means(index_k, first, size).transpose(1, 2)
+        group_keys = self._group_keys(means, size * groups[None], index_k.dtype).transpose(1, 2)
 
         def formula(block: Block, q: Tensor, index_q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             scores = block.scores(index_q, group_keys).relu().sum(1, keepdim=True)

@@ -8,10 +8,12 @@ from fla.layers.base.linear import low_rank
 from fla.layers.base.mixer import whole_size
 from fla.layers.base.softmax import SoftmaxMixer, rotary_or_none
 from fla.modules.norm import FusedRMSNormGated, RMSNorm
-from fla.ops.moba import moba_rows
+from fla.ops.moba import has_moba_kernels, moba_on_kernels, moba_rows
 from fla.state.protocol import MixerState
 
 __all__ = ["MoBA"]
+
+ALL_BLOCKS = 2**31  # as `moba_topk`: more than any sequence has
 
 
 class MoBA(SoftmaxMixer):
@@ -25,8 +27,6 @@ class MoBA(SoftmaxMixer):
         moba_topk: Blocks that a query reads, its own included.
         use_flash_moba: Has no effect.
     """
-
-    replayable = False
 
     def __init__(
         self,
@@ -65,6 +65,12 @@ class MoBA(SoftmaxMixer):
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
-        o = state.attend_with(partial(moba_rows, size=self.moba_chunk_size, topk=self.moba_topk), (q,), (k, v))
+        size, topk = self.moba_chunk_size, self.moba_topk
+        if topk >= ALL_BLOCKS:
+            o = state.attend(q, k, v)
+        elif has_moba_kernels(q, k, v, topk):
+            o = moba_on_kernels(q, state.kv_view((k, v), follows_longest=True), size, topk)
+        else:
+            o = state.attend_with(partial(moba_rows, size=size, topk=topk), (q,), (k, v))
         o = self.o_norm(o, self.split_heads(self.g_proj(x))) if self.use_output_gate else self.o_norm(o)
         return self.o_proj(o.flatten(-2))

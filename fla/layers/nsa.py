@@ -1,12 +1,13 @@
 """Native Sparse Attention (Yuan et al., 2025)."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
 from fla.layers.base.mixer import whole_size
 from fla.layers.base.softmax import SoftmaxMixer, rotary_or_none
-from fla.ops.nsa import nsa_rows
+from fla.ops.nsa import has_nsa_kernels, nsa_on_kernels, nsa_rows
 from fla.state.protocol import MixerState
 
 __all__ = ["NativeSparseAttention"]
@@ -22,8 +23,6 @@ class NativeSparseAttention(SoftmaxMixer):
         block_counts: Blocks that each query selects.
         window_size: Keys in the sliding window. 0 or None leaves that attention out.
     """
-
-    replayable = False
 
     def __init__(
         self,
@@ -54,6 +53,11 @@ class NativeSparseAttention(SoftmaxMixer):
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
-        gates = self.g_proj(x).sigmoid().unflatten(-1, (-1, 3)).unbind(-1)
-        attention = partial(nsa_rows, count=self.block_counts, size=self.block_size, window=self.window_size)
-        return self.o_proj(state.attend_with(attention, (q, *gates, None, None), (k, v)).flatten(-2))
+        g_cmp, g_slc, g_swa = self.g_proj(x).sigmoid().unflatten(-1, (-1, 3)).unbind(-1)
+        options: dict[str, Any] = {"count": self.block_counts, "size": self.block_size, "window": self.window_size}
+        if has_nsa_kernels(q, k, v, self.block_counts):
+            view = state.kv_view((k, v), follows_longest=True)
+            o, _ = nsa_on_kernels(q, g_cmp, g_slc, g_swa, None, None, view, **options)
+        else:
+            o = state.attend_with(partial(nsa_rows, **options), (q, g_cmp, g_slc, g_swa, None, None), (k, v))
+        return self.o_proj(o.flatten(-2))

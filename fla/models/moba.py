@@ -3,7 +3,7 @@
 import warnings
 
 from fla.layers.base.linear import warn_ignored
-from fla.layers.moba import MoBA
+from fla.layers.moba import ALL_BLOCKS, MoBA
 from fla.models.base.block import Block
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.decoder import Decoder
@@ -33,7 +33,7 @@ class MoBABlock(Block):
             warnings.warn("`moba_topk=1` attends to every block, as in the checkpoints of `moba`", stacklevel=2)
         if layer_idx == 0:
             warn_ignored(config, window_size=None)
-        return config.build(MoBA, layer_idx, window_size=None, moba_topk=2**31 if dense else config.moba_topk)
+        return config.build(MoBA, layer_idx, window_size=None, moba_topk=ALL_BLOCKS if dense else config.moba_topk)
 
 
 class MoBAModel(Decoder):

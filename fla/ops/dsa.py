@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
+from fla.ops.softmax import sparse
 from fla.ops.softmax.blockwise import Block, rows_of
+from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.topk import best, chosen_keys, filled
-from fla.ops.softmax.varlen import checked_heads, run
+from fla.ops.softmax.varlen import checked_heads, resolved_scale, run
 from fla.utils.checks import INTEGERS, check_counts, check_optional, check_tensor
 
 __all__ = ["naive_dsa", "naive_dsa_indexer"]
 
 
-@torch.no_grad()
 def naive_dsa_indexer(
     q_idx: Tensor,
     k_idx: Tensor,
@@ -27,19 +29,38 @@ def naive_dsa_indexer(
 
     q_idx is [B, T, H, D], k_idx [B, T, D] and w_idx [B, T, H]. The result [B, T, topk] has the best first, then -1.
     """
+    return _choose(q_idx, k_idx, w_idx, topk, scale, cu_seqlens, activation, best_first=True).long()
+
+
+@torch.no_grad()
+def _choose(
+    q_idx: Tensor,
+    k_idx: Tensor,
+    w_idx: Tensor | None,
+    topk: int,
+    scale: float | None,
+    cu_seqlens: Tensor | None,
+    activation: str | None,
+    best_first: bool,
+) -> Tensor:
+    """`naive_dsa_indexer`. Without `best_first` the positions may have any order, which saves a sort."""
     check_tensor("q_idx", q_idx, ("B", "T", "H", "D"))
     check_tensor("k_idx", k_idx, (*q_idx.shape[:2], q_idx.shape[3]), q_idx.device)
     check_optional("w_idx", w_idx, q_idx.shape[:3], q_idx.device)
     check_counts(topk=topk)
     if activation not in (None, "relu"):
         raise ValueError(f"`activation` must be None or 'relu', got {activation!r}")
+    keys = k_idx[:, :, None]
+    if sparse.supports(q_idx, keys):
+        view, scale = checked_view(q_idx, keys, keys, cu_seqlens), resolved_scale(scale, q_idx)
+        return sparse.choose_by_indexer(q_idx, keys, w_idx, view, 1, topk, scale, bool(activation), best_first)[:, :, 0]
 
     def formula(block: Block, q: Tensor, w: Tensor | None, k: Tensor) -> Tensor:
         scores = block.scores(q, k).relu_() if activation else block.scores(q, k)
         scores = (scores if w is None else scores.mul_(w[..., None])).sum(1, keepdim=True)
         return filled(best(scores, block.visible(), topk), topk) + 1  # a token outside the sequences gets 0
 
-    return run(rows_of(formula, 2, scale=scale), (q_idx, w_idx), (k_idx[:, :, None],), cu_seqlens)[:, :, 0] - 1
+    return run(rows_of(formula, 2, scale=scale), (q_idx, w_idx), (keys,), cu_seqlens)[:, :, 0] - 1
 
 
 def _formula(block: Block, q: Tensor, indices: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -58,12 +79,20 @@ def naive_dsa(
     scale: float | None = None,
     cu_seqlens: Tensor | None = None,
     return_indices: bool = False,
+    *,
+    head_first: bool = False,
 ) -> Any:
     """Attention to the set `indices` [B, T, topk] of positions, by default those of the indexer under a ReLU."""
+    check_head_first(head_first)
     q, k, v = checked_heads(q, k, v, history=False)
+    is_given = indices is not None
     if indices is None:
         check_tensor("q_idx", q_idx, (*q.shape[:2], "H", "D"), q.device)
-        indices = naive_dsa_indexer(q_idx, k_idx, w_idx, topk, cu_seqlens=cu_seqlens, activation="relu")
+        indices = _choose(q_idx, k_idx, w_idx, topk, None, cu_seqlens, "relu", best_first=return_indices)
     check_tensor("indices", indices, (*q.shape[:2], "topk"), q.device, INTEGERS)
-    o = run(rows_of(_formula, 2, scale=scale), (q, indices[:, :, None]), (k, v), cu_seqlens)
-    return (o, indices) if return_indices else o
+    if sparse.supports(q, k, v) and indices.shape[2] > 0:
+        choice = (sparse.as_choice(indices, k.shape[1]) if is_given else indices.int())[:, :, None]
+        o = sparse.attend_to_blocks(q, checked_view(q, k, v, cu_seqlens), choice, 1, resolved_scale(scale, q))
+    else:
+        o = run(rows_of(_formula, 2, scale=scale), (q, indices[:, :, None]), (k, v), cu_seqlens)
+    return (o, indices if is_given else indices.long()) if return_indices else o

@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 
 from fla.ops.attn import gated_rows
+from fla.ops.core.arguments import check_head_first
+from fla.ops.softmax import sparse
+from fla.ops.softmax.attention import attention
 from fla.ops.softmax.blockwise import Block, walk
+from fla.ops.softmax.checks import checked_view
+from fla.ops.softmax.kv import KVView, Mask
 from fla.ops.softmax.topk import best, block_means, chosen_keys
 from fla.ops.softmax.varlen import checked_heads, run
 from fla.utils.checks import check_counts
@@ -28,13 +33,37 @@ def moba_rows(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None = None, *, s
     return walk(formula, (q,), (k, v), first)
 
 
+def has_moba_kernels(q: Tensor, k: Tensor, v: Tensor, topk: int) -> bool:
+    return sparse.supports(q, k, v) and topk <= sparse.MOST_BLOCKS
+
+
+def moba_on_kernels(q: Tensor, view: KVView, size: int, topk: int) -> Tensor:
+    """`moba_rows` for keys in any layout."""
+    if sparse.key_tokens(view.kv) <= size * topk:
+        return attention(q, view.kv, Mask(), cu_seqlens=view.cu_seqlens)
+    means = sparse.block_means(view.kv.keys.detach(), view.kv, size)
+    choice = sparse.choose_blocks(q, view, means, size, topk, scale=None)
+    return sparse.attend_to_blocks(q, view, choice, size, q.shape[3] ** -0.5)
+
+
 def parallel_moba(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, max_seqlen: int | None, chunk_size: int, topk: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor | None,
+    max_seqlen: int | None,
+    chunk_size: int,
+    topk: int,
+    *,
+    head_first: bool = False,
 ) -> Tensor:
     """Each head of a token attends to its own block and to the `topk` - 1 earlier ones whose mean keys score highest.
 
     `max_seqlen` is a hint that no result depends on.
     """
+    check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)
     check_counts(chunk_size=chunk_size, topk=topk)
+    if has_moba_kernels(q, k, v, topk):
+        return moba_on_kernels(q, checked_view(q, k, v, cu_seqlens), chunk_size, topk)
     return run(partial(moba_rows, size=chunk_size, topk=topk), (q,), (k, v), cu_seqlens)

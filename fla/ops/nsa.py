@@ -8,9 +8,14 @@ from torch import Tensor
 
 from fla.ops.attn import gated_rows
 from fla.ops.core.arguments import check_head_first
+from fla.ops.softmax import sparse
+from fla.ops.softmax.attention import attention
 from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, walk
+from fla.ops.softmax.checks import checked_view
+from fla.ops.softmax.kv import KVView, Mask
 from fla.ops.softmax.topk import best, block_means, chosen_keys, filled
-from fla.ops.softmax.varlen import checked_heads, run
+from fla.ops.softmax.triton_backend import layout_of
+from fla.ops.softmax.varlen import checked_heads, resolved_scale, run
 from fla.utils.checks import INTEGERS, check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
 
@@ -65,6 +70,53 @@ def nsa_rows(
     return (o, result[1]) if with_indices else o
 
 
+def has_nsa_kernels(q: Tensor, k: Tensor, v: Tensor, count: int) -> bool:
+    return sparse.supports(q, k, v) and max(count, q.shape[2] // k.shape[2]) <= sparse.MOST_BLOCKS
+
+
+def nsa_on_kernels(
+    q: Tensor,
+    g_cmp: Tensor | None,
+    g_slc: Tensor | None,
+    g_swa: Tensor | None,
+    indices: Tensor | None,
+    quotas: Tensor | None,
+    view: KVView,
+    *,
+    count: int,
+    size: int,
+    window: int | None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`nsa_rows` for keys in any layout. Also returns the indices, in which -1 is none."""
+    kv, scale, is_given, branches = view.kv, resolved_scale(scale, q), indices is not None, []
+    if g_cmp is not None:
+        mean_k, mean_v = (sparse.block_means(x, kv, size) for x in (kv.keys, kv.values))
+        branches.append((g_cmp, sparse.attend_to_means(q, view, mean_k, mean_v, size, scale)))
+    if window and g_swa is not None:
+        branches.append((g_swa, attention(q, kv, Mask(window=window), scale=scale, cu_seqlens=view.cu_seqlens)))
+    if indices is None:
+        indices = sparse.choose_blocks(q, view, mean_k, size, count, scale)
+    if quotas is not None:
+        indices = indices.where(torch.arange(indices.shape[-1], device=q.device) < quotas[..., None], -1)
+    choice = sparse.as_choice(indices, sparse.key_tokens(kv) // size + 1) if is_given else indices
+    o = sparse.attend_to_blocks(q, view, choice, size, scale)
+
+    cu_queries = layout_of(kv, view.cu_seqlens)[0]
+    is_used = None if cu_queries is None else (torch.arange(q.shape[1], device=q.device) < cu_queries[-1])[:, None]
+
+    def weight(gate: Tensor) -> Tensor:
+        """The tokens after the last packed sequence may hold NaN."""
+        return (gate if is_used is None else gate.where(is_used, 0)).to(q.dtype)[..., None]
+
+    o = o if g_slc is None else o * weight(g_slc)
+    for gate, branch in branches:
+        o = o.addcmul(branch, weight(gate))
+    if is_given and is_used is not None:
+        indices = indices.where(is_used[..., None], -1)
+    return o.to(q.dtype), indices
+
+
 def naive_nsa(
     q: Tensor,
     k: Tensor,
@@ -102,10 +154,13 @@ def naive_nsa(
         quotas, count = count, max(int(count.max()), 1) if count.numel() else 1
     if block_indices is None:
         check_counts(block_counts=count)
-    rows = partial(
-        nsa_rows, count=count, size=block_size, window=window_size, scale=scale, with_indices=return_block_indices
-    )
-    result = run(rows, (q, g_cmp, g_slc, g_swa, block_indices, quotas), (k, v), cu_seqlens)
+    queries = q, g_cmp, g_slc, g_swa, block_indices, quotas
+    options: dict[str, Any] = {"count": count, "size": block_size, "window": window_size, "scale": scale}
+    has_choices = block_indices is None or block_indices.shape[3] > 0
+    if has_choices and has_nsa_kernels(q, k, v, count if block_indices is None else 1):
+        o, indices = nsa_on_kernels(*queries, checked_view(q, k, v, cu_seqlens), **options)
+        return (o, indices.long() if block_indices is None else indices) if return_block_indices else o
+    result = run(partial(nsa_rows, **options, with_indices=return_block_indices), queries, (k, v), cu_seqlens)
     return (result[0], result[1] - 1) if return_block_indices else result
 
 

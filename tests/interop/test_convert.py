@@ -18,7 +18,6 @@ from tests.support.tiny_models import OLD_CACHE_KEYWORD, left_mask, tiny_model, 
 pytestmark = OLD_CACHE_KEYWORD
 TYPES = [name for name in CASES if "-" not in name]
 HYBRIDS = [name for name in TYPES if name not in ("llama", "qwen2", "qwen3", "qwen3_moe", "exaone_moe")]
-INDEXED = ("qwen4_text", "qwen4_moe_text")  # they decode without a graph
 
 
 def assert_equal_tensors(found, wanted):
@@ -89,7 +88,7 @@ def test_packing_the_static_step_and_the_engine(name, monkeypatch):
     assert_near(packed.view(2, 14, -1), uncached(model, ids), 2e-5)
     graphs = watch_graphs(monkeypatch, "cpu")
     text = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=4, do_sample=False)
-    assert graphs.captures == (name not in INDEXED)
+    assert graphs.captures == 1
     assert torch.equal(uncached(model, text)[:, 13:-1].argmax(-1), text[:, 14:])
     results = Engine(model, max_running=2).generate(ids.tolist(), max_new_tokens=4, ignore_eos=True)
     assert [result.token_ids for result in results] == text[:, 14:].tolist()
@@ -181,7 +180,7 @@ def test_changed_and_headless_models_are_refused():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["exaone_moe", *(name for name in HYBRIDS if name not in INDEXED)])
+@pytest.mark.parametrize("name", ["exaone_moe", *HYBRIDS])
 def test_decoding_through_a_cuda_graph(name, dtype, monkeypatch):
     graphs = watch_graphs(monkeypatch, "cuda")
     model, ids = fla.from_transformers(original(name)).to("cuda", dtype), tokens(2, 20, "cuda")

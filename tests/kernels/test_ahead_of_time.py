@@ -22,6 +22,7 @@ EACH_VARIANT = {
     "update rules": "tests.kernels.workload_recurrence:run_grid",
     "sizes and dtypes": "tests.kernels.workload_recurrence:run_rest",
     "attention": "tests.kernels.workload_attention:run_rest",
+    "sparse attention": "tests.kernels.workload_attention:run_sparse",
 }
 MAIN_TARGETS = ["sm_80", "sm_86", "sm_90", "sm_100", "gfx942"]
 

@@ -2,8 +2,11 @@
 
 import torch
 
+from fla.ops.dsa import naive_dsa
+from fla.ops.moba import moba_on_kernels, parallel_moba
+from fla.ops.nsa import parallel_nsa
 from fla.ops.softmax.attention import attention
-from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
+from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV, PagedKV
 
 
 def read_pages(tokens, heads, kv_heads, width, page_size=16, dtype=torch.bfloat16, sink=None):
@@ -20,6 +23,41 @@ def train(key_width, value_width, is_packed=True, has_gate=False, dtype=torch.bf
     kv = PackedKV(k, v, cu_seqlens) if is_packed else DenseKV(k, v, cu_seqlens[1:2])
     extras = {"gate": torch.zeros(1, 256, 8), "sink": torch.zeros(8)} if has_gate else {}
     attention(q, kv, Mask(), **extras).sum().backward()
+
+
+def sparse_inputs(heads, kv_heads, width, tokens=512):
+    shapes = (heads, width), (kv_heads, width), (kv_heads, width)
+    return [torch.empty(1, tokens, *shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+
+
+def train_nsa(width, heads=16):
+    q, k, v = sparse_inputs(heads, 1, width)
+    parallel_nsa(q, k, v, q[..., 0], cu_seqlens=torch.tensor([0, 100, 512])).sum().backward()
+
+
+def train_moba(width):
+    parallel_moba(*sparse_inputs(2, 2, width), None, None, 128, 3).sum().backward()
+
+
+def train_dsa(width, topk=64):
+    q, k, v = sparse_inputs(8, 2, width)
+    naive_dsa(q, k, v, q, k[:, :, 0], q[..., 0], topk=topk).sum().backward()
+
+
+def decode_moba(width):
+    q, keys = torch.empty(2, 1, 2, width, dtype=torch.bfloat16), torch.empty(2, 64, 2, width, dtype=torch.bfloat16)
+    table, lengths = torch.zeros(2, 64, dtype=torch.int32), torch.ones(2, dtype=torch.int32)
+    moba_on_kernels(q, KVView(PagedKV(keys, keys, table, lengths)), 256, 4)
+
+
+def run_sparse():
+    for width in (64, 128, 256):
+        train_nsa(width)
+        train_moba(width)
+        train_dsa(width)
+    train_nsa(256, heads=128)
+    train_dsa(256, topk=8)
+    decode_moba(256)
 
 
 def run():

@@ -41,6 +41,5 @@ CASES = [
         "indexed",
         {"layer_overrides": {"mixer": INDEXED}},
         unused=(".index_",),
-        lacks={"graph": "its indexer reads a copy of the history"},
     ),  # the indexer only chooses
 ]

@@ -4,6 +4,7 @@ LACKS = {
     "graph": "its attention works on a copy of the history, in PyTorch",
     "compile": "it loops over blocks of queries, whose number follows the length",
 }
+LOOPS = {"compile": LACKS["compile"]}
 GROUPED = {"num_heads": 4, "num_kv_heads": 2}
 NORMED = GROUPED | {"qkv_bias": True, "qk_norm": True}
 CACHED = {"use_cache": True}  # these two configs default to no cache
@@ -22,11 +23,11 @@ CASES = [
     case("path_attn"),
     case("path_attn", "gated", GROUPED | {"use_forget_gate": True, "use_low_rank_w": False}, length=75),
     case("path_attn", "plain", {"use_w_shortconv": False}),
-    case("nsa", changes=NSA | {"block_counts": 32}),
-    case("nsa", "sparse", NSA),
-    case("nsa", "no-window", NSA | {"window_size": None, "qkv_bias": True}),
-    case("moba", changes=MOBA | {"moba_topk": 32}),
-    case("moba", "sparse", MOBA | NORMED | {"use_output_gate": True}),
+    case("nsa", changes=NSA | {"block_counts": 32}, lacks=LOOPS),
+    case("nsa", "sparse", NSA, lacks=LOOPS),
+    case("nsa", "no-window", NSA | {"window_size": None, "qkv_bias": True}, lacks=LOOPS),
+    case("moba", changes=MOBA | {"moba_topk": 32}, lacks=LOOPS),
+    case("moba", "sparse", MOBA | NORMED | {"use_output_gate": True}, lacks=LOOPS),
     case("deltaformer", changes=CACHED, lacks=LACKS | {"hybrid": "its checkpoints were trained without `attn`"}),
     case("deltaformer", "options", NORMED),
     case("wall_transformer", changes={"gate_init_bias": 2.0}),

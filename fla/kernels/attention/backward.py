@@ -11,8 +11,10 @@ from torch import Tensor
 from fla.kernels.attention import tiles
 from fla.kernels.attention.indexing import (
     SIZES,
+    is_chosen,
     is_edge,
     is_visible,
+    last_token,
     load_rows,
     load_totals,
     locate_keys,
@@ -29,11 +31,11 @@ from fla.kernels.common.varlen import count_slots, locate_chunk
 
 @triton.jit(do_not_specialize=SIZES)
 def attention_query_gradients(
-    q, k, v, totals, cu_queries, cu_keys, lengths, o, log_sums, do, dq, deltas, d_totals,
+    q, k, v, totals, chosen, cu_queries, cu_keys, lengths, o, log_sums, do, dq, deltas, d_totals,
     k_entry, k_token, k_head, v_entry, v_token, v_head,
     scale, sequences, slots, query_tokens, key_tokens, all_queries, all_keys, window, ahead,
     H: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, K_TILE: tl.constexpr, V_TILE: tl.constexpr,
-    HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, POOL: tl.constexpr,
 ):  # fmt: skip
     """A program takes one tile of queries, and writes their dq, `deltas` and share of `d_totals`."""
     TOKENS: tl.constexpr = ROWS // HEADS
@@ -47,6 +49,7 @@ def attention_query_gradients(
     first = count - remaining
     last = tl.minimum(first + TOKENS, count) - 1
     low, high = seen_keys(first, last, count, window, ahead)
+    column, high = column // POOL, high // POOL
 
     row = (first_query + token) * H + head
     statistic = head.to(tl.int64) * all_queries + first_query + token
@@ -73,8 +76,12 @@ def attention_query_gradients(
         if totals is not None:  # a tile has one head
             theirs, their_rest = load_totals(totals, head_block, first_key + key, is_read, all_keys)
             logits += (own[:, None] - theirs[None, :]) + (own_rest[:, None] - their_rest[None, :])
-        if is_edge(first, last, start, start + KEYS - 1, count, window, ahead):
-            visible = is_visible(first + token[:, None], key[None, :], count, window, ahead)
+        if chosen is not None:
+            is_kept = is_chosen(chosen, (first_query + token)[:, None], exists[:, None], start,
+                                tl.arange(0, KEYS)[None, :], all_queries, key_tokens, KEYS)  # fmt: skip
+            logits = tl.where(is_kept, logits, float("-inf"))
+        if is_edge(first, last, last_token(start, POOL), last_token(start + KEYS - 1, POOL), count, window, ahead):
+            visible = is_visible(first + token[:, None], last_token(key, POOL)[None, :], count, window, ahead)
             logits = tl.where(visible, logits, float("-inf"))
         d_logits = tl.exp2(logits) * (tl.dot(do_tile, tl.trans(v_tile)) - delta[:, None])
         if totals is not None:
@@ -88,26 +95,31 @@ def attention_query_gradients(
 
 @triton.jit(do_not_specialize=SIZES)
 def attention_key_gradients(
-    q, k, v, totals, cu_queries, cu_keys, lengths, log_sums, do, deltas, dk, dv, d_totals,
+    q, k, v, totals, chosen, cu_queries, cu_keys, lengths, log_sums, do, deltas, dk, dv, d_totals,
     k_entry, k_token, k_head, v_entry, v_token, v_head,
     scale, sequences, slots, query_tokens, key_tokens, all_queries, all_keys, window, ahead,
     H: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, V: tl.constexpr, K_TILE: tl.constexpr, V_TILE: tl.constexpr,
-    HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, POOL: tl.constexpr,
 ):  # fmt: skip
     """A program takes one tile of keys, and sums dk and dv over `HEADS` query heads. Either may be None."""
     head_block = tl.program_id(0) // slots
-    sequence, first_key, _, remaining = locate_chunk(cu_keys, tl.program_id(0) % slots, sequences, key_tokens, KEYS)
+    slot = tl.program_id(0) % slots
+    sequence, first_key, before, remaining = locate_chunk(cu_keys, slot, sequences, key_tokens, KEYS * POOL)
     if remaining <= 0:
         return
     first_query, queries = locate_queries(cu_queries, sequence, query_tokens)
     entry, column, count = locate_keys(cu_keys, lengths, None, sequence, key_tokens)
     first = count - remaining
+    if POOL > 1:  # tiles start at the first real token, and not at the padding
+        column, first, remaining = column // POOL, before // POOL, (count - before) // POOL
+        first_key = entry * (key_tokens // POOL + 1) + column + first
+    oldest, newest = last_token(first, POOL), last_token(first + KEYS - 1, POOL)
     lane = tl.arange(0, KEYS)
     key, exists = first + lane, lane < remaining
     is_real = exists & (key >= 0)
     past = count - queries
-    low = tl.maximum(tl.maximum(first - ahead, past), 0)
-    high = tl.where(first + KEYS > 0, tl.minimum(first + KEYS - 1 + window, count), 0)
+    low = tl.maximum(tl.maximum(oldest - ahead, past), 0)
+    high = tl.where(newest >= 0, tl.minimum(newest + window, count), 0)
 
     kv_head = (head_block * HEADS // GROUP).to(tl.int64)
     k_tile = load_rows(k + entry * k_entry + kv_head * k_head + (column + key) * k_token, is_real, K, K_TILE)
@@ -133,9 +145,13 @@ def attention_key_gradients(
         if totals is not None:
             theirs, their_rest = load_totals(totals, head, first_key + (position - first), is_read, all_keys)
             logits += (theirs[None, :] - own[:, None]) + (their_rest[None, :] - own_rest[:, None])
-        if is_edge(start, start + ROWS - 1, first, first + KEYS - 1, count, window, ahead) | (start + ROWS > high):
-            visible = is_visible(position[None, :], key[:, None], count, window, ahead) & is_read[None, :]
-            logits = tl.where(visible, logits, float("-inf"))
+        if chosen is not None:
+            is_kept = is_chosen(chosen, query[None, :], is_read[None, :], first, lane[:, None], all_queries, key_tokens,
+                                KEYS)  # fmt: skip
+            logits = tl.where(is_kept, logits, float("-inf"))
+        if is_edge(start, start + ROWS - 1, oldest, newest, count, window, ahead) | (start + ROWS > high):
+            visible = is_visible(position[None, :], last_token(key, POOL)[:, None], count, window, ahead)
+            logits = tl.where(visible & is_read[None, :], logits, float("-inf"))
         weights = tl.exp2(logits)
         if dv is not None:
             dv_tile = tl.dot(weights.to(do_tile.dtype), do_tile, dv_tile)
@@ -188,13 +204,15 @@ def launch_gradients(
     do: Tensor,
     dq: Tensor,
     dk: Tensor,
-    dv: Tensor,
+    dv: Tensor | None,
     deltas: Tensor,
     d_totals: Tensor,
 ) -> None:
+    """`backward` for a `Problem`. `dv` may be None."""
     q, k, v, (cu_queries, cu_keys, _) = x.q, x.k, x.v, x.layout
-    inputs, do = (q, k, v, x.totals, *x.layout), do.contiguous()
+    inputs, do = (q, k, v, x.totals, x.chosen, *x.layout), do.contiguous()
     constants = x.constants | {"K_TILE": tiles.padded(x.key_width), "V_TILE": tiles.padded(x.value_width)}
+    constants["POOL"] = x.pool
 
     tile = tiles.query_gradients_tile(x)
     heads = x.heads_in_tile(tile.rows)
@@ -206,14 +224,16 @@ def launch_gradients(
     )  # fmt: skip
 
     tile = tiles.key_gradients_tile(x)
-    slots = count_slots(len(k), k.shape[1], cu_keys, tile.keys)
+    slots = count_slots(len(k), x.key_tokens, cu_keys, tile.keys * x.pool)
     # Too few programs would leave SMs idle. Each query head then gets its own, and their results are summed.
     heads = x.group if x.totals is None and slots * k.shape[2] >= 3 * x.gpu.sms else 1
     dk_parts, dv_parts = dk, dv
     if heads < x.group:
-        allocate = q.new_empty if cu_keys is None else q.new_zeros
-        dk_parts, dv_parts = (allocate((*t.shape[:3], x.group, t.shape[3]), dtype=torch.float32) for t in (k, v))
-    passes = [(dk_parts, dv_parts)] if tiles.fits_both_key_gradients(x) else [(dk_parts, None), (None, dv_parts)]
+        allocate = q.new_empty if cu_keys is None and x.pool == 1 else q.new_zeros
+        dk_parts = allocate((*k.shape[:3], x.group, x.key_width), dtype=torch.float32)
+        dv_parts = None if dv is None else allocate((*v.shape[:3], x.group, x.value_width), dtype=torch.float32)
+    is_one_pass = dv is None or tiles.fits_both_key_gradients(x)
+    passes = [(dk_parts, dv_parts)] if is_one_pass else [(dk_parts, None), (None, dv_parts)]
     for outputs in passes:
         launch(
             attention_key_gradients, slots * (x.heads // heads),
@@ -222,4 +242,5 @@ def launch_gradients(
         )  # fmt: skip
     if heads < x.group:
         dk.copy_(dk_parts.sum(3))
-        dv.copy_(dv_parts.sum(3))
+        if dv is not None and dv_parts is not None:
+            dv.copy_(dv_parts.sum(3))

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from fla.kernels.common.varlen import read_offset
 
+LOWEST = tl.constexpr(-1e30)  # a finite running maximum, so that a query that sees no key gets no NaN
 # Compiling a variant for each of these that is 1, or a multiple of 16, would gain nothing.
 SIZES = ["sequences", "slots", "query_tokens", "key_tokens", "all_queries", "all_keys", "window", "ahead"]
 
@@ -66,6 +67,12 @@ def seen_keys(first, last, count, window, ahead):
 
 
 @triton.jit
+def last_token(key, POOL: tl.constexpr):
+    """The position of the last token that a key stands for."""
+    return key * POOL + (POOL - 1)
+
+
+@triton.jit
 def is_visible(query, key, count, window, ahead):
     age = query - key
     return (age >= -ahead) & (age < window) & (query >= 0) & (key >= 0) & (key < count)
@@ -76,6 +83,25 @@ def is_edge(first_query, last_query, first_key, last_key, count, window, ahead):
     """Whether any pair of a tile is hidden. The other tiles skip the mask."""
     is_cut = (first_query - last_key < -ahead) | (last_query - first_key >= window)
     return is_cut | (first_query < 0) | (first_key < 0) | (last_key >= count)
+
+
+@triton.jit
+def _load_bits(chosen, word, query, exists, all_queries, key_tokens):
+    is_read = exists & (word >= 0) & (word < tl.cdiv(key_tokens, 32))
+    return tl.load(chosen + word.to(tl.int64) * all_queries + query, is_read, 0).to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def is_chosen(chosen, query, exists, first_key, lane, all_queries, key_tokens, KEYS: tl.constexpr):
+    """Each query's bit in `chosen` for the keys `first_key + lane`. `query` and `lane` lie along different axes."""
+    word = first_key >> 5
+    low = _load_bits(chosen, word, query, exists, all_queries, key_tokens)
+    bits = lane * 0 + (query * 0).to(tl.int32)
+    for index in tl.static_range((KEYS + 31) // 32):
+        high = _load_bits(chosen, word + index + 1, query, exists, all_queries, key_tokens)
+        aligned = ((high << 32 | low) >> (first_key & 31)).to(tl.int32)
+        bits, low = tl.where(lane >= 32 * index, aligned, bits), high
+    return (bits >> (lane & 31)) & 1 != 0
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from fla.kernels.attention.problem import Problem
 from fla.kernels.common.launch import power_of_two
 from fla.utils.invariance import is_batch_invariant
 
-FEWEST_KEYS_IN_SPLIT = 128
+FEWEST_KEYS_IN_SPLIT = 64
 DECODE_PROGRAMS_PER_SM = 2
 _DECODE_ROWS = 16
 _SPARE_BYTES = 3 * 1024  # of shared memory, for barriers and reductions
@@ -22,7 +22,7 @@ class Tile(NamedTuple):
 
 
 # By the wider of the padded key and value widths, for Hopper. Other GPUs shrink them to fit.
-DECODE = {64: Tile(16, 128, 4, 3), 128: Tile(16, 32, 4, 4), 256: Tile(16, 32, 4, 3), 512: Tile(16, 32, 4, 3)}
+DECODE = {64: Tile(16, 128, 4, 3), 128: Tile(16, 32, 4, 4), 256: Tile(16, 64, 4, 2), 512: Tile(16, 32, 4, 3)}
 FORWARD = {64: Tile(128, 64, 4, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 64, 8, 2)}
 QUERY_GRADIENTS = {64: Tile(128, 64, 8, 3), 128: Tile(128, 64, 8, 3), 256: Tile(128, 32, 8, 3)}
 KEY_GRADIENTS = {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(32, 128, 8, 3)}
@@ -79,10 +79,7 @@ def fits_both_key_gradients(x: Problem) -> bool:
 
 def split_budget(x: Problem, tile: Tile, slots: int, head_blocks: int) -> int:
     """The programs for each block of heads that share out the histories, beyond one for each slot. 0 is no split."""
-    if x.page_table is None:
-        history = x.k.shape[1] - x.q.shape[1]
-    else:
-        history = x.k.shape[1] * x.page_table.shape[1]
+    history = (x.key_tokens - x.q.shape[1]) // x.pool if x.page_table is None else x.key_tokens
     is_decode = tile.rows == _DECODE_ROWS
     is_full = slots * head_blocks >= (32 if is_decode else 2) * x.gpu.sms
     if is_full or is_batch_invariant() or min(history, x.window) < 2 * FEWEST_KEYS_IN_SPLIT:

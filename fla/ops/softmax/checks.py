@@ -1,9 +1,11 @@
 """Argument checks of `attention`. Values are checked where they are on the host, since reading a GPU would stall it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fla.ops.softmax.kv import KV, DenseKV, Mask, PackedKV, PagedKV
+from fla.ops.softmax.kv import KV, DenseKV, KVView, Mask, PackedKV, PagedKV
 from fla.utils.checks import INTEGERS, check_counts, check_cu_seqlens, check_optional, check_tensor
 
 
@@ -31,6 +33,16 @@ def check_attention(
         _check_dense(q, kv, cu_seqlens)
     else:
         _check_paged(q, kv, mask, cu_seqlens)
+
+
+def checked_view(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Any) -> KVView:
+    """The keys of an op whose `cu_seqlens` may be None, or a pair: for the queries and for the keys."""
+    of_queries = None
+    if isinstance(cu_seqlens, tuple | list) and len(cu_seqlens) == 2:
+        of_queries, cu_seqlens = cu_seqlens
+    kv = DenseKV(k, v) if cu_seqlens is None else PackedKV(k, v, cu_seqlens)
+    check_attention(q, kv, Mask(), None, None, of_queries)
+    return KVView(kv, (), of_queries)
 
 
 def is_on_host(x: Tensor) -> bool:

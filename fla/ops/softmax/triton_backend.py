@@ -40,18 +40,20 @@ def attend(
     q: Tensor, kv: KV, mask: Mask, scale: float, gate: Tensor | None, sink: Tensor | None, cu_seqlens: Tensor | None
 ) -> Tensor:
     """`attention`, for checked arguments that the kernels support."""
-    layout: tuple[Tensor | None, ...]
-    if isinstance(kv, PackedKV):
-        layout = (kv.cu_seqlens if cu_seqlens is None else cu_seqlens, kv.cu_seqlens, None, None)
-    else:
-        layout = (cu_seqlens, None, kv.lengths, kv.page_table if isinstance(kv, PagedKV) else None)
     totals = None
     if gate is not None:
         totals = gate.permute(2, 0, 1).contiguous().double().clamp_min(_LOWEST_GATE).cumsum(2)
-    return _FORWARD(q, kv.keys, kv.values, totals, sink, *layout, scale, mask.window, mask.causal)[0]
+    return _FORWARD(q, kv.keys, kv.values, totals, sink, *layout_of(kv, cu_seqlens), scale, mask.window, mask.causal)[0]
 
 
-def _blank(like: Tensor, shape: tuple[int, ...], cu_seqlens: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+def layout_of(kv: KV, cu_seqlens: Tensor | None) -> tuple[Tensor | None, ...]:
+    """`cu_queries`, `cu_keys`, `lengths` and `page_table`."""
+    if isinstance(kv, PackedKV):
+        return kv.cu_seqlens if cu_seqlens is None else cu_seqlens, kv.cu_seqlens, None, None
+    return cu_seqlens, None, kv.lengths, kv.page_table if isinstance(kv, PagedKV) else None
+
+
+def blank(like: Tensor, shape: tuple[int, ...], cu_seqlens: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
     """The kernels do not write the tokens after the last packed sequence."""
     return like.new_empty(shape, dtype=dtype) if cu_seqlens is None else like.new_zeros(shape, dtype=dtype)
 
@@ -70,8 +72,8 @@ def _allocate_outputs(
     window: int | None,
     causal: bool,
 ) -> tuple[Tensor, Tensor]:
-    log_sums = _blank(q, (q.shape[2], *q.shape[:2]), None if sink is None else cu_queries, torch.float32)
-    return _blank(q, (*q.shape[:3], v.shape[3]), cu_queries), log_sums
+    log_sums = blank(q, (q.shape[2], *q.shape[:2]), None if sink is None else cu_queries, torch.float32)
+    return blank(q, (*q.shape[:3], v.shape[3]), cu_queries), log_sums
 
 
 def _allocate_gradients(
@@ -89,9 +91,9 @@ def _allocate_gradients(
     window: int | None,
     causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    dq, dk, dv = _blank(q, q.shape, cu_queries), _blank(k, k.shape, cu_keys), _blank(v, v.shape, cu_keys)
+    dq, dk, dv = blank(q, q.shape, cu_queries), blank(k, k.shape, cu_keys), blank(v, v.shape, cu_keys)
     d_totals = log_sums.new_zeros((0,) if totals is None else (2, *totals.shape))
-    return dq, dk, dv, _blank(log_sums, log_sums.shape, cu_queries), d_totals
+    return dq, dk, dv, blank(log_sums, log_sums.shape, cu_queries), d_totals
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

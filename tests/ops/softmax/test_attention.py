@@ -9,15 +9,9 @@ from fla.ops.attn import naive_parallel_attn, parallel_attn
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV, PagedKV
 from fla.utils import hardware
+from tests.ops.softmax.layouts import NAN, cases, draw, offsets, paged
 from tests.support.compare import HALF, assert_near
 from tests.support.tolerances import ATTENTION_TOLERANCE
-
-NAN = float("nan")
-SLOW_WITHOUT_GPU = [] if torch.cuda.is_available() else [pytest.mark.slow]
-
-
-def cases(names, slow):
-    return [pytest.param(name, marks=SLOW_WITHOUT_GPU if name in slow else []) for name in names]
 
 
 def expected(q, k, v, mask, gate=None, sink=None):
@@ -33,28 +27,6 @@ def expected(q, k, v, mask, gate=None, sink=None):
     last = torch.full((q.shape[1],), -1e30).double() if sink is None else sink
     scores = torch.cat([scores.where(visible, -torch.inf), last[:, None, None].expand(-1, len(q), 1)], -1)
     return torch.einsum("hts,shd->thd", scores.softmax(-1)[..., :-1], v)
-
-
-def draw(*shape, dtype):
-    """Float64 numbers that `dtype` holds exactly."""
-    return torch.randn(shape).to(dtype).double()
-
-
-def offsets(counts, device):
-    return torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
-
-
-def paged(histories, page_size, columns, seen):
-    """A pool with the last `seen` tokens of each history, and its table. All else is NaN or no page."""
-    order = torch.randperm(len(histories) * columns + 1)[1:].view(-1, columns)
-    pool = torch.full((order.numel() + 1, page_size, *histories[0].shape[1:]), NAN).double()
-    table = torch.full_like(order, -7, dtype=torch.int32)
-    for n, (history, count) in enumerate(zip(histories, seen, strict=True)):
-        position = torch.arange(max(len(history) - count, 0), len(history))
-        column = position // page_size % columns
-        table[n, column] = order[n, column].int()
-        pool[order[n, column], position % page_size] = history[position]
-    return pool, table
 
 
 def check_paged(device, dtype, lengths, counts, page_size, window=None, sink=False, heads=(4, 2), widths=(64, 64)):

@@ -1,0 +1,78 @@
+"""Training on the kernels takes one launch, never waits for the host, and needs memory linear in the tokens."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from benchmarks.meters import peak_mib
+from fla import ops
+from fla.layers import Attention
+from fla.models.utils import Cache
+from fla.ops.softmax.attention import attention
+from fla.ops.softmax.kv import DenseKV, Mask, PackedKV
+from tests.support.compare import HALF
+
+
+def padded(q, k, cu_seqlens):
+    return attention(q, DenseKV(k, k, cu_seqlens[1:2]), Mask())
+
+
+# Each takes q [1, T, 4, 64], k [1, T, 2, 64] and `cu_seqlens`.
+DENSE = {
+    "packed": lambda q, k, cu_seqlens: attention(q, PackedKV(k, k, cu_seqlens), Mask()),
+    "padded": padded,
+    "windowed": lambda q, k, cu_seqlens: attention(q, PackedKV(k, k, cu_seqlens), Mask(window=16)),
+}
+SPARSE = {
+    "nsa": lambda q, k, cu_seqlens: ops.parallel_nsa(q, k, k, q[..., 0], block_counts=4, cu_seqlens=cu_seqlens),
+    "moba": lambda q, k, cu_seqlens: ops.parallel_moba(q, k, k, cu_seqlens, None, 64, 2),
+    "dsa": lambda q, k, cu_seqlens: ops.naive_dsa(q, k, k, q, k[:, :, 0], topk=64, cu_seqlens=cu_seqlens),
+}
+
+
+def inputs(tokens, device):
+    q, k = (torch.randn(1, tokens, heads, 64).to(device, HALF).requires_grad_() for heads in (4, 2))
+    return q, k, torch.tensor([0, tokens - 4, tokens - 4, tokens - 3, tokens], dtype=torch.int32, device=device)
+
+
+@contextmanager
+def without_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_the_forward_pass_is_one_launch(kernel_device, name, monkeypatch):
+    launched = []
+    for function in ("launch", "launch_chained"):
+        monkeypatch.setattr(
+            f"fla.kernels.attention.forward.{function}", lambda kernel, *_, **__: launched.append(kernel)
+        )
+    DENSE[name](*inputs(600, kernel_device))
+    assert [kernel.__name__ for kernel in launched] == ["attention_forward"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", DENSE | SPARSE)
+def test_training_never_waits_repeats_its_bits_and_takes_linear_memory(name):
+    def step(q, k, cu_seqlens):
+        with without_waiting():
+            return torch.autograd.grad((DENSE | SPARSE)[name](q, k, cu_seqlens).square().sum(), (q, k))
+
+    short, long = inputs(8192, "cuda"), inputs(32768, "cuda")
+    assert all(map(torch.equal, step(*short), step(*short)))
+    assert peak_mib(lambda: step(*long)) < 4.5 * peak_mib(lambda: step(*short))
+
+
+@pytest.mark.gpu
+def test_continuing_a_packed_cache_never_waits():
+    layer, cache = Attention(256, 4, 2, window_size=16, layer_idx=0).to("cuda", HALF), Cache()
+    q, _, cu_seqlens = inputs(64, "cuda")
+    layer(q.flatten(2), None, cache, cu_seqlens=cu_seqlens)
+    with without_waiting():
+        layer(q.flatten(2), None, cache.detach(), cu_seqlens=cu_seqlens)[0].sum().backward()
+    assert q.grad.isfinite().all() and q.grad.any()
