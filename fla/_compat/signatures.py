@@ -6,6 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 
+class _NotALabel(str):
+    """Hides a name from `Trainer`, which evaluates no loss unless a batch has each parameter with "label" in it."""
+
+    def __contains__(self, part: object) -> bool:
+        return part != "label" and super().__contains__(part)  # type: ignore[operator]
+
+
 def reordered(method: Callable[..., Any], order: str) -> Callable[..., Any]:
     """Returns `method` with `order` as its first parameters after `self`. A new name goes to `**kwargs`.
 
@@ -23,7 +30,10 @@ def reordered(method: Callable[..., Any], order: str) -> Callable[..., Any]:
             raise TypeError(f"{method.__name__} takes at most {len(names)} arguments by position, got {len(args)}")
         return method(self, **dict(zip(names, args, strict=False)), **kwargs)
 
-    listed = [known.get(name) or inspect.Parameter(name, own.POSITIONAL_OR_KEYWORD, default=None) for name in names]
+    listed = [
+        known.get(name) or inspect.Parameter(_NotALabel(name), own.POSITIONAL_OR_KEYWORD, default=None)
+        for name in names
+    ]
     listed = [p.replace(kind=own.POSITIONAL_OR_KEYWORD) for p in listed]
     listed = [p.replace(default=literal_eval(defaults[p.name])) if defaults.get(p.name) else p for p in listed]
     call.__name__, call.__doc__ = method.__name__, method.__doc__

@@ -93,6 +93,15 @@ class CATModel(Decoder):
         """At the default chunk size."""
         return self.config.max_position_embeddings // self.config.max_chunk_size * self.config.max_chunk_size
 
+    def set_input_embeddings(self, value: Any) -> None:
+        """The compressor's own embeddings follow a resized vocabulary. New tokens start at their mean."""
+        super().set_input_embeddings(value)
+        own = self.compressor.wte
+        if type(value) is nn.Embedding and (size := value.num_embeddings) != own.num_embeddings:
+            rows = own.weight.detach()
+            rows = torch.cat([rows[:size], rows.mean(0).expand(max(size - len(rows), 0), -1)])
+            own.weight, own.num_embeddings = nn.Parameter(rows, own.weight.requires_grad), size
+
     def embed(self, input_ids: Tensor) -> Tensor:
         return input_ids.long()  # they are embedded once they lie in chunks
 

@@ -18,6 +18,7 @@ from tests.models.table import PLAIN, each_slowly
 from tests.support.compare import assert_near
 from tests.support.tiny_models import left_mask, tiny_config, tiny_model, tokens, uncached
 from tests.support.tolerances import EXACT, MODEL_BFLOAT16
+from tests.support.trainers import QUIET
 
 SCORED = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
 PROMPT_TUNING = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3, "num_attention_heads": 1}
@@ -225,3 +226,41 @@ def test_a_cache_of_transformers_is_continued_by_softmax_layers():
     for index, state in enumerate(model(ids[:, :5]).past_key_values):
         theirs.update(*(x.unflatten(2, (2, -1)).transpose(1, 2) for x in state["attn_state"]), index)
     assert_near(model(ids[:, 5:], past_key_values=theirs).logits, uncached(model, ids)[:, 5:], EXACT)
+
+
+@each_slowly(PLAIN, "padding")
+def test_trainer_trains_evaluates_and_predicts_after_resizing(case, tmp_path):
+    pytest.importorskip("accelerate")
+    model, ids = case.model(), case.tokens(2)
+    model.resize_token_embeddings(72, mean_resizing=False)
+    ids[:, 1] = 70
+    rows, before = [{"input_ids": x, "labels": x} for x in ids], model(ids, labels=ids).loss.item()
+    settings = {"max_steps": 1, "per_device_train_batch_size": 2, "gradient_checkpointing": True}
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(str(tmp_path), **QUIET | settings), None, rows)
+    trainer.train()
+    result, output = trainer.predict(rows), model.eval()(ids, labels=ids)
+    assert_near(torch.from_numpy(result.predictions), output.logits, case.tolerance)
+    assert result.metrics["test_loss"] == pytest.approx(output.loss.item(), rel=case.tolerance) and output.loss < before
+
+
+@each_slowly(PLAIN, "padding")
+def test_an_adapter_on_all_linear_layers_generates_and_merges(case, peft):
+    model, ids = case.model(), case.tokens(2)
+    before = uncached(model, ids)
+    config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+    if case.name in ("mamba", "mamba2"):  # PEFT's rule for transformers' types of these names
+        with pytest.raises(ValueError, match="'out_proj' is incompatible"):
+            peft.get_peft_model(model, config)
+        return
+    adapted = peft.get_peft_model(model, config).train()
+    adapted(ids, labels=ids).loss.backward()
+    unused = [name for name, p in adapted.named_parameters() if "lora_B" in name and p.grad is None]
+    assert all(any(part in name for part in case.unused) for name in unused), unused
+    torch.optim.SGD([p for p in adapted.parameters() if p.requires_grad], lr=0.05).step()
+    after = uncached(adapted.eval(), ids)
+    assert not torch.allclose(after, before, atol=1e-4)
+    assert_generates_as_plain_passes(adapted, ids, left_mask([case.length, 9], case.length), case.tolerance)
+    with adapted.disable_adapter():
+        assert_near(uncached(adapted, ids), before, case.tolerance)
+    if case.name != "bitnet":  # its layers quantise the merged weight, but not an adapter's
+        assert_near(uncached(adapted.merge_and_unload(), ids), after, case.tolerance)
