@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from fla._compat.torch_internals import own_buffers, own_children, own_parameters, tensor_version
+from fla.decoding import choice
 from fla.runtime.checksum import checksum
 from fla.runtime.cuda_graph import GraphCache, StepResult
 from fla.utils.modules import is_unmodified, only_asks_for_gradients
@@ -50,6 +51,7 @@ def fingerprint(model: nn.Module, device: torch.device, classes: ModelClasses, i
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         getattr(matmul, "fp32_precision", None) or matmul.allow_tf32,
+        choice.is_enabled(),
         _summary(getattr(config, "__dict__", config)),
     ]
     replayable = True
@@ -62,7 +64,7 @@ def fingerprint(model: nn.Module, device: torch.device, classes: ModelClasses, i
         pending += children.values()
         facts += [type(module), module.training, *children]
         for x in (*own_parameters(module).values(), *own_buffers(module).values()):
-            replayable = replayable and (x is None or (_is_plain_tensor(x) and x.device == device))
+            replayable = replayable and (x is None or ((_is_plain_tensor(x) or _is_torchao(x)) and x.device == device))
             facts.append(_summary(x))
         if not isinstance(module, classes.containers):
             for name, value in attributes.items():
@@ -95,11 +97,19 @@ def _is_plain_tensor(x: Tensor) -> bool:
     return type(x) is nn.Parameter or type(x) is Tensor
 
 
+def _is_torchao(x: Any) -> bool:
+    """Whether `x` is a weight that torchao has quantised. Its operators only launch kernels on its inner tensors."""
+    return type(x).__module__.startswith("torchao.") and hasattr(x, "__tensor_flatten__")
+
+
 def _summary(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
     if _is_plain_tensor(value):
         return value.data_ptr(), value.dtype, value.shape, value.stride()
+    if _is_torchao(value):
+        names, settings = value.__tensor_flatten__()
+        return type(value), repr(settings), [_summary(getattr(value, name)) for name in names]
     if isinstance(value, dict):
         return {key: _summary(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set):

@@ -42,7 +42,6 @@ class SlotBatch(NamedTuple):
         page_table: int32 [N, columns]. Each sequence's pages, if the pool has any.
         is_fresh: Whether `seen` is all zeros, in a prefill.
         advances_seen: Whether a decode step adds its accepted tokens to `seen`, if any layer has read it.
-        batch_invariant: Whether the fused step must give a token the same bits whatever N and T are.
     """
 
     batch: Batch
@@ -53,7 +52,6 @@ class SlotBatch(NamedTuple):
     page_table: Tensor | None = None
     is_fresh: bool = False
     advances_seen: bool = False
-    batch_invariant: bool = False
 
 
 class HistoryCells(NamedTuple):
@@ -115,6 +113,8 @@ class SlotStates:
             accepted = (
                 torch.full_like(self.where.seen, self.batch.length) if accepted is None else accepted.contiguous()
             )
+            # An ordinary launch starts after all before it have ended. So the fused replays need not wait for any.
+            torch.zeros_like(accepted)
             while self._replays:
                 self._replays.pop()(accepted)
         if not self.is_decode:
@@ -238,13 +238,18 @@ class SlotState:
     def commit(self) -> None:
         """`SlotStates.finish` stores all layers at once."""
 
-    def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
+    def next_convolution_pool(self, alone: bool = False) -> Tensor:
+        """The states [slots, C, W] of the layer's next convolution, which counts as called."""
         old = self.old["conv_state"] if alone else self.old["conv_state"][len(self.conv_states)]
+        self.conv_states.append(old)
+        return old
+
+    def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
+        old = self.next_convolution_pool(alone)
         if self.call.is_decode:
-            self.conv_states.append(old)
             return self._step_convolution(convolution, x, old)
         y, new = convolution(x, cache=old, output_final_state=True, cu_seqlens=self.batch.cu_seqlens)
-        self.conv_states.append(new)
+        self.conv_states[-1] = new
         self.new["conv_state"] = new if alone else tuple(self.conv_states)
         return y
 
@@ -326,7 +331,7 @@ class SlotState:
 
     def keys(self, k: Tensor, v: Tensor, window: int | None = None) -> Callable[[Tensor], Tensor]:
         call, mask, cu_seqlens = self.call, Mask(window=window), self.batch.cu_seqlens
-        self._check_window(window)
+        self.check_window(window)
         if self.ring_size is not None and not call.is_decode:
             joined = self._join_to_rings((k, v), window, append=True)
             return lambda q: attention(q, joined.kv, mask, cu_seqlens=cu_seqlens)
@@ -360,7 +365,7 @@ class SlotState:
         follows_longest: bool = False,
     ) -> KVView:
         call, cu_seqlens = self.call, self.batch.cu_seqlens
-        self._check_window(window)
+        self.check_window(window)
         is_fresh = call.where.is_fresh and cu_seqlens is not None
         if self.ring_size is not None and not call.is_decode:
             return self._join_to_rings(entries, window, append)
@@ -406,7 +411,7 @@ class SlotState:
         return self._history(entries, window, append=True)
 
     def _history(self, entries: Tensors, window: int | None, append: bool) -> History | None:
-        self._check_window(window)
+        self.check_window(window)
         tensors = self._gather(entries, window, append)
         return None if self.call.where.is_fresh else History(tensors, self.call.lengths.long())
 
@@ -425,7 +430,7 @@ class SlotState:
 
         return each(extend, entries)
 
-    def _check_window(self, window: int | None) -> None:
+    def check_window(self, window: int | None) -> None:
         if window != self.window:
             raise ValueError(f"the cache was filled with a window of {self.window}, but this layer's is {window}")
         if self.call.is_tentative and window is not None and self.ring_size is not None:

@@ -17,8 +17,8 @@ TREES = {
     for file in sorted((ROOT / "fla").rglob("*.py"))
 }
 NAME_FILES = ["fla", "fla._catalog"]
-FOLDERS = "_compat utils kernels ops state modules layers runtime models _compat.upstream training interop serving"
-FOLDERS += " distributed evals linearization cli __main__"
+FOLDERS = "_compat utils kernels ops state modules layers decoding runtime models _compat.upstream training interop"
+FOLDERS += " serving distributed evals linearization cli __main__"
 ORDER = [*NAME_FILES, *(f"fla.{folder}" for folder in FOLDERS.split())]
 UPSTREAM = "fla._compat.upstream"
 HOMES = {

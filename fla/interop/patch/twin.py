@@ -14,19 +14,7 @@ from torch import Tensor, nn
 
 from fla.interop.convert.configs import translate
 from fla.interop.convert.placement import Placement, check_constants, check_shape, place_all
-
-
-class InterleavedLinear(nn.Module):
-    """A linear layer whose outputs are some of each block of a larger weight: a view [blocks, outputs, inputs]."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(0, device="meta"))
-
-    def forward(self, x: Tensor) -> Tensor:
-        blocks, outputs, inputs = self.weight.shape
-        by_block = torch.bmm(x.reshape(1, -1, inputs).expand(blocks, -1, -1), self.weight.mT)
-        return by_block.transpose(0, 1).reshape(*x.shape[:-1], blocks * outputs)
+from fla.modules.interleaved_linear import InterleavedLinear
 
 
 class Twin:

@@ -29,10 +29,17 @@ def launch_chained(kernel: Any, programs: int, *args: Any, **constants: Any) -> 
 
 
 @triton.jit
-def wait_for_inputs(CHAINED: tl.constexpr):
-    """Lets the next kernel start, and waits until the previous one has finished."""
+def start_next(CHAINED: tl.constexpr):
+    """Lets the next kernel start."""
     if CHAINED:
         cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_inputs(CHAINED: tl.constexpr):
+    """Lets the next kernel start, and waits until the previous one has finished."""
+    start_next(CHAINED)
+    if CHAINED:
         cuda.gdc_wait()
 
 

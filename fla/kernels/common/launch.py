@@ -43,6 +43,8 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
             traits.append((value.dtype,) if address % 16 else value.dtype)
             if value.get_device() == device:  # Triton checks that it can reach any other
                 value = address
+        elif type(value) is tuple:  # of tensors
+            traits.append(tuple((x.dtype, x.data_ptr() % 16 == 0) for x in value))
         else:
             traits.append(type(value))  # a descriptor's dtype and box must follow from its place among the arguments
         values.append(value)

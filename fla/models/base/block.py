@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from fla.decoding.choice import fused_sublayers
 from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer, open_state
 from fla.models.base.config import DecoderConfig
@@ -36,6 +37,7 @@ class Call:
     received: Handoff  # from the decoder and from earlier blocks
     produced: Handoff = field(default_factory=lambda: Handoff())  # for later blocks, or for the model's output
     output_scale: float = 1  # of each sublayer
+    fused: Any = None  # the `FusedSublayers` of a decode step that has them
 
     def run(self, layer: Any, x: Tensor, keywords: bool = False) -> Tensor:
         """Calls a sublayer. A `Mixer` also gets the state, the inputs that it names, and maybe the call's keywords."""
@@ -43,6 +45,8 @@ class Call:
         return output if self.output_scale == 1 else output * self.output_scale
 
     def _output_of(self, layer: Any, x: Tensor, keywords: bool) -> Tensor:
+        if self.fused is not None and (output := self.fused.run(layer, x)) is not None:
+            return output
         if not hasattr(layer, "extra_inputs"):  # not `isinstance`, which would miss a mixer inside a wrapper
             output = layer(x)
             if isinstance(output, tuple):  # from a mixture of experts
@@ -165,6 +169,8 @@ class Block(GradientCheckpointingLayer):
         state = open_state(cache, self.layer_idx, batch, use_cache)  # also without a mixer, to count the tokens
         call = Call(state, kwargs, Handoff(), output_scale=self.residual_scale)
         call.received.add_flattened(names, carried)
+        if not kwargs:
+            call.fused = fused_sublayers(state, hidden_states, call.received.mixer_inputs, call.produced.mixer_inputs)
         x = self.transform(hidden_states if self.input_scale == 1 else hidden_states * self.input_scale, call)
         state.commit()
         produced_names, produced = call.produced.flatten()
@@ -176,7 +182,7 @@ class Block(GradientCheckpointingLayer):
             x = x.repeat(1, 1, self.streams)
         if self.streams and self.ngrams is not None:
             x = x + self.ngrams(x, call.received.mixer_inputs[TOKEN_IDS], call.state)
-        if self.post_norm or self.streams or not (self.has_mixer and self.has_mlp):
+        if self.post_norm or self.streams or not (self.has_mixer and self.has_mlp) or self._fuses_norms(x, call):
             x = self._add_sublayer(x, call, *self.mixer_parts(), keywords=True) if self.has_mixer else x
             return self._add_sublayer(x, call, *self.mlp_parts(), keywords=False) if self.has_mlp else x
         if self.group_size is not None:
@@ -191,13 +197,20 @@ class Block(GradientCheckpointingLayer):
         x, residual = mlp_norm(y, x, True)
         return residual + call.run(mlp, x)
 
+    def _fuses_norms(self, x: Tensor, call: Call) -> bool:
+        """Whether a decode step may fold both norms away. If not, their hooks see the calls that a prefill makes."""
+        if call.fused is None or self.group_size is not None:
+            return False
+        return all(call.fused.knows_norm(norm, x) for norm, _ in (self.mixer_parts(), self.mlp_parts()))
+
     def _add_sublayer(self, x: Tensor, call: Call, norm: nn.Module, sublayer: nn.Module, keywords: bool) -> Tensor:
         if self.streams:
             mean, shares = norm(x)
             return add_to_streams(x, call.run(sublayer, mean, keywords), shares)
         if self.post_norm:
             return x + norm(call.run(sublayer, x, keywords))
-        return x + call.run(sublayer, norm(x), keywords)
+        fused = None if call.fused is None else call.fused.add(norm, sublayer, x, call.output_scale)
+        return x + call.run(sublayer, norm(x), keywords) if fused is None else fused
 
     def _with_attention_residuals(self, x: Tensor, call: Call, group_size: int) -> Tensor:
         """`x` and the result are the sum of the unfinished group of sublayers."""

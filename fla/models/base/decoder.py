@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from fla.decoding.choice import apply_final_norm
 from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer
 from fla.models.base.block import TOKEN_IDS, Block, depth_scorer, mix_depths, stream_gate
@@ -218,7 +219,7 @@ class Decoder(Pretrained):
         x, earlier = flow.x, flow.handoff.sources
         if earlier:
             x = mix_depths([*earlier, x], self.res_proj, self.res_norm)
-        x = getattr(self, self.norm_name)(x)
+        x = apply_final_norm(flow.cache, getattr(self, self.norm_name), x)
         return x if self.output_scale == 1 else x * self.output_scale
 
     def run_tokens(self, input_ids: Tensor, batch: Batch, states: StateProvider) -> Tensor:
