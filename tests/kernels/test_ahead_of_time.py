@@ -10,6 +10,7 @@ EACH_KERNEL = ",".join(
         "tests.kernels.workload_recurrence:run",
         "tests.kernels.workload_nn:run",
         "tests.modules.test_moe:workload",
+        "tests.ops.nn.test_sampling:workload",
         "tests.kernels.workload_scan:run",
         "tests.kernels.workload_slots:steps",
         "tests.kernels.workload_around_passes:run",
