@@ -1,6 +1,6 @@
 """The engine's throughput over HTTP, beside `Engine.generate` on the same requests: `python -m benchmarks.server`.
 
-On a GPU it runs the model and the requests of `benchmarks.serving`, and on a CPU smaller ones. All requests are sent at
+On a GPU it runs the model and the requests of `benchmarks.hybrid`, and on a CPU smaller ones. All requests are sent at
 once and streamed, by clients in another process.
 """
 
@@ -19,24 +19,27 @@ import uvicorn
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from benchmarks.hybrid import Requests, mixed, qwen_shaped
 from benchmarks.meters import describe
-from benchmarks.serving import Requests, draw
-from benchmarks.suites import decoder
 from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM
 from fla.serving import Engine
 from fla.serving.http import Limits, create_app
 
 
+def word_tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
+    words = models.WordLevel({f"w{token}": token for token in range(vocabulary)}, "w0")
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
+
+
 def workload(device: str) -> tuple[Engine, Requests]:
     if device == "cuda":
-        model, requests, running = decoder()[0], draw(512, 0), 256
+        model, requests, running = qwen_shaped(), mixed(), None
     else:
         config = GatedDeltaNetConfig(hidden_size=256, num_hidden_layers=4, num_heads=4, head_dim=64, expand_v=1)
-        model, requests, running = GatedDeltaNetForCausalLM(config).eval(), draw(64, 0, (32, 256), (16, 128)), 32
-    words = models.WordLevel({f"w{token}": token for token in range(model.config.vocab_size)}, "w0")
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
+        model, running = GatedDeltaNetForCausalLM(config).eval(), 32
+        requests = mixed(64, (32, 256), (16, 128), config.vocab_size)
     requests.sort(key=lambda request: -request["max_new_tokens"])  # the order in which `generate` starts them
-    return Engine(model, tokenizer, max_running=running, watch_model=False), requests
+    return Engine(model, word_tokenizer(model.config.vocab_size), max_running=running, watch_model=False), requests
 
 
 def in_process(engine: Engine, requests: Requests) -> float:

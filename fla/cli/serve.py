@@ -7,7 +7,7 @@ import socket
 import uvicorn
 
 from fla.cli.loading import load_model
-from fla.serving import Engine
+from fla.serving import Engine, Speculation
 from fla.serving.http import Limits, create_app
 from fla.utils.checks import check_counts
 
@@ -40,7 +40,17 @@ def _load_engine(arguments: argparse.Namespace) -> Engine:
         memory_bytes=arguments.memory_bytes,
         prefix_cache_bytes=arguments.prefix_cache_bytes,
         watch_model=False,  # nothing else in this process has the model
+        speculation=_speculation(arguments),
+        deterministic=arguments.deterministic,
     )
     for name, folder in arguments.adapter or ():
         engine.load_adapter(name, folder)
     return engine
+
+
+def _speculation(arguments: argparse.Namespace) -> Speculation | None:
+    if arguments.speculate is None:
+        return None
+    if arguments.speculate in ("lookup", "mtp"):
+        return Speculation(arguments.speculate)
+    return Speculation(load_model(argparse.Namespace(**vars(arguments) | {"model": arguments.speculate}))[0])

@@ -15,7 +15,7 @@ from fla.runtime.cuda_graph import has_graphs
 from fla.runtime.decode_runner import DecodeRunner, Forward, SlotCall
 from fla.runtime.model_guard import Fingerprint, ModelClasses, count_hooks, fingerprint
 from fla.state.batch import check_mask
-from fla.state.loan import LoanedStates, pool_key
+from fla.state.loan import Headroom, LoanedStates, pool_key
 from fla.state.store import StateStore
 from fla.utils.lru import LRUCache
 
@@ -28,6 +28,7 @@ class PooledGraph(NamedTuple):
     key: Hashable
     states: LoanedStates
     runner: DecodeRunner
+    loop: Any = None  # the buffers of a graph that also chooses the tokens
 
 
 class IdleGraphs:
@@ -54,8 +55,7 @@ class IdleGraphs:
 
     def _valid_for(self, model: Fingerprint) -> LRUCache[PooledGraph]:
         if model != self._model:
-            self._model = model
-            self.clear()
+            self._model, self._graphs = model, LRUCache(_KEPT_GRAPHS)
         return self._graphs
 
 
@@ -115,20 +115,21 @@ class CachedDecoding:
             self._graph = None
 
     def _continues(self, states: LoanedStates, input_ids: Tensor) -> bool:
-        return self._cache.is_lent_to(states) and not states.is_full and len(input_ids) == states.where.batch.rows
+        has_room = states.steps < states.most_steps
+        return self._cache.is_lent_to(states) and has_room and len(input_ids) == states.where.batch.rows
 
     def _borrow(self, input_ids: Tensor) -> PooledGraph | None:
         self.close()
         self._cache.prefetch()
         layers, sequences, device = self._cache.layers, len(input_ids), input_ids.device
-        key = pool_key(layers, sequences, device)
+        key = pool_key(layers, sequences, device, Headroom())
         if key is None:
             return None
         graph = self._idle.take(self._fingerprint, key)
         if graph is None:
-            states = LoanedStates(layers, sequences, device)
+            states = LoanedStates(layers, sequences, device, Headroom())
             graph = PooledGraph(key, states, DecodeRunner(states.pool, device))
         self._graph = graph
-        graph.states.take(layers)
+        graph.states.take(layers, Headroom())
         self._cache.lend(graph.states)
         return graph

@@ -14,7 +14,7 @@ from fla.utils.lru import LRUCache
 from fla.utils.tree import tensors_in
 
 GRAPH_DEVICES = {"cuda"}
-_KEPT_GRAPHS = 64
+_KEPT_GRAPHS = 256
 _one_at_a_time = threading.Lock()
 
 _ATEN = torch.ops.aten

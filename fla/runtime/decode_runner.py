@@ -10,11 +10,18 @@ from torch import Tensor
 from fla.runtime.cuda_graph import GraphCache, StepResult
 from fla.state.batch import Batch
 from fla.state.pool import StatePool
-from fla.state.protocol import StateProvider
 from fla.state.slots import SlotBatch, SlotStates
 
+
+class Verified(NamedTuple):
+    """The output of a step that has verified drafts, and how many of each sequence's tokens it keeps."""
+
+    output: Tensor
+    accepted: Tensor
+
+
 # Maps token ids, in the layout of the batch, to any one tensor. Its layers keep their past in the provider.
-Forward = Callable[[Tensor, Batch, StateProvider], Tensor]
+Forward = Callable[[Tensor, Batch, SlotStates], Tensor | Verified]
 
 
 class SlotCall(NamedTuple):
@@ -41,8 +48,9 @@ class DecodeRunner:
         def step(inputs: Tensor) -> StepResult:
             call = make_call(inputs)
             states = SlotStates(self.pool, call.where)
-            output = call.forward(call.tokens, call.where.batch, states)
-            states.finish()
+            result = call.forward(call.tokens, call.where.batch, states)
+            output, accepted = result if isinstance(result, Verified) else (result, None)
+            states.finish(accepted)
             return StepResult(output, states.host_reason)
 
         output = self.graphs.run(key, inputs, step)

@@ -4,6 +4,7 @@ from fla.serving.engine import Engine
 from fla.serving.params import SamplingParams
 from fla.serving.request import Options, Result, Update
 from fla.serving.scheduler import QueueFull
+from fla.serving.speculation import Speculation
 from fla.serving.stats import Stats
 
-__all__ = ["Engine", "Options", "QueueFull", "Result", "SamplingParams", "Stats", "Update"]
+__all__ = ["Engine", "Options", "QueueFull", "Result", "SamplingParams", "Speculation", "Stats", "Update"]

@@ -17,12 +17,19 @@ import torch
 from tqdm.auto import tqdm
 
 from fla.models.base.causal_lm import CausalLM
-from fla.serving.model_watch import ModelWatch, check_model, copy_weights
+from fla.runtime.drafters import REJECTED
+from fla.serving.determinism import check_is_covered
+from fla.serving.model_checks import check_model, copy_weights
+from fla.serving.model_watch import ModelWatch
+from fla.serving.outputs import Outputs, take_record, take_token
+from fla.serving.pages import default_prefill_chunk
 from fla.serving.params import SamplingParams
 from fla.serving.prompts import Prompts
-from fla.serving.request import FinishReason, Request, Result, Update
-from fla.serving.runner import NONE_ALLOWED, NOT_FINITE, Outputs, Record, Runner
+from fla.serving.request import Request, Result, Update
+from fla.serving.results import level_result, make_update
+from fla.serving.runner import Runner
 from fla.serving.scheduler import QueueFull, Scheduler
+from fla.serving.speculation import Speculation, Speculator
 from fla.serving.stats import Stats
 from fla.utils.checks import check_counts
 
@@ -39,8 +46,8 @@ class Engine:
     Args:
         model: In eval mode, on one device.
         tokenizer: Needed for text prompts, chats, grammars, `stop` strings and `Result.text`.
-        max_running: The most requests that run at once.
-        prefill_chunk: The most prompt tokens in a step.
+        max_running: The most requests that run at once. By default it is sized from the device.
+        prefill_chunk: The most prompt tokens in a step. By default it is sized from the device.
         max_queue: The most requests that wait.
         memory_bytes: For all states, pages and snapshots. By default it is sized from the device.
         prefix_cache_bytes: The snapshots' share of that. 0 turns the prefix cache off.
@@ -48,6 +55,9 @@ class Engine:
         cuda_graphs: Whether steps replay CUDA graphs.
         watch_model: False promises that the model changes only through `update_weights` or during `sleep`. That
             spares a walk over its modules and a checksum of its weights whenever requests arrive.
+        state_dtype: float16 or bfloat16 keeps the recurrent states in 16 bits, which rounds them at every token.
+        speculation: Lets a step verify drafts, and so give a request several tokens.
+        deterministic: Whether a request gets the same bits alone or in any batch, whatever the prefix cache holds.
     """
 
     def __init__(
@@ -55,17 +65,23 @@ class Engine:
         model: CausalLM,
         tokenizer: Any = None,
         *,
-        max_running: int = 64,
-        prefill_chunk: int = 2048,
+        max_running: int | None = None,
+        prefill_chunk: int | None = None,
         max_queue: int = 65536,
         memory_bytes: int | None = None,
         prefix_cache_bytes: int | None = None,
         page_size: int = 64,
         cuda_graphs: bool = True,
         watch_model: bool = True,
+        state_dtype: torch.dtype | None = None,
+        speculation: Speculation | None = None,
+        deterministic: bool = False,
     ) -> None:
         check_model(model)
-        check_counts(max_running=max_running, prefill_chunk=prefill_chunk, max_queue=max_queue, page_size=page_size)
+        _check_modes(model, state_dtype, speculation, deterministic)
+        prefill_chunk = default_prefill_chunk(model.device) if prefill_chunk is None else prefill_chunk
+        check_counts(prefill_chunk=prefill_chunk, max_queue=max_queue, page_size=page_size)
+        check_counts(max_running=1 if max_running is None else max_running)
         check_counts(0, memory_bytes=memory_bytes or 0, prefix_cache_bytes=prefix_cache_bytes or 0)
         self.model, self.tokenizer, self.max_queue = model, tokenizer, max_queue
         self._watches_model, self._is_asleep = watch_model, False
@@ -73,11 +89,15 @@ class Engine:
             model,
             prefill_chunk,
             cuda_graphs,
+            state_dtype,
+            None if speculation is None else Speculator(model, speculation),
+            deterministic,
             running=max_running,
             page_size=min(page_size, prefill_chunk),
             memory_bytes=memory_bytes,
             prefix_bytes=prefix_cache_bytes,
         )
+        self._runner.allocate()
         self._prompts, self._stats = Prompts(self._runner, tokenizer), Stats()
         self._watch = ModelWatch(self._runner)
         self._requests: dict[int, Request] = {}  # unfinished
@@ -106,6 +126,14 @@ class Engine:
             total_pages=runner.capacity.pages,
             graphs=len(runner.decodes.graphs) + len(runner.prefills.graphs),
         )
+
+    @property
+    def max_running(self) -> int:
+        return self._runner.capacity.running
+
+    @property
+    def prefill_chunk(self) -> int:
+        return self._runner.prefill_chunk
 
     @property
     def adapters(self) -> list[str]:
@@ -309,7 +337,7 @@ class Engine:
         self._in_flight: Outputs | None = None
         self._has_arrivals = True
         are_stale = self._watch.values_have_changed if self._watches_model else lambda: False
-        self._scheduler = Scheduler(runner.capacity, runner.prefill_chunk, runner.attends, self._stats, are_stale)
+        self._scheduler = Scheduler(runner.capacity, runner.limits, self._stats, are_stale)
         for request in self._requests.values():
             request.rewind()
             self._scheduler.add(request)
@@ -331,55 +359,45 @@ class Engine:
 
     def _advance(self) -> list[Request]:
         """Launches a step and collects the one before. Returns the requests that have ended."""
-        start = time.perf_counter()
+        start, speculator, ended = time.perf_counter(), self._runner.speculator, []
         try:
-            plan = self._scheduler.plan()
+            verifies = speculator is not None and speculator.suits(self._scheduler.decoding)
+            if self._in_flight is not None and self._in_flight.verifies and not verifies:
+                arrived, self._in_flight = self._in_flight, None  # a plain step needs each request's exact length
+                ended = self._collect(arrived)
+            plan = self._scheduler.plan(verifies)
             if plan.prefills and self._runner.capacity.snapshots and self._watches_model:
                 self._watch.note_values()
-            arrived, self._in_flight = self._in_flight, self._runner.launch(plan, self._in_flight)
-            return [] if arrived is None else self._collect(arrived)
+            previous, self._in_flight = self._in_flight, self._runner.launch(plan, self._in_flight)
+            return ended if previous is None else ended + self._collect(previous)
         finally:
             self._stats.seconds += time.perf_counter() - start
 
     def _collect(self, outputs: Outputs) -> list[Request]:
-        tokens, scores, ended = outputs.wait(), outputs.scores, []
+        chosen, ended = outputs.wait(), []
         for record in outputs.records:
-            _keep(record)
-        logprobs = [] if scores is None else scores.chosen.tolist()
-        for index, (span, token) in enumerate(zip(outputs.spans, tokens, strict=True)):
-            request, result = span.request, span.request.result
-            if result.finish_reason is not None or not span.samples:
+            take_record(record)
+        for span, rows in chosen:
+            request = span.request
+            if request.result.finish_reason is not None or not span.samples:
                 continue
-            if token == NOT_FINITE:
-                request.error = f"the model's logits are not finite after {span.end} tokens"
-            elif not request.options.max_new_tokens:
-                request.ending = "length"
-            elif token == NONE_ALLOWED:
-                cause = (request.grammar and request.grammar.error) or "its options leave no finite logit"
-                request.error = f"no token can follow the request's {span.end} tokens: {cause:.500}"
-            else:
-                if result.logprobs is not None:
-                    result.logprobs[request.generated :] = [logprobs[index]]
-                if result.top_logprobs is not None and scores is not None:
-                    result.top_logprobs[request.generated :] = [scores.top(index, request.options.top_logprobs)]
-                request.tokens.append(token)
-                self._stats.generated_tokens += 1
-            if self._publish(request):
-                ended.append(request)
+            if len(rows) > 1:
+                rows = [row for row in rows if row[0] != REJECTED]
+                self._scheduler.accept_drafts(request, len(rows) - 1)
+            for row in rows:
+                self._stats.generated_tokens += take_token(request, row)
+                if self._publish(request):
+                    ended.append(request)
+                    break
         return ended
 
     def _publish(self, request: Request) -> bool:
         """Brings the result and the updates level with `request.tokens`. Returns whether the request has ended."""
         result, count = request.result, request.generated
         token = request.tokens[-1] if count > request.published else None
-        result.token_ids[request.published :] = request.tokens[request.prompt_length + request.published :]
-        if result.logprobs is not None:
-            del result.logprobs[count:]
-        if result.top_logprobs is not None:
-            del result.top_logprobs[count:]
-        reason = self._finish_reason(request)
+        reason = level_result(request, self._prompts)
         if request.posts_updates and (token is not None or reason is not None):
-            self._updates[request.number, count, token is None] = _update(request, token, reason)
+            self._updates[request.number, count, token is None] = make_update(request, token, reason)
         if reason is None:
             request.published = count
             return False
@@ -391,56 +409,19 @@ class Engine:
         request.hidden = {}
         return True
 
-    def _finish_reason(self, request: Request) -> FinishReason | None:
-        """Also sets the text of a request that ends. A tokenizer that fails twice on a request ends it."""
-        try:
-            if request.options.stream_text:
-                self._prompts.follow_text(request)
-            reason = self._prompts.finish_reason(request)
-            if reason is not None:
-                request.result.text = self._prompts.text(request)
-            return reason
-        except Exception as error:
-            if not request.tokenizer_has_failed:
-                request.tokenizer_has_failed = True
-                raise
-            request.error = f"the tokenizer failed: {error!r}"
-            return "error"
+
+def _check_modes(model: CausalLM, state_dtype: Any, speculation: Any, deterministic: Any) -> None:
+    if not isinstance(speculation, Speculation | None):
+        raise TypeError(f"`speculation` must be a `fla.serving.Speculation`, got {type(speculation).__name__}")
+    if not isinstance(deterministic, bool):
+        raise TypeError(f"`deterministic` must be True or False, got {deterministic!r}")
+    if deterministic:
+        if speculation is not None or state_dtype not in (None, torch.float32):
+            raise ValueError("`deterministic=True` cannot be combined with `speculation` or a 16-bit `state_dtype`")
+        check_is_covered(model)
 
 
 def _keywords(params: SamplingParams | None, options: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(params, SamplingParams | None):
         raise TypeError(f"`params` must be a `SamplingParams`, got {type(params).__name__}")
     return options if params is None else vars(params) | options
-
-
-def _update(request: Request, token: int | None, reason: FinishReason | None) -> Update:
-    result, stream = request.result, request.text_stream
-    update = Update(result, token, reason)
-    if stream is None and result.logprobs is None:
-        return update
-    if stream is None:
-        text = ""
-    elif reason is None:
-        text = stream.pieces[-1]
-    else:  # all that was held back
-        text = (result.text or "")[sum(map(len, stream.pieces[: request.published])) :]
-    logprob = result.logprobs[-1] if token is not None and result.logprobs else None
-    top = dict(result.top_logprobs[-1]) if token is not None and result.top_logprobs else None
-    return update.with_details(text, logprob, top)
-
-
-def _keep(record: Record) -> None:
-    """A pre-empted request computes its early positions twice."""
-    request, known = record.span.request, record.span.request.recorded - record.span.start
-    if request.result.finish_reason is None and record.span.end > request.recorded:
-        if record.hidden is not None:
-            request.hidden[request.recorded] = record.hidden[known:].clone()  # out of pinned memory
-        result, count = request.result, request.options.top_logprobs
-        if result.prompt_logprobs is not None and record.scores:
-            logprobs = [logprob for piece in record.scores for logprob in piece.chosen.tolist()]
-            result.prompt_logprobs[request.recorded :] = logprobs[known:]
-        if result.prompt_top_logprobs is not None and record.scores:
-            tops = [piece.top(position, count) for piece in record.scores for position in range(len(piece.chosen))]
-            result.prompt_top_logprobs[request.recorded :] = tops[known:]
-        request.recorded = record.span.end

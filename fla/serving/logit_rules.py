@@ -5,7 +5,7 @@ from array import array
 import torch
 from torch import Tensor
 
-from fla.serving.device_io import upload, upload_integers
+from fla.runtime.device_io import upload, upload_integers
 from fla.serving.request import Request, Span
 from fla.utils.precision import widen
 

@@ -8,8 +8,24 @@ import torch
 from fla.state.pool import SPARE_PAGE, StateLayout
 
 _DEFAULT_SNAPSHOTS, _DEFAULT_TOKENS, _DEFAULT_HOST_BYTES = 256, 2**20, 2**32
+_DEFAULT_RUNNING, _MOST_RUNNING_ON_A_GPU = 64, 256
+_DEFAULT_CHUNK, _LARGE_CHUNK, _ROOMY_BYTES = 2048, 8192, 2**35
 _MORE_THAN_ANY_DEVICE = 2**46
 _TOKEN_ID_BYTES = 8  # each slot has its next input beside it
+
+
+def default_prefill_chunk(device: torch.device) -> int:
+    """Larger where the GPU has memory to spare."""
+    is_roomy = device.type == "cuda" and torch.cuda.mem_get_info(device)[0] >= _ROOMY_BYTES
+    return _LARGE_CHUNK if is_roomy else _DEFAULT_CHUNK
+
+
+def _default_running(device: torch.device, slot_bytes: int, memory_bytes: int | None) -> int:
+    """On a GPU, as many as fit in half of the engine's memory."""
+    if device.type != "cuda":
+        return _DEFAULT_RUNNING
+    budget = torch.cuda.mem_get_info(device)[0] // 2 if memory_bytes is None else memory_bytes
+    return min(max(budget // 2 // slot_bytes, 1), _MOST_RUNNING_ON_A_GPU)
 
 
 @dataclass(frozen=True)
@@ -30,13 +46,14 @@ class Capacity:
         layout: StateLayout,
         device: torch.device,
         *,
-        running: int,
+        running: int | None,
         page_size: int,
         memory_bytes: int | None,
         prefix_bytes: int | None,
     ) -> "Capacity":
         """Divides `memory_bytes` among slots, snapshots and pages. A size of None is chosen for the device."""
         slot, page = _TOKEN_ID_BYTES + layout.slot_bytes, page_size * layout.paged_token_bytes
+        running = running or _default_running(device, slot, memory_bytes)
         least, most_pages = cls(running, slot, 0, 0, 1, page_size, page).bytes, memory_bytes
         if memory_bytes is None:
             most_pages = max(_DEFAULT_TOKENS // page_size, running)

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 
-from fla.layers.base.mixer import Mixer
-from fla.models.base.decoder import Decoder
+from fla.models.base.drafting import length_limits
 from fla.serving.grammar import Grammar, GrammarCompiler
 from fla.serving.params import SamplingParams
 from fla.serving.request import FinishReason, Request
@@ -45,13 +44,11 @@ class Prompts:
         # Some checkpoints name the token that ends a chat's turn only in their tokenizer.
         self.turn_ends = self.eos if tokenizer_eos is None else self.eos | {tokenizer_eos}
         self._grammars: GrammarCompiler | None = None
-        self.limits: dict[str, Any] = {
-            type(module).__name__: module.longest_sequence
-            for module in model.modules()
-            if isinstance(module, Mixer | Decoder) and module.longest_sequence is not None
-        }
+        limits = length_limits(model, None if runner.speculator is None else runner.speculator.module)
         if capacity.page_bytes:
-            self.limits["the page pool, which `memory_bytes` sizes,"] = capacity.pages * capacity.page_size
+            limits["the page pool, which `memory_bytes` sizes,"] = capacity.pages * capacity.page_size
+        tentative = runner.drafts + 1 if runner.drafts else 0  # a step may start after a request's last token
+        self.limits = {owner: limit - tentative for owner, limit in limits.items()}
 
     def requests(self, prompts: Iterable[Any], samples: int, options: dict[str, Any]) -> list[Request]:
         """The requests of `Engine.generate`."""
@@ -70,7 +67,7 @@ class Prompts:
 
     def samples(self, first: Request, total: int) -> list[Request]:
         """`first`, and copies of it on the following streams."""
-        requests = [first]
+        requests, first.has_copies = [first], total > 1
         for stream in range(first.options.stream + 1, first.options.stream + total):
             options = dataclasses.replace(first.options, stream=stream)
             requests.append(Request(next(self.numbers), first.tokens[:], options, first.adapter, first.stop_ids))

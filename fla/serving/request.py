@@ -17,6 +17,7 @@ __all__ = ["Options", "Result", "Update"]
 FinishReason = Literal["length", "stop", "cancelled", "error"]
 TopLogprobs = dict[int, float]  # by token id, the most likely first
 Options = SamplingParams  # its earlier name
+STOPS_ON_DEVICE = 8  # the stop tokens of a request at which a step ends its drafts; the host sees all
 
 
 @dataclass
@@ -78,12 +79,15 @@ class Request:
         self.result.prompt_top_logprobs = [] if options.prompt_logprobs and options.top_logprobs else None
         self.reads_history = options.has_penalty or options.has_grammar  # to choose a token
         self.has_rules = self.reads_history or bool(options.logit_bias or options.min_new_tokens)
+        self.needs_host = self.has_rules or options.hidden_states  # between a step's forward and its choice
+        self.stops_on_device = [*sorted(stop_ids), *[-1] * STOPS_ON_DEVICE][:STOPS_ON_DEVICE]
+        self.has_copies = False  # whether further samples of its prompt follow it
         self.grammar: Grammar | None = None
         self.text_stream: TextStream | None = None
         self.hidden: dict[int, Tensor] = {}  # by first position
         self.records = options.prompt_logprobs or options.hidden_states
         self.recorded = 0  # positions whose log-probability or hidden state has arrived
-        self.computed = 0  # tokens sent through the model; the host may not know the newest yet
+        self.computed = 0  # tokens sent through the model; the host may not know the newest, nor accepted drafts
         self.arrival = 0  # its place among all that have entered the queue
         self.slot: int | None = None
         self.pages: list[int] = []

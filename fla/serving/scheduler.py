@@ -12,7 +12,7 @@ from fla.serving.stats import Stats
 __all__ = ["QueueFull"]
 
 MOST_PROMPTS = 32  # in one step
-_PADDED_CHUNKS = 4  # attention pads a step's prompts to one length; together they may be this many chunks long
+_PADDED_CHUNKS = 4  # a step's prompts, if padded to one length, may together be this many chunks long
 
 
 class QueueFull(RuntimeError):
@@ -27,20 +27,32 @@ class Plan(NamedTuple):
     decodes: list[Span]
     prefills: list[Span]
     snapshots: list[tuple[int, int]]
+    verifies: bool = False  # whether the decode spans go on with drafts
+
+
+class StepLimits(NamedTuple):
+    """What the runner can do in one step.
+
+    Attributes:
+        pads_prompts: Whether attention pads a step's prompts to one length.
+        drafts: For each request, in a step that verifies any.
+        grain: In deterministic mode, prompts are cut only at multiples of this, and no reply is read as a prompt.
+    """
+
+    prefill_chunk: int
+    pads_prompts: bool
+    drafts: int
+    grain: int | None
 
 
 class Scheduler:
     """`snapshots_are_stale` is asked before a snapshot is used."""
 
     def __init__(
-        self,
-        capacity: Capacity,
-        prefill_chunk: int,
-        attends: bool,
-        stats: Stats,
-        snapshots_are_stale: Callable[[], bool],
+        self, capacity: Capacity, limits: StepLimits, stats: Stats, snapshots_are_stale: Callable[[], bool]
     ) -> None:
-        self.capacity, self.prefill_chunk, self.attends, self.stats = capacity, prefill_chunk, attends, stats
+        self.capacity, self.limits, self.stats = capacity, limits, stats
+        self.grain = limits.grain or capacity.page_size  # where chunks end, so that other prompts can share them
         self.snapshots_are_stale = snapshots_are_stale
         self.final_snapshots: list[tuple[int, int]] = []  # for the next plan
         self.pages = Pages(capacity.pages)
@@ -52,6 +64,8 @@ class Scheduler:
         self.resume_slot = capacity.empty_slot  # where the state of `parked` lies: at first in a snapshot
         self.latest: Request | None = None  # the last one admitted
         self.branch = 0  # where its prompt leaves that of the one before
+        self.fork = 0  # where the further samples of its prompt will start
+        self.verifying: set[Request] = set()  # their latest step may have read drafts that `computed` lacks
 
     @property
     def running(self) -> list[Request]:
@@ -70,9 +84,23 @@ class Scheduler:
 
     def finish(self, request: Request, keeps_state: bool = True) -> None:
         """Releases a request that needs no more steps. With `keeps_state`, a chat's next turn can continue it."""
-        if keeps_state and request in self.decoding:
+        if keeps_state and request in self.decoding and self.limits.grain is None and self._is_settled(request):
+            request.computed = min(request.computed, request.length)
             self._snapshot(request, self.final_snapshots, is_end=True)
         self.release(request)
+
+    def _is_settled(self, request: Request) -> bool:
+        """Whether the host knows all that the request's state has read, or will have after the step that is running."""
+        if min(request.computed, request.length) > len(request.tokens):  # it ended among accepted drafts
+            return False
+        takes_no_drafts = request.computed >= request.length or request.tokens[-1] in request.stops_on_device
+        return takes_no_drafts or request not in self.verifying
+
+    def accept_drafts(self, request: Request, count: int) -> None:
+        self.stats.drafted_tokens += self.limits.drafts
+        self.stats.accepted_drafts += count
+        if request in self.decoding:  # or else it has been pre-empted since
+            request.computed += count
 
     def _snapshot(self, request: Request, copies: list[tuple[int, int]], is_end: bool) -> None:
         assert request.slot is not None
@@ -89,27 +117,34 @@ class Scheduler:
             self.free_slots.append(request.slot)
         request.slot, request.pages = None, []
 
-    def plan(self) -> Plan:
+    def plan(self, verifies: bool) -> Plan:
         for request in [request for request in self.decoding if request.computed == request.length]:
             self.finish(request)  # its last token is on its way to the host
         preemptions = self.stats.preemptions
         if self.capacity.page_bytes:
-            self._extend_pages()
-        plan, self.final_snapshots = Plan(self.final_snapshots, [], [], [], []), []
+            self._extend_pages(self.limits.drafts if verifies else 0)
+        plan, self.final_snapshots = Plan(self.final_snapshots, [], [], [], [], verifies), []
+        self.verifying = set(self.decoding if verifies else ())
         for request in self.decoding:
             assert request.slot is not None
-            request.computed += 1
-            plan.decodes.append(Span(request, request.computed - 1, request.computed, request.slot, request.slot))
+            request.computed = end = request.computed + 1
+            plan.decodes.append(Span(request, end - 1, end, request.slot, request.slot, end >= len(request.tokens)))
         if preemptions == self.stats.preemptions:  # or else the first in the queue still lacks its newest token
             self._plan_prefills(plan)
         for span in plan.prefills:  # only now, since no prompt of this step can start from them
-            self._snapshot(span.request, plan.snapshots, is_end=span.samples)
+            request = span.request
+            if self.limits.grain is None:
+                is_fork = request.has_copies and span.end == request.prompt_length - 1
+                self._snapshot(request, plan.snapshots, is_end=span.samples or is_fork)
+            elif span.end % self.grain == 0:
+                self._snapshot(request, plan.snapshots, is_end=False)
         return plan
 
-    def _extend_pages(self) -> None:
+    def _extend_pages(self, drafts: int) -> None:
         """The oldest request always gets its page, so every request ends."""
         for request in sorted(self.decoding, key=lambda request: request.arrival):
-            while request.slot is not None and not self._reserve(request, request.computed + 1):
+            tokens = min(request.computed + drafts, request.length) + drafts + 1  # with those of the running step
+            while request.slot is not None and not self._reserve(request, tokens):
                 youngest = max(self.running, key=lambda request: request.arrival)
                 self.release(youngest)
                 self.add(youngest)
@@ -118,6 +153,8 @@ class Scheduler:
 
     def _reserve(self, request: Request, tokens: int) -> bool:
         needed = self.capacity.pages_for(tokens) - len(request.pages)
+        if needed <= 0:
+            return True
         while len(self.pages.free) < needed and self.prefixes.snapshots:
             self.prefixes.evict()
         if len(self.pages.free) < needed:
@@ -126,32 +163,37 @@ class Scheduler:
         return True
 
     def _plan_prefills(self, plan: Plan) -> None:
-        budget, longest, size = self.prefill_chunk, 0, self.capacity.page_size
+        limits, budget, longest, size = self.limits, self.limits.prefill_chunk, 0, self.grain
         while budget and len(plan.prefills) < MOST_PROMPTS and len(self.decoding) < self.capacity.running:
             if (request := self.parked or next(iter(self.waiting), None)) is None:
                 return
-            longest = max(longest, len(request.tokens))
-            crowded = self.attends and (len(plan.prefills) + 1) * longest > _PADDED_CHUNKS * self.prefill_chunk
-            if plan.prefills and (crowded or budget < min(size, len(request.tokens))):
+            length = self._prefill_length(request)
+            longest = max(longest, length)
+            crowded = limits.pads_prompts and (len(plan.prefills) + 1) * longest > _PADDED_CHUNKS * limits.prefill_chunk
+            if plan.prefills and (crowded or budget < min(size, length)):
                 return
             if request is not self.parked and not self._admit(request, plan):
                 return
             assert request.slot is not None
-            start, end = request.computed, min(request.computed + budget, len(request.tokens))
-            if start < self.branch < end:
-                end = self.branch
-            elif end < len(request.tokens) and end - end % size > start:
-                end -= end % size  # where other prompts' chunks end too
-            done = end == len(request.tokens)
-            plan.prefills.append(Span(request, start, end, self.resume_slot, request.slot, done))
+            start, end = request.computed, min(request.computed + budget, length)
+            if cuts := [cut for cut in (self.branch, self.fork) if start < cut <= end]:
+                end = min(cuts)
+            elif end < length and end - end % size > start:
+                end -= end % size
+            done = end == length
+            plan.prefills.append(Span(request, start, end, self.resume_slot, request.slot, end == len(request.tokens)))
             request.computed, self.resume_slot, budget = end, request.slot, budget - (end - start)
             self.stats.prefilled_tokens += end - start
             if not done:
                 return
             self.parked, self.decoding[request] = None, None
 
+    def _prefill_length(self, request: Request) -> int:
+        return len(request.tokens) if self.limits.grain is None else request.prompt_length
+
     def _admit(self, request: Request, plan: Plan) -> bool:
-        reusable = min(request.recorded, len(request.tokens) - 1) if request.records else len(request.tokens) - 1
+        reusable = self._prefill_length(request) - 1
+        reusable = min(request.recorded, reusable) if request.records else reusable
         found = self.prefixes.find(request, reusable)
         if found.length and self.snapshots_are_stale():
             self.forget_prefixes()
@@ -167,6 +209,8 @@ class Scheduler:
         del self.waiting[request]
         request.slot, request.computed, self.resume_slot = self.free_slots.pop(), found.length, found.slot
         self.branch = self._shared_length(request, found.length, reusable) if self.capacity.snapshots else 0
+        forks = request.has_copies and self.capacity.snapshots and not request.generated
+        self.fork = reusable - reusable % (self.limits.grain or 1) if forks else 0
         self.parked = self.latest = request
         if not request.result.token_ids:
             request.result.cached_tokens = found.length
@@ -177,7 +221,7 @@ class Scheduler:
 
     def _shared_length(self, request: Request, known: int, most: int) -> int:
         """Two prompts in a row with one beginning announce more of them, so a chunk will end where they part."""
-        other, size = self.latest, self.capacity.page_size
+        other, size = self.latest, self.grain
         end = known - known % size
         if other is None or other is request or other.adapter != request.adapter:
             return 0

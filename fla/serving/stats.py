@@ -22,6 +22,8 @@ class Stats:
     used_pages: int = 0  # by requests or by the prefix cache
     total_pages: int = 0
     graphs: int = 0
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0
 
     @property
     def tokens_per_second(self) -> float:

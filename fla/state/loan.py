@@ -1,7 +1,7 @@
 """A cache's states, moved into a pool for the decode steps of one `generate`, and moved back afterwards."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,17 +15,31 @@ from fla.utils.tree import map_tensors, tensors_in
 _SMALLEST_RING = 256
 
 
-def _ring_size(layer: FLALayer) -> int:
-    """A power of two, so that a growing history needs few pools, until it reaches the window."""
-    size = max(_SMALLEST_RING, 1 << layer.steps.bit_length())
-    return min(size, layer.window or size)
+class Headroom(NamedTuple):
+    """What a pool's rings must hold beyond the tokens that a cache has.
+
+    Attributes:
+        tokens: The new tokens that fit before a larger pool is needed.
+        tentative: The tokens that a step writes before it knows which of them stay.
+    """
+
+    tokens: int = 1
+    tentative: int = 0
+
+    def ring_size(self, layer: FLALayer) -> int:
+        """A power of two, so that a growing history needs few pools, until it reaches the window."""
+        size = max(_SMALLEST_RING, 1 << (layer.steps + self.tokens + self.tentative - 1).bit_length())
+        return size if layer.window is None else min(size, layer.window + self.tentative)
+
+    def grows(self, layer: FLALayer) -> bool:
+        return bool(layer.steps) and self.ring_size(layer) - self.tentative != layer.window
 
 
 def _without_rings(state: LayerTensors) -> LayerTensors:
     return {**state, RINGS: None}
 
 
-def pool_key(layers: list[FLALayer], sequences: int, device: torch.device) -> Hashable | None:
+def pool_key(layers: list[FLALayer], sequences: int, device: torch.device, headroom: Headroom) -> Hashable | None:
     """A key that is equal for caches that fit the same pool, or None if these layers fit no pool of that size."""
     shapes: list[Any] = [sequences]
     for layer in layers:
@@ -34,7 +48,7 @@ def pool_key(layers: list[FLALayer], sequences: int, device: torch.device) -> Ha
         if layer.steps and layer.steps < min(layer.seen, layer.window or layer.seen):
             return None  # a ring would need keys that this cache never got
         for key, value in layer.state.items():
-            ring = (_ring_size(layer), layer.window) if key == RINGS else None
+            ring = (headroom.ring_size(layer), layer.window) if key == RINGS else None
             for x in tensors_in(value):
                 if x.shape[:1] != (sequences,) or x.device != device:
                     return None
@@ -49,31 +63,28 @@ class LoanedStates:
     Attributes:
         where: The `SlotBatch` of every step.
         steps: The steps since `take`, which the caller counts.
+        most_steps: Any more would overwrite a key that is still needed.
     """
 
-    def __init__(self, like: list[FLALayer], sequences: int, device: torch.device) -> None:
-        self.pool = StatePool(StateLayout(like, _ring_size), sequences)
+    def __init__(self, like: list[FLALayer], sequences: int, device: torch.device, headroom: Headroom) -> None:
+        self.pool = StatePool(StateLayout(like, headroom.ring_size), sequences)
         self.seen = torch.zeros(sequences, dtype=torch.long, device=device)
-        longest = max((_ring_size(layer) for layer in like if layer.steps), default=0)
-        self.where = SlotBatch(Batch(sequences, 1), self.seen, longest, advances_seen=True)
+        longest = max((headroom.ring_size(layer) for layer in like if layer.steps), default=0)
+        self.where = SlotBatch(Batch(sequences, headroom.tentative or 1), self.seen, longest, advances_seen=True)
         self.steps = 0
-        self._most_steps = 0.0
+        self.most_steps = 0.0
+        self._guests: Sequence[FLALayer] = ()
         self._is_padded = False
         self._held: list[int] = []  # the columns of each layer's KV cache at `take`
 
-    @property
-    def is_full(self) -> bool:
-        """Whether another step would overwrite a key that is still needed."""
-        return self.steps >= self._most_steps
-
-    def take(self, layers: list[FLALayer]) -> None:
-        """Moves in the states of `layers`, which must have the `pool_key` of those that this was made for."""
+    def take(self, layers: list[FLALayer], headroom: Headroom, guests: Sequence[FLALayer] = ()) -> None:
+        """Moves in a cache's `layers`, and then a drafter's. Together they must have this pool's `pool_key`."""
+        layers, self._guests = [*layers, *guests], guests
         lengths = next((layer.lengths for layer in layers if layer.lengths is not None), None)
         self.seen[:] = layers[0].seen if lengths is None else lengths
         self._is_padded, self._held = lengths is not None, [layer.steps for layer in layers]
-        growing = [layer for layer in layers if layer.steps and _ring_size(layer) != layer.window]
-        self.steps = 0
-        self._most_steps = min((_ring_size(layer) - layer.steps for layer in growing), default=float("inf"))
+        free = [headroom.ring_size(layer) - layer.steps for layer in layers if headroom.grows(layer)]
+        self.steps, self.most_steps = 0, min(free, default=float("inf"))
         for pooled, layer in zip(self.pool.states, layers, strict=True):
             buffers, tensors = tensors_in(_without_rings(pooled)), tensors_in(_without_rings(layer.state))
             for buffer, x in zip(buffers, tensors, strict=True):
@@ -86,6 +97,7 @@ class LoanedStates:
             layer.room = None
 
     def give_back(self, layers: list[FLALayer]) -> None:
+        layers, self._guests = [*layers, *self._guests], ()
         for pooled, layer, held in zip(self.pool.states, layers, self._held, strict=True):
             layer.state.update(map_tensors(torch.clone, _without_rings(pooled)))
             layer.seen += self.steps

@@ -175,6 +175,16 @@ def server_process(model, *options):
             process.kill()
 
 
+@pytest.mark.parametrize("flags", [["--speculate", "lookup"], ["--speculate", "FOLDER"], ["--deterministic"]], ids=str)
+def test_the_servers_modes_reach_its_engine(folder, flags):
+    from fla.cli.serve import _load_engine
+
+    flags = [flag.replace("FOLDER", folder) for flag in flags]
+    engine = _load_engine(build_parser().parse_args(["serve", folder, "--device", "cpu", *flags]))
+    engine.generate(["Hi"], max_new_tokens=3, ignore_eos=True)
+    assert (engine.stats.drafted_tokens == 0) == (engine._runner.determinism is not None) == (len(flags) == 1)
+
+
 def test_sigterm_lets_a_running_request_end(folder):
     with server_process(folder, "--max-length", "300") as (process, client):
         options = {"max_tokens": 200, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}

@@ -16,6 +16,11 @@ from tests.support.tiny_models import OLD_CACHE_KEYWORD
 
 pytestmark = OLD_CACHE_KEYWORD
 
+# These defaults are now sized from the device. They bound speed and memory, and change no result.
+RESIZED = {
+    "fla.serving.engine.Engine": {"max_running=64": "max_running=None", "prefill_chunk=2048": "prefill_chunk=None"}
+}
+
 
 def split_parameters(words):
     """The positional parameters in order, those that can be passed by keyword, and the stars that take the rest."""
@@ -55,7 +60,8 @@ def broken_promises(path, table):
             if original and not isinstance(original, ModuleType) and getattr(sys.modules[path], name) is not original:
                 yield f"has another `{name}` than {module}"
     if "parameters" in entry:
-        yield from broken_calls(entry["parameters"], parameters_of(value))
+        released_words = [RESIZED.get(path, {}).get(word, word) for word in entry["parameters"]]
+        yield from broken_calls(released_words, parameters_of(value))
     yield from (f"lacks the key {key!r}" for key in entry.get("keys", ()) if key not in value)
     yield from (f"is no {base}" for base in entry.get("bases", ()) if not issubclass(value, resolve_name(base)))
     for name, parameters in entry.get("members", {}).items():

@@ -11,6 +11,7 @@ import torch
 
 from fla.models.utils import Cache
 from fla.ops.core.recurrence import Recurrence
+from fla.runtime import token_loop
 from fla.runtime.cuda_graph import Capture, HostTraffic, StepResult, capture
 from fla.runtime.decode_runner import DecodeRunner, SlotCall
 from fla.state.batch import Batch
@@ -24,17 +25,6 @@ from tests.support.tolerances import EXACT
 
 pytestmark = OLD_CACHE_KEYWORD
 SCORED = {"return_dict_in_generate": True, "output_logits": True}
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def graphs(request, monkeypatch):
-    """Counts captures and replays, and builds models on the device."""
-    counts = watch_graphs(monkeypatch, request.param)
-    head_dim = 64 if request.param == "cuda" else 16
-    counts.model = lambda *args, **kwargs: tiny_model(*args, head_dim=head_dim, **kwargs).to(request.param)
-    counts.tokens = lambda rows, length: tokens(rows, length, request.param)
-    yield counts
-    assert not counts.refusals, "a capture failed: see the warning"
 
 
 def assert_as_eager(model, prompt, new=6, **options):
@@ -72,7 +62,8 @@ def test_returned_cache_outlives_the_next_call(graphs):
     assert_near(ours, theirs, EXACT)
 
 
-def test_history_outgrows_its_buffer_and_then_fills_a_window(graphs):
+def test_history_outgrows_its_buffer_and_then_fills_a_window(graphs, monkeypatch):
+    monkeypatch.setattr(token_loop, "_HEADROOM", 1)
     model = graphs.model(attn={"layers": [1], "window_size": 262, **SOFTMAX})
     assert_as_eager(model, graphs.tokens(1, 250), 20)
     assert graphs.captures == 2

@@ -14,6 +14,8 @@ MOE = {"num_experts": 8, "top_k": 3, "intermediate_size": 16, "shared_size": 16}
 RECURRENT = Case("gated_deltanet")
 HYBRID = Case("gated_deltanet", "hybrid", FULL)
 MOE_HYBRID = Case("gated_deltanet", "experts", FULL | {"moe": MOE})
+PAGES_AND_RING = [FULL["attn"], {"layers": [2], "num_heads": 4, "window_size": 6}]
+ALL_POOLS = Case("gated_deltanet", changes={"num_hidden_layers": 3, "attn": PAGES_AND_RING})
 SMALL = {"max_running": 3, "prefill_chunk": 16, "page_size": 4}
 
 

@@ -107,10 +107,11 @@ def test_a_long_prompt_keeps_to_the_budget_and_never_stalls_decoding(model):
 
 
 def test_generate_starts_the_longest_output_first(model):
-    engine, steps = Engine(model, max_running=2), []
-    model.lm_head.register_forward_hook(lambda *_: steps.append(1))
+    engine, heads = Engine(model, max_running=2), []
+    model.lm_head.register_forward_hook(lambda _, inputs, logits: heads.append(len(logits)))
     results = engine.generate([{"prompt": [5], "max_new_tokens": new} for new in (3, 3, 6)])
-    assert [len(result.token_ids) for result in results] == [3, 3, 6] and len(steps) == 6
+    assert [len(result.token_ids) for result in results] == [3, 3, 6]
+    assert heads == [2, 2, 2, 1, 1, 2, 2]  # the fourth step has one for its decode and one for its prompt
 
 
 def test_a_shared_beginning_shorter_than_a_chunk_is_cached(model):
@@ -244,8 +245,8 @@ def test_nan_in_one_request_reaches_no_other(model, monkeypatch):
 
 def test_rows_that_pad_a_batch_never_reach_a_models_longest_sequence(monkeypatch):
     watch_graphs(monkeypatch, stand_in=rerun_python)
-    engine = Engine(Case("log_linear_mamba2", changes={"head_dim": 16, "state_size": 16}).model(), max_running=2)
-    engine.generate([[5]], max_new_tokens=5)
+    engine = Engine(Case("log_linear_mamba2", changes={"head_dim": 16, "state_size": 16}).model(), max_running=4)
+    engine.generate([[5]] * 3, max_new_tokens=5)
     (counts,) = (stack for stack in engine._runner.pool.stacks if not stack.is_floating_point())
     capacity = engine._runner.capacity
     assert counts[0, [0, capacity.empty_slot, capacity.spare_slot]].tolist() == [5, 0, 1]

@@ -60,7 +60,7 @@ def test_a_history_that_outgrows_its_graph(monkeypatch):
     engine = Engine(model)
     ahead = engine.stats.graphs
     assert tokens(engine.generate(prompts, max_new_tokens=9)) == greedy(model, prompts, 9)
-    assert (ahead, engine.stats.graphs) == (6, 7)
+    assert (ahead, engine.stats.graphs) == (9, 10)
 
 
 def test_one_graph_serves_all_lengths_where_pages_are_read_in_place(device, monkeypatch):
@@ -70,16 +70,30 @@ def test_one_graph_serves_all_lengths_where_pages_are_read_in_place(device, monk
     monkeypatch.setattr(runner, "_LEAST_HISTORY", 4)
     engine = Engine(model, max_running=3, prefill_chunk=6, page_size=4, memory_bytes=2**16)
     assert tokens(engine.generate(prompts, max_new_tokens=4)) == wanted
-    assert engine.stats.graphs == (1 if uses_kernels(model.lm_head.weight) else 3)
+    # Three sizes of decode steps, and one prefill. Without kernels each longer history needs another, and prompts none.
+    assert (engine.stats.graphs, len(engine._runner.prefills.graphs)) == (
+        (4, 1) if uses_kernels(model.lm_head.weight) else (5, 0)
+    )
 
 
 def test_a_recurrent_models_graphs_are_ready_at_the_start(monkeypatch):
     watch_graphs(monkeypatch)
     model, prompts = RECURRENT.model(), draw(*range(90, 310, 20))
     engine = Engine(model, max_running=10, prefill_chunk=300)
-    assert engine.stats.graphs == 5
+    assert engine.stats.graphs == 8
     assert tokens(engine.generate(prompts, max_new_tokens=12)) == greedy(model, prompts, 12)
-    assert engine.stats.graphs == 5
+    assert engine.stats.graphs == 8
+
+
+@pytest.mark.slow
+def test_a_hybrids_prompts_and_steps_are_one_replay_each(kernel_device, monkeypatch):
+    model, prompts = HYBRID.model(), draw(11, 3)
+    wanted = greedy(model.to(kernel_device), prompts, 3)
+    graphs = watch_graphs(monkeypatch, kernel_device.type)
+    engine = Engine(model, max_running=2, prefill_chunk=8, page_size=4, memory_bytes=2**20, prefix_cache_bytes=0)
+    monkeypatch.setattr(type(model.model), "run_tokens", None)  # the layers' Python has run for the last time
+    assert tokens(engine.generate(prompts, max_new_tokens=3)) == wanted
+    assert (graphs.captures, graphs.replays) == (3, 2 + 2)
 
 
 @pytest.mark.slow

@@ -1,11 +1,15 @@
 """The calls of a reinforcement-learning loop: new weights, new adapters, and lending memory."""
 
+import re
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from fla.evals.user_input import byte_tokenizer
 from fla.serving import Engine
+from fla.serving.pages import Capacity, default_prefill_chunk
 from tests.serving.support import HYBRID, RECURRENT, SMALL, adapted, drain, draw, fused_step, greedy, tokens
 from tests.support.cuda_graphs import watch_graphs
 
@@ -84,3 +88,46 @@ def test_adapters_can_be_replaced_and_unloaded(tmp_path, where, monkeypatch):
     assert not engine._runner.adapters.factors
     with pytest.raises(ValueError, match="unknown"):
         engine.unload_adapter("other")
+
+
+@DEVICES
+def test_n_samples_read_their_prompt_once(where):
+    model, prompts = HYBRID.model().to(where), draw(38, 7, 1)
+    engine = Engine(model, **SMALL)
+    assert tokens(engine.generate(prompts, n=4, max_new_tokens=3)) == [
+        answer for answer in greedy(model, prompts, 3) for _ in range(4)
+    ]
+    assert engine.stats.prefilled_tokens == 38 + 7 + 1 + 3 * 3  # each further sample reads only the last token
+
+
+@DEVICES
+def test_states_in_16_bits_take_less_memory_and_round_a_little(where):
+    model, prompts = HYBRID.model().to(where), draw(38, 7)
+    exact, rounded = (Engine(model, state_dtype=dtype, **SMALL) for dtype in (None, torch.float16))
+    assert rounded._runner.capacity.slot_bytes < exact._runner.capacity.slot_bytes
+    found, wanted = (e.generate(prompts, max_new_tokens=6, logprobs=True)[0].logprobs for e in (rounded, exact))
+    assert found != wanted and found == pytest.approx(wanted, abs=1e-2)
+
+
+def test_a_gpus_defaults_follow_its_free_memory(monkeypatch):
+    layout, gpu = SimpleNamespace(slot_bytes=20 * 2**20 - 8, paged_token_bytes=12288), torch.device("cuda")
+    for gibibytes, running, chunk in ((78, 256, 8192), (10, 128, 2048), (1, 12, 2048)):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device, free=gibibytes * 2**30: (free, 2**37))
+        capacity = Capacity.plan(layout, gpu, running=None, page_size=64, memory_bytes=None, prefix_bytes=None)
+        assert (capacity.running, default_prefill_chunk(gpu)) == (running, chunk)
+        assert capacity.bytes < 0.7 * gibibytes * 2**30
+    engine = Engine(HYBRID.model())
+    assert (engine.max_running, engine.prefill_chunk) == (64, 2048)
+
+
+@pytest.mark.slow
+def test_the_grpo_example_raises_the_reward(script):
+    HYBRID.model(vocab_size=257).save_pretrained("start")
+    byte_tokenizer().save_pretrained("start")
+    printed = script("grpo.py --model start --output end --steps 12 --learning-rate 0.01 --max-new-tokens 4")
+    rewards = [float(number) for number in re.findall(r"mean reward ([\d.]+)", printed)]
+    assert len(rewards) == 12 and rewards[0] < 0.2 and rewards[-1] > 0.7
+    reply = script("generate.py end --prompt ? --temperature 0 --max-new-tokens 3")
+    assert re.fullmatch(r"\?[0-9]{3}\s*", reply)
+    with pytest.raises(SystemExit, match="Cannot train start into start/config"):
+        script("grpo.py --model start --output start/config.json")

@@ -6,12 +6,9 @@ from collections import Counter, defaultdict
 import pytest
 
 from fla.serving import QueueFull
-from tests.models.case import Case
-from tests.serving.support import check_accounts, draw, greedy, tiny_engine
+from tests.serving.support import ALL_POOLS, check_accounts, draw, greedy, tiny_engine
 from tests.support.cuda_graphs import watch_graphs
 
-LAYERS = [{"layers": [1], "num_heads": 4, "num_kv_heads": 2}, {"layers": [2], "num_heads": 4, "window_size": 6}]
-ALL_POOLS = Case("gated_deltanet", changes={"num_hidden_layers": 3, "attn": LAYERS})
 MOST_NEW = 12
 
 

@@ -13,7 +13,8 @@ from fla.models.base import loss
 from fla.models.base.cache import CACHE_KEY, Cache
 from fla.models.base.decode_graph import DecodeGraphs
 from fla.models.base.decoder import Decoder, WithDecoder
-from fla.models.base.generation import FLAGenerationMixin, either_cache
+from fla.models.base.device_loop import generate_on_device
+from fla.models.base.generation import FLAGenerationMixin, LoopCall, either_cache
 from fla.models.base.kept_tensors import add_kept_tensors
 from fla.models.base.outputs import CausalLMOutput
 from fla.models.base.registry import register as register
@@ -188,11 +189,20 @@ class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
 
     def graph_decoding(self, cache: Cache) -> AbstractContextManager[None]:
         """A context in which one-token calls on `cache` replay a CUDA graph, where that gives the same result."""
-        # A graph runs `Decoder.run_tokens`, so it would miss whatever a subclass adds to either `forward`.
+        return self._decode_graphs.attached(self, cache) if self._has_plain_forward() else nullcontext()
+
+    def _has_plain_forward(self) -> bool:
+        """A graph runs `Decoder.run_tokens`, so it would miss whatever a subclass adds to either `forward`."""
         forwards = (original(type(model).forward) for model in (self, self.get_decoder()))
-        if tuple(forwards) != (CausalLM.forward, Decoder.forward):
-            return nullcontext()
-        return self._decode_graphs.attached(self, cache)
+        return tuple(forwards) == (CausalLM.forward, Decoder.forward)
+
+    def runs_bare_steps(self) -> bool:
+        """Whether a step of `generate` is `Decoder.run_tokens` and the head, with nothing that a subclass adds."""
+        hooks = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+        return self._has_plain_forward() and all(getattr(type(self), h) is getattr(CausalLM, h) for h in hooks)
+
+    def run_own_loop(self, call: LoopCall) -> Any:
+        return generate_on_device(self, self._decode_graphs, call)
 
     def release_decode_graphs(self) -> None:
         """Frees the CUDA graphs that `generate` keeps between calls, with their state buffers."""

@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fla._compat.torch_internals import tensor_version
 from fla.layers.base.mixer import Mixer
 from fla.models.base.block import Block
 from fla.models.base.cache import Cache
 from fla.models.base.decoder import Decoder
+from fla.models.base.mtp_head import MTPHead, build_mtp_head, mtp_tensors
 from fla.models.base.pretrained import Pretrained
 from fla.runtime.cached_decoding import CachedDecoding, IdleGraphs
 from fla.runtime.model_guard import ModelClasses
@@ -21,6 +23,20 @@ MODEL_CLASSES = ModelClasses(replayable=(Mixer, Block, Pretrained), containers=(
 
 class DecodeGraphs(IdleGraphs):
     """The CUDA graphs that a `CausalLM` keeps between calls of `generate`."""
+
+    _mtp: tuple[Any, MTPHead] | None = None
+
+    def clear(self) -> None:
+        super().clear()
+        self._mtp = None
+
+    def mtp_head(self, model: Any) -> MTPHead:
+        """Built again only if the kept tensors have changed."""
+        marks = [(x.data_ptr(), tensor_version(x)) for x in mtp_tensors(model).values()]
+        known = self._mtp
+        if known is None or known[0] != marks:
+            known = self._mtp = marks, build_mtp_head(model)
+        return known[1]
 
     @contextmanager
     def attached(self, model: Any, cache: Cache) -> Iterator[None]:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -34,15 +34,42 @@ _NO_PAGED_CACHE = (
 )
 
 
-def _around(loop: Callable[..., Any], speculates: bool = False) -> Callable[..., Any]:
-    """One of transformers' decoding loops, run inside `_decoding`."""
+class LoopCall(NamedTuple):
+    """The arguments of one of transformers' decoding loops, on a cache.
+
+    Attributes:
+        options: The loop's own, such as `logits_processor`.
+        keywords: Those for the model.
+        chunk: `prefill_chunk_size`.
+        cache_is_given: Whether the caller of `generate` passed the cache in.
+    """
+
+    input_ids: Tensor
+    config: Any
+    cache: Cache
+    options: dict[str, Any]
+    keywords: dict[str, Any]
+    chunk: int | None
+    speculates: bool
+    may_use_graphs: bool
+    cache_is_given: bool
+
+
+def _around(loop: Callable[..., Any], speculates: bool = False, is_replaceable: bool = True) -> Callable[..., Any]:
+    """One of transformers' decoding loops. If it fails, the cache is restored."""
 
     loop_parameters = frozenset(inspect.signature(loop).parameters)
 
     @wraps(loop)  # `generate` reads the signature
     def run(self: "FLAGenerationMixin", input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with self._decoding(input_ids, kwargs, loop_parameters, speculates):
-            return getattr(super(FLAGenerationMixin, self), loop.__name__)(input_ids, *args, **kwargs)
+        theirs = getattr(super(FLAGenerationMixin, self), loop.__name__)
+        call = self._check_loop(input_ids, kwargs, loop_parameters, speculates)
+        if call is None:
+            return theirs(input_ids, *args, **kwargs)
+        if is_replaceable and not args and (output := self.run_own_loop(call)) is not None:
+            return output
+        with self._stepping(call):
+            return theirs(input_ids, *args, **kwargs)
 
     return run
 
@@ -51,7 +78,7 @@ class FLAGenerationMixin(GenerationMixin):
     """List it after the `PreTrainedModel` base. `forward` must accept the cache as `past_key_values`."""
 
     _sample = _around(GenerationMixin._sample)
-    _beam_search = _around(GenerationMixin._beam_search)
+    _beam_search = _around(GenerationMixin._beam_search, is_replaceable=False)
     _assisted_decoding = _around(GenerationMixin._assisted_decoding, speculates=True)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -87,6 +114,7 @@ class FLAGenerationMixin(GenerationMixin):
             warnings.warn(f"`cache_implementation={kind!r}` is ignored: this model has its own cache", stacklevel=4)
         given = either_cache(model_kwargs.pop("past_key_values", None), model_kwargs.pop("cache", None))
         cache = Cache.from_legacy_cache(given)
+        generation_config._cache_is_given = cache is given  # type: ignore[attr-defined]  # this call's own copy
         if generation_config.use_cache is not False:
             cache.offloading |= kind == "offloaded"
             model_kwargs[CACHE_KEY] = cache
@@ -138,18 +166,18 @@ class FLAGenerationMixin(GenerationMixin):
         """Counts the cached tokens that the caller's mask covers."""
         return max(cache.get_seq_length() - count_virtual_tokens(self), 0)
 
-    @contextmanager
-    def _decoding(
+    def _check_loop(
         self, input_ids: Tensor, kwargs: dict[str, Any], loop_parameters: frozenset[str], speculates: bool
-    ) -> Iterator[None]:
-        """Prepares the cache for a decoding loop, edits the loop's `kwargs`, and restores the cache if it fails."""
+    ) -> LoopCall | None:
+        """Checks the cache against a decoding loop's `kwargs`, and edits those. Returns None without a cache."""
         config, cache = kwargs["generation_config"], kwargs.get(CACHE_KEY)
         chunk, config.prefill_chunk_size = config.prefill_chunk_size, None  # some releases replay a cache's history
         if cache is None:
             if speculates or chunk is not None:
                 raise ValueError("speculative decoding and `prefill_chunk_size` need `use_cache=True`")
-            yield
-            return
+            return None
+        if chunk is not None and chunk < 1:
+            raise ValueError(f"`prefill_chunk_size` must be positive, got {chunk}")
         tokens = _prompt(input_ids, kwargs.get("inputs_embeds"))[1]
         if kwargs.get("attention_mask") is None:  # newer releases drop a mask of ones, and note its length
             length = getattr(config, "_mask_length", None) or tokens.shape[1]
@@ -172,15 +200,24 @@ class FLAGenerationMixin(GenerationMixin):
         real, seen = kwargs["attention_mask"] != 0, cache.get_seq_length()
         if 0 < seen < length and (real[:, :seen].any(1) & ~real[:, seen:].any(1)).any():
             raise ValueError("`attention_mask` hides every new token of a row, so nothing predicts its next one")
+        options = {name: value for name, value in kwargs.items() if name in loop_parameters}
+        keywords = {name: value for name, value in kwargs.items() if name not in loop_parameters}
+        may_use_graphs, is_given = self._may_use_graphs(config), getattr(config, "_cache_is_given", True)
+        return LoopCall(input_ids, config, cache, options, keywords, chunk, speculates, may_use_graphs, is_given)
+
+    @contextmanager
+    def _stepping(self, call: LoopCall) -> Iterator[None]:
+        """Prepares the cache for a loop of transformers."""
+        cache, rolls_back = call.cache, call.speculates or getattr(call.config, "is_assistant", False)
         with cache.transaction(), ExitStack() as stack:
             # What is fed here is not recorded, so a long prompt costs speculation no memory.
-            if chunk is not None or ((speculates or drafts) and not config.output_hidden_states):
-                self._feed_ahead(input_ids, {k: v for k, v in kwargs.items() if k not in loop_parameters}, chunk)
-            if speculates and not cache.is_recording:
+            if call.chunk is not None or (rolls_back and not call.config.output_hidden_states):
+                self.feed_ahead(call)
+            if call.speculates and not cache.is_recording:
                 stack.callback(cache.deactivate_past_recording)
-            if speculates or drafts:
+            if rolls_back:
                 cache.activate_past_recording()
-            elif self._may_use_graphs(config):
+            elif call.may_use_graphs:
                 stack.enter_context(self.graph_decoding(cache))
             yield
 
@@ -193,11 +230,16 @@ class FLAGenerationMixin(GenerationMixin):
         """A context around the decoding loop, in which a model may run its one-token steps on `cache` faster."""
         return nullcontext()
 
-    def _feed_ahead(self, input_ids: Tensor, kwargs: dict[str, Any], chunk: int | None) -> None:
+    def runs_bare_steps(self) -> bool:
+        """Whether a loop may run the model's decoder and head itself, in place of `forward`."""
+        return False
+
+    def run_own_loop(self, call: LoopCall) -> Any:
+        """Lets a model return the loop's output by other means. None leaves the call to transformers."""
+
+    def feed_ahead(self, call: LoopCall) -> None:
         """Runs the prompt in chunks, up to the first token that is the last real one of its row."""
-        if chunk is not None and chunk < 1:
-            raise ValueError(f"`prefill_chunk_size` must be positive, got {chunk}")
-        inputs = self.prepare_inputs_for_generation(input_ids, **kwargs)
+        inputs, chunk = self.prepare_inputs_for_generation(call.input_ids, **call.keywords), call.chunk
         mask, seen = inputs["attention_mask"], inputs["past_key_values"].get_seq_length()
         end = mask.shape[1] - 1 - int((mask != 0).flip(1).int().argmax(1).max())
         per_token = [key for key in ("input_ids", "inputs_embeds", "position_ids") if inputs.get(key) is not None]

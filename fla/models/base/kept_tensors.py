@@ -1,4 +1,4 @@
-"""Tensors that a model saves and loads but does not compute with, such as a converted checkpoint's MTP head."""
+"""Tensors that a model saves and loads but does not use in `forward`, such as a converted checkpoint's MTP head."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

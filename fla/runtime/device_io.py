@@ -23,6 +23,17 @@ def download(x: Tensor) -> Tensor:
     return x.to("cpu", non_blocking=x.is_cuda)
 
 
+class Arrival:
+    """The point that the current stream has reached now. After `wait`, all earlier downloads may be read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+
 class PackedRecord(Generic[R]):
     """A named tuple of integer sequences, sent to the device in one copy, `buffer`."""
 
