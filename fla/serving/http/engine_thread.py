@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -15,6 +16,9 @@ from fla.serving.scheduler import QueueFull
 
 _logger = logging.getLogger(__name__)
 _MOST_FAILED_STEPS = 3  # that a job lives through; the engine retries a failed step from its requests' tokens
+# An event costs the event loop about 0.1 ms, for which the engine's thread cannot have the interpreter. So with many
+# streams, each gets its tokens in fewer and larger pieces.
+_SECONDS_PER_EVENT = 0.25e-3
 
 Updates = dict[int, list[Update]]  # by choice
 
@@ -24,7 +28,7 @@ class Job:
 
     def __init__(self, requests: list[Request]) -> None:
         self.requests, self.unfinished = requests, len(requests)
-        self.failed_steps = 0  # counted by the engine's thread
+        self.failed_steps, self.next_delivery = 0, 0.0  # these two belong to the engine's thread
         self._unread: Updates = defaultdict(list)
         self._error: ApiError | None = None
         self._has_news = asyncio.Event()
@@ -58,6 +62,7 @@ class EngineThread:
         self._engine = engine
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread
         self._owners: dict[int, tuple[Job, int]] = {}  # the job and the choice of each unfinished result
+        self._held: dict[Job, list[tuple[int, Update]]] = defaultdict(list)  # until their job's next delivery
         self._thread = threading.Thread(target=self._run, name="fla-engine", daemon=True)
 
     @property
@@ -113,6 +118,7 @@ class EngineThread:
             self._fail(job, ApiError(500, f"the engine refused the request: {error}"))
 
     def _cancel(self, job: Job) -> None:
+        self._held.pop(job, None)
         for request in job.requests:
             self._owners.pop(request.result.id, None)
             self._engine.cancel(request.result)
@@ -131,16 +137,26 @@ class EngineThread:
                 if job.failed_steps >= _MOST_FAILED_STEPS:
                     self._fail(job, ApiError(500, f"the engine keeps failing with {type(error).__name__}"))
             return
-        deliveries = []
         for update in updates:
             if (owner := self._owners.get(update.result.id)) is not None:
-                deliveries.append((*owner, update))
+                job, choice = owner
+                self._held[job].append((choice, update))
                 if update.finish_reason is not None:
+                    job.next_delivery = 0.0
                     del self._owners[update.result.id]
-        if deliveries:
-            self._loop.call_soon_threadsafe(_deliver, deliveries)  # one wake-up for the whole step
+        self._deliver_due()
+
+    def _deliver_due(self) -> None:
+        """A job's first token, and the end of each of its choices, are always due."""
+        now, pause = time.perf_counter(), len(self._held) * _SECONDS_PER_EVENT
+        due = {job: self._held.pop(job) for job in list(self._held) if job.next_delivery <= now}
+        for job in due:
+            job.next_delivery = now + pause
+        if due:
+            self._loop.call_soon_threadsafe(_deliver, due)  # one wake-up for the whole step
 
 
-def _deliver(deliveries: list[tuple[Job, int, Update]]) -> None:
-    for job, choice, update in deliveries:
-        job.deliver(choice, update)
+def _deliver(due: dict[Job, list[tuple[int, Update]]]) -> None:
+    for job, updates in due.items():
+        for choice, update in updates:
+            job.deliver(choice, update)
