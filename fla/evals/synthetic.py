@@ -1,71 +1,45 @@
 """Trains small models on a task that tells architectures apart, and tests them at several sizes.
 
 recall: key-value pairs, then keys whose values are asked for. The size is the number of pairs.
+mqar: the same as Arora et al. (2023) set it, with 8,192 tokens, a length of 512 and 100,000 training examples.
+overwrite: each key gets four values, and the latest is asked for. The size is the number of writes.
 parity: bits, with the parity so far as each position's target. The size is the length.
 
-python -m fla.evals.synthetic parity --models delta_net delta_net:allow_neg_eigval=true
+fla eval synthetic parity --models delta_net delta_net:allow_neg_eigval=true
 """
 
 import sys
-from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fla.evals.command import add, new_parser, parse
 from fla.evals.results import plot, write_json
-from fla.evals.training import IGNORED, Batch, add_training_options, check_models, mixed_precision, new_model, train
-
-KEYS = 256  # and as many values
-
-
-def recall(rows: int, size: int, random: torch.Generator, testing: bool = False) -> Batch:
-    """Rows of 3 * size tokens. In training each has 1 to `size` pairs. Queries are not followed by their answers."""
-    draw: Callable[..., Tensor] = partial(torch.rand, generator=random, device=random.device)
-    keys, values = draw(rows, KEYS).argsort()[:, :size], (draw(rows, size) * KEYS).long() + KEYS
-    pairs = size if testing else (draw(rows, 1) ** 2 * size).long() + 1
-    position = torch.arange(3 * size, device=random.device)
-    asks = position >= 2 * pairs
-    pair = torch.where(asks, (draw(rows, 3 * size) * pairs).long(), position // 2)
-    key, value = keys.gather(1, pair), values.gather(1, pair)
-    return torch.where(asks | (position % 2 == 0), key, value), value.where(asks, IGNORED)
-
-
-def parity(rows: int, size: int, random: torch.Generator, testing: bool = False) -> Batch:
-    """A test scores the last position only."""
-    bits = torch.randint(2, (rows, size), generator=random, device=random.device)
-    targets = bits.cumsum(1) % 2
-    if testing:
-        targets[:, :-1] = IGNORED
-    return bits, targets
+from fla.evals.tasks import KEYS as KEYS
+from fla.evals.tasks import TASKS, Task, batches
+from fla.evals.tasks import parity as parity
+from fla.evals.tasks import recall as recall
+from fla.evals.training import (
+    IGNORED,
+    add_training_options,
+    check_models,
+    mixed_precision,
+    model_loss,
+    new_model,
+    train,
+)
+from fla.modules.fused_cross_entropy import FusedCrossEntropyLoss
 
 
-class Task(NamedTuple):
-    draw: Callable[..., Batch]
-    vocab_size: int
-    unit: str
-    first_size: int
-    train_size: int
-    test_sizes: list[int]
-
-
-TASKS = {
-    "recall": Task(recall, 2 * KEYS, "pairs", 8, 128, [8, 16, 32, 64, 96, 128, 192, 256]),
-    "parity": Task(parity, 2, "length", 40, 40, [20, 40, 64, 128, 256, 512]),
-}
-
-
-def batches(task: Task, rows: int, size: int, steps: int, random: torch.Generator) -> Iterator[Batch]:
-    """The size grows from the task's first in the first half of training. Padding keeps the shape, for a graph."""
-    length = task.draw(1, size, random)[0].shape[1]
-    for step in range(steps):
-        tokens, targets = task.draw(rows, min(size, max(task.first_size, int(size * (2 * step / steps) ** 3))), random)
-        padding = (0, length - tokens.shape[1])
-        yield F.pad(tokens, padding), F.pad(targets, padding, value=IGNORED)
+def query_loss(model: Any, tokens: Tensor, targets: Tensor, queries: int) -> Tensor:
+    """The loss of sequences with `queries` targets each. Logits for the other positions would take most of a step."""
+    targets, places = targets.topk(queries)  # `IGNORED` is below every token
+    hidden = model.get_decoder()(tokens).last_hidden_state
+    logits = model.lm_head(hidden.gather(1, places[..., None].expand(-1, -1, hidden.shape[2])))
+    return FusedCrossEntropyLoss()(logits.flatten(0, 1), targets.flatten())
 
 
 @torch.no_grad()
@@ -98,16 +72,17 @@ def main(argv: list[str] | None = None) -> None:
     add_training_options(parser, hidden_size=64, batch_size=64)
     add(parser, "--steps", 2000, "optimiser steps")
     add(parser, "--seeds", [0, 1, 2], "one run for each", type=int)
-    add(parser, "--train-size", None, "the largest in training; 128 pairs or 40 bits")
-    add(parser, "--test-sizes", None, "up to 256 pairs or 512 bits", nargs="+")
+    add(parser, "--train-size", None, "the largest in training; the task sets one")
+    add(parser, "--test-sizes", None, "the task sets some", nargs="+")
     add(parser, "--test-rows", 1024, "at each size")
     arguments = parse(parser, argv)
     task = TASKS[arguments.task]
-    arguments.tied = arguments.task == "recall"  # untied, a model must first learn to copy each value on its own
+    arguments.tied = task.tied
     size = arguments.train_size = arguments.train_size or task.train_size
     sizes = arguments.test_sizes = sorted(set(arguments.test_sizes or task.test_sizes))
-    if arguments.task == "recall" and max(size, *sizes) > KEYS:
-        sys.exit(f"There are {KEYS} keys, so --train-size and --test-sizes cannot be larger.")
+    if max(size, *sizes) > task.max_size:
+        sys.exit(f"--train-size and --test-sizes: {arguments.task} has at most {task.max_size} {task.unit}.")
+    loss = partial(query_loss, queries=size) if arguments.task == "mqar" else model_loss
     check_models(arguments, task.vocab_size)
     result: dict[str, Any] = {"settings": vars(arguments), "runs": []}
     for seed in arguments.seeds:
@@ -115,7 +90,7 @@ def main(argv: list[str] | None = None) -> None:
             model, title = new_model(name, arguments, task.vocab_size, seed), f"{name}, seed {seed}"
             random = torch.Generator(model.device).manual_seed(seed)
             draw = batches(task, arguments.batch_size, size, arguments.steps, random).__next__
-            losses = torch.stack(list(train(model, draw, arguments.steps, arguments, title)))
+            losses = torch.stack(list(train(model, draw, arguments.steps, arguments, title, loss)))
             scores = [accuracy(model, task, each, arguments.test_rows, arguments.batch_size) for each in sizes]
             run = {"model": name, "seed": seed, "parameters": model.num_parameters(), "accuracy": scores}
             result["runs"].append(run | {"loss": [part.mean() for part in losses.chunk(20)]})

@@ -121,8 +121,17 @@ def _replayed(step: Callable[[Tensor, Tensor], Tensor], example: Batch) -> Calla
     return replay
 
 
+def model_loss(model: Any, tokens: Tensor, targets: Tensor) -> Tensor:
+    return model(tokens, shift_labels=targets).loss
+
+
 def train(
-    model: Any, draw: Callable[[], Batch], steps: int, arguments: argparse.Namespace, title: str
+    model: Any,
+    draw: Callable[[], Batch],
+    steps: int,
+    arguments: argparse.Namespace,
+    title: str,
+    loss_of: Callable[[Any, Tensor, Tensor], Tensor] = model_loss,
 ) -> Iterator[Tensor]:
     """AdamW with a warm-up and a cosine decay. Yields each step's loss, without waiting for the device."""
     graphed, device, parameters = arguments.cuda_graph, model.device, list(model.parameters())
@@ -136,7 +145,7 @@ def train(
 
     def eager(tokens: Tensor, targets: Tensor) -> Tensor:
         with mixed_precision(device):
-            loss = model(tokens, shift_labels=targets).loss
+            loss = loss_of(model, tokens, targets)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

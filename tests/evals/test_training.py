@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fla._catalog import MODEL_TYPES
-from fla.evals import synthetic, training
+from fla.evals import synthetic, tasks, training
 from fla.evals.additive import Additive
 from fla.layers import DeltaNet
 
@@ -29,6 +29,39 @@ def test_each_query_asks_for_the_value_that_followed_its_key(testing):
         assert answers[end:] == [pairs[key] for key in row[end:]]
         counts.add(len(pairs))
     assert counts == ({6} if testing else {1, 2, 3, 4, 5, 6})
+
+
+@pytest.mark.parametrize("size", [1, 10, 24])
+def test_overwrite_asks_for_the_latest_of_a_keys_values(size):
+    tokens, targets = tasks.overwrite(50, size, torch.Generator().manual_seed(0))
+    for row, answers in zip(tokens.tolist(), targets.tolist(), strict=True):
+        latest = dict(zip(row[: 2 * size : 2], row[1 : 2 * size : 2], strict=True))
+        assert len(latest) == -(-size // 4) and max(latest) < tasks.KEYS <= min(latest.values())
+        assert answers == [training.IGNORED] * 2 * size + [latest[key] for key in row[2 * size :]]
+
+
+@pytest.mark.parametrize(("size", "length"), [(4, 64), (8, 128), (16, 256), (64, 512), (128, 512)])
+def test_mqar_has_the_papers_lengths_and_asks_for_each_key_once(size, length):
+    tokens, targets = tasks.mqar(40, size, torch.Generator().manual_seed(0))
+    assert tokens.shape == (40, length)
+    for row, answers in zip(tokens.tolist(), targets.tolist(), strict=True):
+        pairs = dict(zip(row[: 2 * size : 2], row[1 : 2 * size : 2], strict=True))
+        assert len(set(pairs.values())) == size and 0 < min(pairs) <= max(pairs) < 4096 <= min(pairs.values())
+        assert sorted(filter(None, row[2 * size :])) == sorted(pairs)
+        assert answers == [training.IGNORED] * 2 * size + [pairs.get(key, training.IGNORED) for key in row[2 * size :]]
+    near, far = (tokens[:, 2 * size :] != 0).chunk(2, 1)
+    assert size == 128 or near.sum() > 1.5 * far.sum()
+
+
+def test_a_fixed_training_set_repeats():
+    task = tasks.TASKS["mqar"]._replace(examples=6)
+    first, second, third = (tokens for tokens, _ in tasks.batches(task, 3, 4, 3, torch.Generator()))
+    assert torch.equal(first, third) and not torch.equal(first, second)
+
+
+def test_the_loss_at_the_queries_is_the_models_own():
+    model, batch = training.new_model("delta_net", settings(), 8192, 0), tasks.mqar(2, 4, torch.Generator())
+    torch.testing.assert_close(synthetic.query_loss(model, *batch, queries=4), training.model_loss(model, *batch))
 
 
 def test_training_batches_grow_in_one_shape():
@@ -73,7 +106,7 @@ def test_compare_gives_each_model_the_same_batches(command):
         ("gla:num_head=2", "a field of gla, got 'num_head'"),
         ("gla:num_heads=many", "`num_heads` must be int"),
         ("./llama", "llama is not a model type of fla"),
-        ("gla --test-sizes 257", "There are 256 keys"),
+        ("gla --test-sizes 257", "at most 256 pairs"),
         ("gla --cuda-graph", "needs a GPU"),
     ],
 )
