@@ -1,22 +1,31 @@
-"""`python -m benchmarks.chart FILE PNG` draws what `python -m benchmarks families --peer FOLDER --json FILE` wrote."""
+"""`python -m benchmarks.chart FILE PNG` draws the suite `families`.
 
-import json
+FILE is benchmarks/results.jsonl, or what `python -m benchmarks families --peer FOLDER --json FILE` wrote.
+"""
+
 import sys
 from math import nan
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from benchmarks.results import CONDITIONS, read
+
 BARS = {"on the GPU": "forward", "both on the GPU": "forward and backward"}
 
 
 def draw(figures: Path, picture: Path) -> None:
-    ours, peer = (json.loads(figures.read_text())["families"][who] for who in ("ours", "peer"))
-    names = [name for name in ours if name in peer]
+    results, pairs = [result for result in read(figures) if result["suite"] == "families"], {}
+    for theirs in results:
+        for own in results:
+            same_run = all(own.get(key) == theirs.get(key) for key in ("case", *CONDITIONS))
+            if same_run and (own["who"], theirs["who"]) == ("ours", "upstream"):
+                pairs[own["case"]] = own, theirs
+    names = list(pairs)
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     axes = figure.subplots()
     for shift, (column, label) in zip((-0.2, 0.2), BARS.items(), strict=True):
-        ratios = [peer[name].get(column, nan) / ours[name].get(column, nan) for name in names]
+        ratios = [theirs.get(column, nan) / own.get(column, nan) for own, theirs in pairs.values()]
         bars = axes.bar([place + shift for place in range(len(names))], ratios, 0.4, label=label)
         axes.bar_label(bars, fmt="%.1f", fontsize=7, rotation=90, padding=2)
     axes.margins(0.01, 0.12)
