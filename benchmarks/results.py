@@ -87,6 +87,7 @@ def cell(chosen: list[Run], column: dict[str, Any]) -> str:
     if column["show"] == "values" or isinstance(ours[0], str):
         return pair if len(chosen) == 1 else ""
     mean = geometric_mean(other / own for own, other in zip(ours, theirs, strict=True))
+    mean = 1 / mean if column.get("rate") else mean
     ratio = f"{mean:.{2 if mean < 1.2 else 1}f}×"
     return ratio if column["show"] == "ratio" or len(chosen) > 1 else f"{pair} ({ratio})"
 

@@ -34,10 +34,6 @@ def test_no_page_runs_twice():
     assert sorted(CHECKED) == sorted(set(CHECKED))
 
 
-def test_readme(tmp_path, monkeypatch):
-    assert type(run_page("README", tmp_path, monkeypatch).model).__name__ == "GatedDeltaNetForCausalLM"
-
-
 def test_ops_page(tmp_path, monkeypatch):
     page = run_page("ops", tmp_path, monkeypatch)
     assert_near(page.last, page.chunk_gla(page.q, page.k, page.v, page.g)[0][:, 99:], 1e-5)

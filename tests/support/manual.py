@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 
 from tests.support.processes import ROOT
 
@@ -18,4 +19,5 @@ def run_page(name, folder, monkeypatch):
     (folder / f"{name}_page.py").write_text("\n".join(samples(name)), encoding="utf-8")
     monkeypatch.chdir(folder)
     monkeypatch.syspath_prepend(folder)
+    sys.modules.pop(f"{name}_page", None)  # a page can run on several sets of weights
     return importlib.import_module(f"{name}_page")
