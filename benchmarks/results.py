@@ -22,6 +22,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MARKED = re.compile(r"^(<!-- results\n(.*?)-->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
 NAMES = ("suite", "case", "who")
 CONDITIONS = ("device", "versions", "method")
+LONGEST_LABEL = 28  # that a caption repeats
 Result = dict[str, Any]  # its `NAMES` and `CONDITIONS`, and the measured values
 Run = dict[str, Result]  # the results of one case under the same conditions, by `who`
 
@@ -113,12 +114,13 @@ def table(marker: dict[str, Any], results: list[Result]) -> str:
             raise ValueError(f"there is no result for {missing}")
         chosen = [latest(known[name], row["against"]) for name in names]
         lines.append([label, *(cell(chosen, row | column) for column in columns.values())])
+        short_name = label if len(label) <= LONGEST_LABEL else f"Row {len(lines) - 1}"
         for run in chosen:
-            notes.setdefault(conditions(next(iter(run.values()))), {})[label] = None
+            notes.setdefault(conditions(next(iter(run.values()))), {})[short_name] = None
     text = [f"| {' | '.join(line)} |" for line in lines]
     text.insert(1, "|---" * len(lines[0]) + "|")
     commonest, *others = sorted(notes, key=lambda note: -len(notes[note]))
-    captions = ["; ".join(commonest), *(f"For {', '.join(notes[note])}: {'; '.join(note)}" for note in others)]
+    captions = ["; ".join(commonest), *(f"{', '.join(notes[note])}: {'; '.join(note)}" for note in others)]
     return "\n".join([*text, "", *(f"<sub>{caption}.</sub>" for caption in captions)])
 
 

@@ -2,24 +2,14 @@
 
 import argparse
 from pathlib import Path
-from typing import Any, NoReturn
 
 import fla
-from fla.utils.options import add_text_options, positive, rate
+from fla.evals.arguments import EVALS
+from fla.utils.options import Parser, add_text_options, positive, rate
 
-EVALS = ("harness", "perplexity", "needle", "compare", "synthetic")
 DTYPES = ("float32", "bfloat16", "float16")
 MIXERS = ("gated_deltanet", "kda", "gla", "mamba2")
 STARTS = ("computed", "copy")
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
-
-    def option(self, flag: str, kind: Any, meaning: str, default: Any = None, **more: Any) -> None:
-        note = "" if default is None else " (default: %(default)s)"
-        self.add_argument(flag, type=kind, default=default, help=meaning + note, **more)
 
 
 def build_parser() -> Parser:
@@ -144,8 +134,8 @@ def _linearize(parser: Parser) -> None:
     keep.add_argument("--layers", type=int, nargs="+", help="the layers that stay softmax, counted from 0")
     parser.add_argument("--even", action="store_true", help="space the kept layers evenly, and do not choose them")
     parser.option("--start", str, "of the new mixers: fitted to the teacher, or only copied", STARTS[0], choices=STARTS)
-    parser.option("--length", _length, "tokens in a row", 2048)
-    parser.option("--batch-size", positive, "rows in a step, on each GPU", 8)
+    parser.option("--length", _length, "tokens in a sequence", 2048)
+    parser.option("--batch-size", positive, "sequences in a step, on each GPU", 8)
     parser.add_argument("--gradient-checkpointing", action="store_true", help="recompute activations to save memory")
     parser.option("--context", positive, "of the report's long tests (default: the teacher's, up to 8192)")
     parser.option("--requests", positive, "that decode together in the report", 32)

@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 
 from fla.cli.arguments import build_parser
+from fla.evals.arguments import build_parser as build_eval_parser
 
 _EXTRAS = {
     "serve": ("fastapi", "llguidance", "prometheus_client", "pydantic", "pydantic_core", "starlette", "uvicorn"),
@@ -18,6 +19,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = build_parser().parse_args(argv[:2] if is_eval else argv)
     try:
         if is_eval:
+            build_eval_parser(arguments.name).parse_args(argv[2:])  # answers `--help` before torch loads
             import_module(f"fla.evals.{arguments.name}").main(argv[2:])
         else:
             import_module(f"fla.cli.{arguments.command}").run(arguments)

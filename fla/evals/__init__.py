@@ -1,1 +1,1 @@
-"""Commands that score checkpoints and compare architectures: `python -m fla.evals.<name> --help`."""
+"""Commands that score checkpoints and compare architectures: `fla eval NAME --help`."""

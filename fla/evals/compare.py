@@ -1,7 +1,4 @@
-"""Trains several models on the same batches of a text, and plots the loss against tokens and against time.
-
-python -m fla.evals.compare --text book.txt --models gated_deltanet gla transformer --tokens 2000000
-"""
+"""`fla eval compare`: several models trained on the same batches."""
 
 import math
 import sys
@@ -13,20 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.evals.command import add, new_parser, parse
+from fla.evals.command import parse
 from fla.evals.inputs import documents, encode
 from fla.evals.results import plot, write_json
 from fla.evals.training import (
     WARM_UP_STEPS,
     Batch,
-    add_training_options,
     check_models,
     mixed_precision,
     new_model,
     train,
 )
 from fla.evals.user_input import byte_tokenizer, split_text
-from fla.utils.options import add_text_options
 
 POINTS = 20  # on a curve
 HELD_OUT_ROWS = 64
@@ -83,13 +78,7 @@ def curve(model: Any, name: str, training: Tensor, held_out: Tensor, arguments: 
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = new_parser(__doc__, "compare")
-    add_text_options(parser, split="train")
-    add_training_options(parser, hidden_size=128, batch_size=8)
-    add(parser, "--tokens", 2**20, "the budget of each model, in bytes of text")
-    add(parser, "--length", 256, "tokens in a row")
-    add(parser, "--seed", 0, "of the weights and the batches", type=int)
-    arguments, tokenizer = parse(parser, argv), byte_tokenizer()
+    arguments, tokenizer = parse("compare", argv), byte_tokenizer()
     check_models(arguments, len(tokenizer))
     training, held_out = read_tokens(arguments, tokenizer)
     runs: list[dict[str, Any]] = []

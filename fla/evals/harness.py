@@ -1,31 +1,19 @@
-"""Runs tasks of lm-evaluation-harness.
-
-python -m fla.evals.harness runs/demo --tasks hellaswag my_task.yaml
-"""
+"""`fla eval harness`: tasks of lm-evaluation-harness."""
 
 import sys
 from pathlib import Path
 
 from yaml import YAMLError  # type: ignore[import-untyped]
 
-from fla.evals.command import add, new_parser, parse
-from fla.evals.inputs import add_model_options, load_model
+from fla.evals.command import parse
+from fla.evals.inputs import load_model
 from fla.evals.results import write_json
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = new_parser(__doc__, "harness")
-    add_model_options(parser)
-    parser.add_argument("--tasks", nargs="+", required=True, help="names of tasks or groups, or YAML files")
-    add(parser, "--batch-size", 8, "requests in a call of the model")
-    add(parser, "--shots", None, "examples in each prompt, in place of the task's own number", type=int)
-    add(parser, "--limit", None, "documents of each task")
-    add(parser, "--length", None, "tokens of context, in place of the model's max_position_embeddings")
-    parser.add_argument("--chat", action="store_true", help="apply the tokenizer's chat template")
-    parser.add_argument("--samples", action="store_true", help="keep each request and its answer in the result")
-    arguments = parse(parser, argv)
+    arguments = parse("harness", argv)
     if (arguments.shots or 0) < 0:
-        parser.error(f"--shots must not be negative, got {arguments.shots}")
+        sys.exit(f"--shots must not be negative, got {arguments.shots}")
 
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM

@@ -11,16 +11,8 @@ import torch
 from huggingface_hub import snapshot_download
 
 import fla
-from fla.evals.command import add
 from fla.evals.user_input import load_checkpoint, read_text
 from fla.models.base.causal_lm import CausalLM
-
-
-def add_model_options(parser: argparse.ArgumentParser, unconverted: bool = True) -> None:
-    parser.add_argument("model", help="checkpoint folder or hub name; a model of transformers is converted")
-    add(parser, "--dtype", "float32", "of the weights", type=str, choices=["float32", "bfloat16", "float16"])
-    if unconverted:
-        parser.add_argument("--unconverted", action="store_true", help="run a model of transformers as it is")
 
 
 def on_disk(name: str, patterns: tuple[str, ...] = ("*.safetensors", "*.txt", "*.model", "*.jinja")) -> Path:

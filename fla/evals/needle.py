@@ -1,21 +1,17 @@
-"""Needle in a haystack: hides a number in a long text and asks for it, by length and depth, on the serving engine.
-
-python -m fla.evals.needle HuggingFaceTB/SmolLM2-135M-Instruct --lengths 512 2048 8192
-"""
+"""`fla eval needle`: finding a number in a long text."""
 
 import random
 import re
 import sys
 from collections.abc import Sequence
 from itertools import cycle, islice, product
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fla.evals.command import add, new_parser, parse
-from fla.evals.inputs import add_model_options, encode, first_tokens, load_model
+from fla.evals.command import parse
+from fla.evals.inputs import encode, first_tokens, load_model
 from fla.evals.results import plot, write_json
 from fla.evals.user_input import read_text
 from fla.serving import Engine
@@ -59,15 +55,7 @@ def search(
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = new_parser(__doc__, "needle")
-    add_model_options(parser, unconverted=False)
-    add(parser, "--lengths", [512, 1024, 2048, 4096, 8192], "of the prompt, in tokens")
-    add(parser, "--depths", [0, 25, 50, 75, 100], "percent of the haystack before the needle", type=float)
-    add(parser, "--trials", 8, "needles in each cell")
-    add(parser, "--batch-size", 16, "requests that run together")
-    add(parser, "--seed", 0, "of the needles", type=int)
-    parser.add_argument("--text", type=Path, help="the haystack, repeated as needed (default: three dull sentences)")
-    arguments = parse(parser, argv)
+    arguments = parse("needle", argv)
     lengths, depths = arguments.lengths, arguments.depths
     if not all(0 <= depth <= 100 for depth in depths):
         sys.exit(f"--depths must be between 0 and 100, got {depths}")

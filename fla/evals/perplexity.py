@@ -1,7 +1,4 @@
-"""Perplexity by position. Text streams through the cache, so a recurrent model's memory does not grow with its length.
-
-python -m fla.evals.perplexity runs/demo --text book.txt --length 65536
-"""
+"""`fla eval perplexity`: perplexity by position, in the memory of one chunk and the cache."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fla.evals.command import add, new_parser, parse
-from fla.evals.inputs import add_model_options, documents, encode, first_tokens, load_model
+from fla.evals.command import parse
+from fla.evals.inputs import documents, encode, first_tokens, load_model
 from fla.evals.results import plot, write_json
 from fla.models.base.cache import CACHE_KEY
-from fla.utils.options import add_text_options
 
 _BIN_ENDS = 2 ** torch.arange(4, 40)  # of the number of tokens that a prediction has seen
 
@@ -76,14 +72,7 @@ def measure(model: Any, texts: Iterable[Tensor], chunk: int, max_tokens: int | N
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = new_parser(__doc__, "perplexity")
-    add_model_options(parser)
-    add_text_options(parser)
-    add(parser, "--length", None, "start afresh after this many tokens of a document")
-    add(parser, "--chunk", 2048, "tokens in a call of the model")
-    add(parser, "--max-tokens", None, "stop after this many")
-    parser.add_argument("--join", action="store_true", help="read all documents as one, with end tokens between them")
-    arguments = parse(parser, argv)
+    arguments = parse("perplexity", argv)
     model, tokenizer = load_model(arguments)
     texts = sequences(documents(arguments), tokenizer, arguments.length, arguments.join)
     try:

@@ -1,12 +1,4 @@
-"""Trains small models on a task that tells architectures apart, and tests them at several sizes.
-
-recall: key-value pairs, then keys whose values are asked for. The size is the number of pairs.
-mqar: the same as Arora et al. (2023) set it, with 8,192 tokens, a length of 512 and 100,000 training examples.
-overwrite: each key gets four values, and the latest is asked for. The size is the number of writes.
-parity: bits, with the parity so far as each position's target. The size is the length.
-
-fla eval synthetic parity --models delta_net delta_net:allow_neg_eigval=true
-"""
+"""`fla eval synthetic`: small models trained on the tasks of `fla.evals.tasks`."""
 
 import sys
 from functools import partial
@@ -16,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.evals.command import add, new_parser, parse
+from fla.evals.command import parse
 from fla.evals.results import plot, write_json
 from fla.evals.tasks import KEYS as KEYS
 from fla.evals.tasks import TASKS, Task, batches
@@ -24,7 +16,6 @@ from fla.evals.tasks import parity as parity
 from fla.evals.tasks import recall as recall
 from fla.evals.training import (
     IGNORED,
-    add_training_options,
     check_models,
     mixed_precision,
     model_loss,
@@ -67,15 +58,7 @@ def draw_plot(path: Path, result: dict[str, Any]) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = new_parser(__doc__, "synthetic")
-    parser.add_argument("task", choices=TASKS)
-    add_training_options(parser, hidden_size=64, batch_size=64)
-    add(parser, "--steps", 2000, "optimiser steps")
-    add(parser, "--seeds", [0, 1, 2], "one run for each", type=int)
-    add(parser, "--train-size", None, "the largest in training; the task sets one")
-    add(parser, "--test-sizes", None, "the task sets some", nargs="+")
-    add(parser, "--test-rows", 1024, "at each size")
-    arguments = parse(parser, argv)
+    arguments = parse("synthetic", argv)
     task = TASKS[arguments.task]
     arguments.tied = task.tied
     size = arguments.train_size = arguments.train_size or task.train_size

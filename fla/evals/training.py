@@ -16,27 +16,13 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 import fla
 from fla._catalog import MODEL_TYPES
-from fla.evals.command import add
 from fla.evals.inputs import on_disk
 from fla.evals.user_input import read_config
 from fla.models.base.config import DecoderConfig
-from fla.utils.options import rate
 
 Batch = tuple[Tensor, Tensor]  # tokens, and each position's target or IGNORED
 IGNORED = -100
 WARM_UP_STEPS = 4  # they compile the kernels and make the optimiser's state; the last may capture a graph
-
-
-def add_training_options(parser: argparse.ArgumentParser, hidden_size: int, batch_size: int) -> None:
-    meaning = "each TYPE, TYPE:field=value,..., or a config.json, checkpoint folder or hub name to take the shape from"
-    parser.add_argument("--models", nargs="+", required=True, help=meaning)
-    add(parser, "--hidden-size", hidden_size, "width of a TYPE")
-    add(parser, "--layers", 2, "depth of a TYPE")
-    add(parser, "--heads", 2, "heads of a TYPE")
-    add(parser, "--batch-size", batch_size, "rows in a step")
-    add(parser, "--learning-rate", 3e-3, "the peak", type=rate)
-    parser.set_defaults(tied=False)
-    parser.add_argument("--cuda-graph", action="store_true", help="replay each step: much faster for tiny models")
 
 
 def _value(text: str) -> Any:

@@ -3,6 +3,18 @@
 import argparse
 import math
 from pathlib import Path
+from typing import Any, NoReturn
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports bad arguments in one line."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+    def option(self, flag: str, kind: Any, meaning: str, default: Any = None, **more: Any) -> None:
+        note = "" if default is None else " (default: %(default)s)"
+        self.add_argument(flag, type=kind, default=default, help=meaning + note, **more)
 
 
 def positive(text: str) -> int:

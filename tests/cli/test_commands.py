@@ -49,14 +49,15 @@ def test_help_loads_no_torch():
     text = run_python("""
         import sys
         from fla.cli.main import main
-        for command in ("", "serve", "chat", "generate", "train", "linearize", "convert", "eval", "doctor"):
+        evals = [f"eval {name}" for name in ("harness", "perplexity", "needle", "compare", "synthetic")]
+        for command in ("", "serve", "chat", "generate", "train", "linearize", "convert", "eval", "doctor", *evals):
             try:
                 main([*command.split(), "--help"])
             except SystemExit as end:
                 assert end.code == 0
         assert not {"torch", "transformers", "fastapi"} & set(sys.modules)
     """)
-    assert "--api-key" in text and "perplexity" in text
+    assert "--api-key" in text and "--depths" in text
 
 
 def test_the_servers_defaults_are_the_librarys():
@@ -75,6 +76,12 @@ def test_convert_there_and_back_and_generate_from_each(llama, folder, tmp_path, 
         capsys.readouterr()
         main(["generate", str(model), "--prompt", "Hi", *flags, *FEW])
         assert capsys.readouterr().out == transformers_reply(llama, chat_tokenizer(), prompt, 6) + "\n"
+
+
+def test_a_long_conversion_shows_progress(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("fla.interop.convert.loader.PROGRESS_DELAY", 0)
+    main(["convert", folder, str(tmp_path / "ours")])
+    assert "Converting: 100%" in capsys.readouterr().err
 
 
 def test_chat_remembers_until_it_is_cleared(llama, folder, capsys, monkeypatch):
@@ -117,6 +124,15 @@ def test_doctor_passes_and_catches_a_wrong_op(capsys, monkeypatch):
         main(["doctor", "--device", "cpu"])
 
 
+def test_doctor_names_a_mixed_install(tmp_path, monkeypatch, capsys):
+    (tmp_path / "fla_core-0.6.2.dist-info").mkdir()
+    (tmp_path / "fla_core-0.6.2.dist-info" / "METADATA").write_text("Name: fla-core\nVersion: 0.6.2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(doctor, "RECURRENCES", [])
+    main(["doctor", "--device", "cpu"])
+    assert "fla-core is installed too" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_doctor_tests_the_kernels(kernel_device, capsys):
     main(["doctor", "--device", str(kernel_device)])
@@ -137,7 +153,13 @@ def test_doctor_says_why_the_hopper_kernels_do_not_run(monkeypatch):
 def test_bad_input_gives_one_line(folder, tmp_path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for arguments, cause in (
-            (["linearize"], "invalid choice"),
+            (["prune"], "invalid choice"),
+            (["linearize", folder], "--output"),
+            (["train", "--output", str(tmp_path), "--steps", "0"], "--steps"),
+            (["train", "--output", str(tmp_path), "--text", str(tmp_path / "absent")], "absent"),
+            (["eval", "needle", folder, "--trials", "0"], "--trials"),
+            (["eval", "synthetic", "sorting", "--models", "gla"], "invalid choice"),
+            (["doctor", "--device", "nothing"], "--device"),
             (["generate", folder], "--prompt"),
             (["generate", folder, "--prompt", "a", "--top-p", "2"], "`top_p`"),
             (["generate", folder, "--prompt", "a", "--device", "nothing"], "--device"),
@@ -161,6 +183,15 @@ def test_a_missing_extra_is_named(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(SystemExit, match=r"needs uvicorn: pip install 'fla-zoo\[serve\]'"):
         main(["serve", folder, "--port", "0"])
+
+
+@pytest.mark.parametrize("line", ["eval synthetic parity --models gla", "linearize teacher --output out"])
+def test_a_missing_extra_is_named_before_the_work(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(SystemExit, match=r"needs matplotlib: pip install 'fla-zoo\[evals\]'"):
+        main(line.split())
+    assert not list(tmp_path.iterdir())
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from fla._catalog import MODEL_TYPES
 from fla.evals import synthetic, tasks, training
 from fla.evals.additive import Additive
+from fla.evals.arguments import TASK_NAMES
 from fla.layers import DeltaNet
 
 TINY = "--hidden-size 32 --layers 1 --heads 1"
@@ -51,6 +52,10 @@ def test_mqar_has_the_papers_lengths_and_asks_for_each_key_once(size, length):
         assert answers == [training.IGNORED] * 2 * size + [pairs.get(key, training.IGNORED) for key in row[2 * size :]]
     near, far = (tokens[:, 2 * size :] != 0).chunk(2, 1)
     assert size == 128 or near.sum() > 1.5 * far.sum()
+
+
+def test_the_command_offers_every_task():
+    assert tuple(tasks.TASKS) == TASK_NAMES
 
 
 def test_a_fixed_training_set_repeats():

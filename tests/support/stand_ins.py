@@ -12,6 +12,6 @@ CASES = {SMOL: "llama", QWEN: "qwen3_5_text"}
 def write_stand_ins(folder, names=CASES):
     for name in names:
         torch.manual_seed(0)
-        model = original(CASES[name], vocab_size=260, num_hidden_layers=4, max_position_embeddings=512)
+        model = original(CASES[name], vocab_size=260, max_position_embeddings=512)
         model.save_pretrained(folder / name)
         chat_tokenizer().save_pretrained(folder / name)

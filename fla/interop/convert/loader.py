@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.types import Device
+from tqdm.auto import tqdm
 
 from fla.interop.convert.configs import MULTIMODAL, check_model_type, translate
 from fla.interop.convert.conversion import Conversion
@@ -21,6 +22,7 @@ __all__ = ["from_transformers"]
 
 _DROPPED = re.compile(r"(model\.)?visual\..*|.*\.rotary_emb\.inv_freq")
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+PROGRESS_DELAY = 2  # seconds before a progress bar shows
 
 
 def from_transformers(
@@ -134,7 +136,7 @@ def _read(
     share_weights: bool,
 ) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for key, x in weights.tensors(placements):
+    for key, x in tqdm(weights.tensors(placements), "Converting", len(placements), unit="tensor", delay=PROGRESS_DELAY):
         placement = placements[key]
         if placement.is_whole:
             name = placement.parts[0].key
