@@ -23,14 +23,19 @@ class Parallel:
     """A sharded model, from `parallelize`. Every rank must make the same calls.
 
     The data is read in `data_ranks` different parts. Ranks with the same `data_rank` must be given the same batches.
+
+    Attributes:
+        device: This rank's device.
+        dtype: Of the hidden states.
+        groups: The process group of each mesh axis that has several ranks.
     """
 
     model: Any
     data_rank: int
     data_ranks: int
     device: torch.device
-    dtype: torch.dtype  # of the hidden states
-    groups: dict[str, Any]  # of the mesh's axes that have several ranks
+    dtype: torch.dtype
+    groups: dict[str, Any]
 
     @property
     def token_groups(self) -> list[Any]:

@@ -207,7 +207,7 @@ class YOCOCrossAttention(SoftmaxMixer):
         output_attentions: bool | None = False,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """Returns the output and None."""
+        """Attends to `shared_k` and `shared_v` [B, S, H_kv, K]. Returns the output [B, T, D] and None."""
         if "state" in kwargs:
             return super().forward(hidden_states, shared_k=shared_k, shared_v=shared_v, **kwargs)
         check_tensor("hidden_states", hidden_states, ["B", "T", self.hidden_size])

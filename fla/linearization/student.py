@@ -81,7 +81,7 @@ def linearize(
 
 
 def restore_layers(student: CausalLM, teacher: Any, layers: Sequence[int]) -> CausalLM:
-    """Returns a copy of `student` in which `layers` have the teacher's softmax attention again."""
+    """Returns a copy of `student` in which `layers` have the softmax attention of `teacher` again."""
     teacher = as_teacher(teacher)
     restored = kept_layers(teacher, layers)
     options = {}

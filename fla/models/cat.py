@@ -23,9 +23,18 @@ __all__ = ["CATBlock", "CATConfig", "CATForCausalLM", "CATModel"]
 
 
 class CATConfig(DecoderConfig):
-    """Configures the CAT model.
+    """Configures the CAT model, which attends to its current chunk and to one compressed vector for each earlier one.
 
-    `pad_to_multiple_of` never changes a result, and nothing is padded here.
+    `Attention` describes the other fields.
+
+    Args:
+        max_chunk_size: The most tokens that one vector stands for.
+        dim_fx: The width of that vector, which must equal `hidden_size`.
+        compressor_hidden_size, compressor_num_layers, compressor_num_heads: By default a half, a quarter and a half of
+            the decoder's.
+        train_chunk_size_schedule: With "power_of_2", training doubles the chunk size from step to step, in a cycle.
+        min_train_chunk_size: Where that cycle starts.
+        pad_to_multiple_of: Never changes a result, and nothing is padded here.
     """
 
     model_type = "cat"
@@ -156,7 +165,10 @@ class CATModel(Decoder):
 
 @register
 class CATForCausalLM(CausalLM):
-    """The CAT decoder with a language-model head."""
+    """The CAT decoder with a language-model head.
+
+    `CATModel` describes the call's chunk size.
+    """
 
     model_class = CATModel
 

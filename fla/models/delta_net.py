@@ -11,7 +11,10 @@ __all__ = ["DeltaNetBlock", "DeltaNetConfig", "DeltaNetForCausalLM", "DeltaNetMo
 
 
 class DeltaNetConfig(DecoderConfig):
-    """Configures the DeltaNet model. `DeltaNet` describes the mixer's fields."""
+    """Configures the DeltaNet model. `DeltaNet` describes the mixer's fields.
+
+    The output norm is there whatever `use_output_norm` says.
+    """
 
     model_type = "delta_net"
 

@@ -13,7 +13,11 @@ __all__ = ["DeltaFormerBlock", "DeltaFormerConfig", "DeltaFormerForCausalLM", "D
 
 
 class DeltaFormerConfig(DecoderConfig):
-    """Configures the DeltaFormer model. `DeltaFormerAttention` describes the mixer's fields."""
+    """Configures the DeltaFormer model. `DeltaFormerAttention` describes the mixer's fields.
+
+    `rope_max_position_embeddings` is ignored. `output_attentions` and `output_hidden_states` are the defaults of a
+    call.
+    """
 
     model_type = "deltaformer"
 

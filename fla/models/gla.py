@@ -11,7 +11,10 @@ __all__ = ["GLABlock", "GLAConfig", "GLAForCausalLM", "GLAModel"]
 
 
 class GLAConfig(DecoderConfig):
-    """Configures the GLA model. `GatedLinearAttention` describes the mixer's fields."""
+    """Configures the GLA model. `GatedLinearAttention` describes the mixer's fields.
+
+    `use_gk` and `use_gv` are ignored.
+    """
 
     model_type = "gla"
 

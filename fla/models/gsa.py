@@ -11,7 +11,10 @@ __all__ = ["GSABlock", "GSAConfig", "GSAForCausalLM", "GSAModel"]
 
 
 class GSAConfig(SlotConfig):
-    """Configures the GSA model. `GatedSlotAttention` describes the mixer's fields."""
+    """Configures the GSA model. `GatedSlotAttention` describes the mixer's fields.
+
+    `clamp_min` and `clamp_max` are ignored.
+    """
 
     model_type = "gsa"
 

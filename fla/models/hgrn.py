@@ -40,7 +40,10 @@ class FlooredDecoder(Decoder):
 
 
 class HGRNConfig(DecoderConfig):
-    """Configures the HGRN model. `HGRNAttention` describes the mixer's fields."""
+    """Configures the HGRN model. `HGRNAttention` describes the mixer's fields.
+
+    With `use_lower_bound`, each channel's forget gate has a learned floor that rises with depth.
+    """
 
     model_type = "hgrn"
 

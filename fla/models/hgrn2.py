@@ -10,7 +10,10 @@ __all__ = ["HGRN2Block", "HGRN2Config", "HGRN2ForCausalLM", "HGRN2Model"]
 
 
 class HGRN2Config(DecoderConfig):
-    """Configures the HGRN2 model. `HGRN2Attention` describes the mixer's fields."""
+    """Configures the HGRN2 model. `HGRN2Attention` describes the mixer's fields.
+
+    With `use_lower_bound`, each channel's forget gate has a learned floor that rises with depth.
+    """
 
     model_type = "hgrn2"
 

@@ -10,7 +10,10 @@ __all__ = ["LinearAttentionBlock", "LinearAttentionConfig", "LinearAttentionForC
 
 
 class LinearAttentionConfig(DecoderConfig):
-    """Configures the linear attention model. `LinearAttention` describes the mixer's fields."""
+    """Configures the linear attention model. `LinearAttention` describes the mixer's fields.
+
+    `norm_feature_map` is its `do_feature_map_norm`.
+    """
 
     model_type = "linear_attn"
 

@@ -8,7 +8,7 @@ __all__ = ["MambaBlock", "MambaConfig", "MambaForCausalLM", "MambaModel"]
 
 
 class MambaConfig(BackboneConfig):
-    """Configures the Mamba model. `Mamba` describes the mixer's fields."""
+    """Configures the Mamba model. `Mamba` describes the mixer's fields, with `dt_init_scheme` as `dt_init`."""
 
     model_type = "mamba"
 

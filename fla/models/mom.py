@@ -13,7 +13,10 @@ __all__ = ["MomBlock", "MomConfig", "MomForCausalLM", "MomModel"]
 
 
 class MomConfig(DecoderConfig):
-    """Configures the Mixture-of-Memories model. `MomAttention` describes the mixer's fields."""
+    """Configures the Mixture-of-Memories model. `MomAttention` describes the mixer's fields.
+
+    `mom_backend` must be "gated_deltanet", and `use_layer_wise_balance` is ignored.
+    """
 
     model_type = "mom"
 

@@ -20,7 +20,12 @@ _SHARED_KEY_DEFAULTS = {"window_size": 1024, "rope_theta": 10000.0, "qkv_bias": 
 
 
 class RodimusConfig(DecoderConfig):
-    """Configures the Rodimus model. `RodimusAttention` describes the mixer's fields."""
+    """Configures the Rodimus model. `RodimusAttention` describes the mixer's fields.
+
+    Args:
+        ska_attn: A dict of arguments for `SlidingWindowSharedKeyAttention`, which "rodimus_plus" blocks need.
+        block_residual_in_fp32: Keeps the residual in float32 between blocks.
+    """
 
     model_type = "rodimus"
     lacks = ("attnres_block_size",)

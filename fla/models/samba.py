@@ -23,6 +23,11 @@ class SambaConfig(BackboneConfig):
     """Configures the Samba model. `Mamba` describes the mixer's fields.
 
     `intermediate_size` is Mamba's inner width. The default `attn` is cut to the layers that exist.
+
+    Args:
+        time_step_rank, time_step_scale, time_step_min, time_step_max: The mixer's `dt_rank`, `dt_scale`, `dt_min` and
+            `dt_max`.
+        time_step_init_scheme, time_step_floor: Its `dt_init` and `dt_init_floor`.
     """
 
     model_type = "samba"

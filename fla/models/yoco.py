@@ -46,6 +46,7 @@ class YOCOConfig(DecoderConfig):
     """Configures the YOCO model.
 
     `self_decoder_attn` and `cross_decoder_attn` gain their defaults and lose unknown keys.
+    The first `num_self_decoder_layers` of `num_hidden_layers` form the self-decoder.
     """
 
     model_type = "yoco"
@@ -158,7 +159,10 @@ def _keep_last_tokens(flow: Flow) -> None:
 
 @register
 class YOCOForCausalLM(CausalLM):
-    """The YOCO decoder with a language-model head."""
+    """The YOCO decoder with a language-model head.
+
+    `YOCOModel` describes how a call can skip the cross-decoder.
+    """
 
     model_class = YOCOModel
     trains_without_logits = True

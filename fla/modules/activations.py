@@ -36,37 +36,37 @@ __all__ = [
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    """1 / (1 + exp(-x))."""
+    """Returns 1 / (1 + exp(-x)), for `x` of any shape."""
     return torch.sigmoid(x)
 
 
 def swish(x: Tensor) -> Tensor:
-    """x sigmoid(x), also called SiLU."""
+    """Returns x sigmoid(x), also called SiLU, for `x` of any shape."""
     return F.silu(x)
 
 
 def logsigmoid(x: Tensor, temperature: float = 1.0) -> Tensor:
-    """ln sigmoid(x) / temperature, computed in float32."""
+    """Returns ln sigmoid(`x`) / `temperature`, computed in float32."""
     return (F.logsigmoid(widen(x)) / temperature).to(x.dtype)
 
 
 def sqrelu(x: Tensor) -> Tensor:
-    """max(x, 0)^2."""
+    """Returns max(x, 0)^2, for `x` of any shape."""
     return F.relu(x).square()
 
 
 def elu_p1(x: Tensor) -> Tensor:
-    """elu(x) + 1, without the cancellation that would round small values to zero."""
+    """Returns elu(`x`) + 1, without the cancellation that would round small values to zero."""
     return torch.where(x >= 0, x + 1, x.clamp_max(0).exp().to(x.dtype))
 
 
 def fast_gelu_impl(x: Tensor) -> Tensor:
-    """The tanh approximation of GELU."""
+    """Returns the tanh approximation of GELU, for `x` of any shape."""
     return F.gelu(x, approximate="tanh")
 
 
 def bias_gelu_impl(x: Tensor, bias: Tensor) -> Tensor:
-    """The tanh approximation of GELU, of x + bias."""
+    """Returns the tanh approximation of GELU, of `x` [..., D] plus `bias` [D]."""
     return fast_gelu_impl(widen(x) + bias).to(x.dtype)
 
 
@@ -141,12 +141,12 @@ def _recomputed(function: Callable[..., Tensor], *inputs: Any) -> Tensor:
 
 
 def swiglu(x: Tensor, y: Tensor) -> Tensor:
-    """silu(x) * y, for x and y of one shape."""
+    """Returns silu(x) * y, for `x` and `y` of one shape."""
     return glu(x, y, "silu")
 
 
 def sigmoidglu(x: Tensor, y: Tensor) -> Tensor:
-    """sigmoid(x) * y, for x and y of one shape."""
+    """Returns sigmoid(x) * y, for `x` and `y` of one shape."""
     return glu(x, y, "sigmoid")
 
 
@@ -161,12 +161,12 @@ def sigmoidglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None 
 
 
 def powglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None, power: float = 3.0) -> Tensor:
-    """A linear map of `powglu`, whose result is not stored for the backward pass."""
+    """Returns `powglu` [..., D] through `weight` [outputs, D] and `bias`. The backward pass recomputes it."""
     return _recomputed(lambda x, y, weight, bias: F.linear(powglu(x, y, power), weight, bias), x, y, weight, bias)
 
 
 def powglu(x: Tensor, y: Tensor, power: float = 3.0) -> Tensor:
-    """x^(power / (sqrt(x) + 1)) * sigmoid(x) * y where x > 0, and `swiglu` elsewhere."""
+    """Returns x^(`power` / (sqrt(x) + 1)) * sigmoid(x) * `y` where `x` > 0, and `swiglu` elsewhere."""
     check_tensor("x", x)
     check_tensor("y", y, x.shape, x.device)
     wide = widen(x)

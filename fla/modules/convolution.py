@@ -255,6 +255,7 @@ class ShortConvolution(nn.Conv1d):
         bias: Whether there is a bias [C].
         activation: "silu", its synonym "swish", or None.
         backend: A hint for other implementations.
+        device, dtype: Of the parameters.
     """
 
     def __init__(

@@ -26,33 +26,38 @@ __all__ = [
 
 
 class ReLUFeatureMap(nn.ReLU):
-    """max(x, 0)."""
+    """max(x, 0), which overwrites x if `inplace`."""
 
 
 class SwishFeatureMap(nn.SiLU):
-    """x sigmoid(x)."""
+    """x sigmoid(x), which overwrites x if `inplace`."""
 
 
 class ELUFeatureMap(nn.Module):
     """elu(x) + 1."""
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns [..., K] for `x` [..., K]."""
         return elu_p1(x)
 
 
 class HadamardFeatureMap(nn.Module):
-    """The elementwise product of two learned maps."""
+    """The elementwise product of two learned maps of `head_dim` channels."""
 
     def __init__(self, head_dim: int) -> None:
         super().__init__()
         self.layer1, self.layer2 = nn.Linear(head_dim, head_dim), nn.Linear(head_dim, head_dim)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns [..., K] for `x` [..., K]."""
         return self.layer1(x) * self.layer2(x)
 
 
 class HedgehogFeatureMap(nn.Module):
-    """The softmax of [2u, -2u] for a learned map u, at first the identity: twice as wide (Zhang et al., 2024)."""
+    """The softmax of [2u, -2u], for a learned map u of `head_dim` channels (Zhang et al., 2024).
+
+    The map starts as the identity.
+    """
 
     def __init__(self, head_dim: int) -> None:
         super().__init__()
@@ -61,46 +66,56 @@ class HedgehogFeatureMap(nn.Module):
         nn.init.zeros_(self.layer.bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns [..., 2 K] for `x` [..., K]."""
         u = 2 * self.layer(x)
         return torch.cat([u, -u], -1).softmax(-1)
 
 
 class T2RFeatureMap(nn.Module):
-    """A learned map and a ReLU (Kasai et al., 2021)."""
+    """A linear map from `head_dim` to `dot_dim` channels, with an optional `bias`, and a ReLU (Kasai et al., 2021)."""
 
     def __init__(self, head_dim: int, dot_dim: int | None = None, bias: bool = False) -> None:
         super().__init__()
         self.layer = nn.Linear(head_dim, head_dim if dot_dim is None else dot_dim, bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns [..., dot_dim] for `x` [..., K]."""
         return self.layer(x).relu()
 
 
 class DPFPFeatureMap(nn.Module):
-    """relu([x, -x]) times its rotations by 1 to `nu` places: 2 `nu` times as wide (Schlag et al., 2021)."""
+    """relu([x, -x]) times its rotations by 1 to `nu` places, for heads of `head_dim` (Schlag et al., 2021)."""
 
     def __init__(self, head_dim: int, nu: int = 4) -> None:
         super().__init__()
         self.nu = nu
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns [..., 2 nu K] for `x` [..., K]."""
         u = torch.cat([x, -x], -1).relu()
         return torch.cat([u * u.roll(shift, -1) for shift in range(1, self.nu + 1)], -1)
 
 
 class TaylorFeatureMap(nn.Module):
-    """Features whose inner product is 1 + c + c^2 / 2, with c = q^T k / sqrt(K)."""
+    """Features whose inner product is 1 + c + c^2 / 2, with c = q^T k / sqrt(K) and K = `head_dim`."""
 
     def __init__(self, head_dim: int) -> None:
         super().__init__()
         self.head_dim = head_dim
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns [..., 1 + K + K (K + 1) / 2] for `x` [..., K]."""
         return torch.cat([torch.ones_like(x[..., :1]), x * self.head_dim**-0.25, _squares(x) * 0.5**0.5], -1)
 
 
 class RebasedFeatureMap(nn.Module):
-    """A layer norm whose three steps are optional, then features whose inner product is (q^T k)^2 / K."""
+    """A layer norm, and then features whose inner product is (q^T k)^2 / K.
+
+    Args:
+        head_dim: K.
+        use_gamma, use_beta: Whether the norm has a weight, and a bias.
+        normalize: Whether it normalises at all.
+    """
 
     def __init__(self, head_dim: int, use_gamma: bool = True, use_beta: bool = True, normalize: bool = True) -> None:
         super().__init__()
@@ -115,7 +130,7 @@ class RebasedFeatureMap(nn.Module):
                 nn.init.constant_(parameter, value)
 
     def forward(self, x: Tensor, flatten: bool = True) -> Tensor:
-        """Without `flatten` it stops after the norm."""
+        """Returns [..., K (K + 1) / 2] for `x` [..., K], or without `flatten` only the norm of x."""
         y = F.layer_norm(widen(x), x.shape[-1:]) if self.normalize else widen(x)
         y = y if self.gamma is None else y * self.gamma
         y = y if self.beta is None else y + self.beta

@@ -10,13 +10,19 @@ __all__ = ["BitLinear", "FusedBitLinear"]
 
 
 class BitLinear(nn.Linear):
-    """Normalises x, rounds it and the weight, and multiplies. Gradients pass straight through the rounding."""
+    """Normalises x, rounds it and the weight, and multiplies. Gradients pass straight through the rounding.
+
+    Args:
+        in_features, out_features, bias: As in `torch.nn.Linear`.
+        norm_eps: Of the RMS norm.
+    """
 
     def __init__(self, in_features: int, out_features: int, bias: bool = False, norm_eps: float = 1e-8) -> None:
         super().__init__(in_features, out_features, bias=bias)
         self.norm = RMSNorm(in_features, eps=norm_eps)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns [..., out_features] for `x` [..., in_features]."""
         u, weight = self.norm(widen(x)), widen(self.weight.detach())
         levels = 127 / u.detach().abs().amax(-1, keepdim=True).clamp_min(1e-5)
         size = weight.abs().mean().clamp_min(1e-5)

@@ -178,6 +178,7 @@ class FusedCrossEntropyLoss(nn.Module):
         return checked_settings(self.ignore_index, *scaling, self.process_group, self.reduction)
 
     def forward(self, input: Tensor, target: Tensor) -> Any:
+        """Returns the loss of the logits `input` [..., V] for `target` [...], and any z-loss."""
         options = (self.reduction, self.inplace_backward, self.process_group, self.class_weight)
         loss, z_loss = cross_entropy(input, target, self._settings(), *options)
         return (loss, z_loss) if self.return_z_loss else loss

@@ -105,4 +105,5 @@ class FusedKLDivLoss(nn.Module):
         self.reduction, self.accumulate_grad_in_fp32 = reduction, accumulate_grad_in_fp32
 
     def forward(self, x: Tensor, target_x: Tensor, weight: Tensor, target_weight: Tensor) -> Tensor:
+        """Returns `fused_kl_div_loss` of these arguments."""
         return fused_kl_div_loss(x, target_x, weight, target_weight, self.reduction, self.accumulate_grad_in_fp32)

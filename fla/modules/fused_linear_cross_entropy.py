@@ -94,7 +94,11 @@ def fused_linear_cross_entropy_loss(
 def token_log_probs(
     x: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None = None, temperature: float = 1.0, **options: Any
 ) -> Tensor:
-    """log softmax(logits / temperature) at each target, and 0 where it is ignored. `options` are those of the loss."""
+    """Returns log softmax(logits / `temperature`) at each target, and 0 where the target is ignored.
+
+    The other arguments and `options` are those of `fused_linear_cross_entropy_loss`. The result has the shape of
+    `target`.
+    """
     if not temperature > 0:
         raise ValueError(f"`temperature` must be positive, got {temperature}")
     options["logit_scale"] = options.get("logit_scale", 1.0) / temperature
@@ -222,6 +226,7 @@ class FusedLinearCrossEntropyLoss(nn.Module):
         self.register_buffer("class_weight", class_weight, persistent=False)
 
     def forward(self, x: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        """Returns `fused_linear_cross_entropy_loss` of these arguments."""
         return fused_linear_cross_entropy_loss(
             x,
             target,

@@ -42,4 +42,5 @@ class L2Norm(nn.Module):
         self.output_dtype = output_dtype
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns `x` [..., D] at unit length along its last axis."""
         return l2norm(x, self.eps, self.output_dtype)

@@ -64,7 +64,12 @@ def _count_groups(hidden_size: int, group_size: int | None) -> int:
 
 
 class RMSNormGated(_GatedGroupNorm):
-    """norm(x * silu(z)), or norm(x) * silu(z) with `norm_before_gate`."""
+    """norm(x * silu(z)), or norm(x) * silu(z) with `norm_before_gate`.
+
+    Args:
+        hidden_size: D, the last axis of x and z.
+        group_size: Channels that are normalised together. None means all.
+    """
 
     def __init__(
         self,

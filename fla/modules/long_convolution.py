@@ -35,7 +35,7 @@ class _Long(nn.Module):
 
 
 class LongConvolution(_Long):
-    """Learns `max_len` taps for each channel."""
+    """A causal convolution that learns `max_len` taps for each of `hidden_size` channels."""
 
     def __init__(self, hidden_size: int, max_len: int, **kwargs: Any) -> None:
         super().__init__(hidden_size, max_len, kwargs)
@@ -50,7 +50,7 @@ class LongConvolution(_Long):
 
 
 class PositionalEmbedding(nn.Module):
-    """Fixed features of each position: its share of the length, and some waves."""
+    """`emb_dim` fixed features for each of `seq_len` positions: its share of the length, and some waves."""
 
     def __init__(self, emb_dim: int, seq_len: int, **kwargs: Any) -> None:
         super().__init__()
@@ -66,12 +66,15 @@ class PositionalEmbedding(nn.Module):
         self.z.copy_(torch.cat([torch.linspace(0, 1, length)[:, None], angle.cos(), angle.sin()], 1))
 
     def forward(self, L: int) -> Tensor:
-        """Returns [1, L, emb_dim], for the first L positions."""
+        """Returns [1, L, emb_dim], for the first `L` positions."""
         return self.z[:, :L]
 
 
 class ImplicitLongConvolution(_Long):
-    """An MLP makes the taps from `d_emb` features of their position."""
+    """A causal convolution of `hidden_size` channels with `max_len` taps.
+
+    An MLP of width `d_hidden` makes the taps from `d_emb` features of their position.
+    """
 
     def __init__(self, hidden_size: int, max_len: int, d_emb: int = 3, d_hidden: int = 16, **kwargs: Any) -> None:
         super().__init__(hidden_size, max_len, kwargs)

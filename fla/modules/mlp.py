@@ -29,6 +29,7 @@ class SwiGLULinear(nn.Module):
     is_split = False  # then it takes a weight that is a DTensor
 
     def forward(self, x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Returns silu(`x`) * `y` [..., D] through `weight` [outputs, D] and `bias`."""
         return glu_linear(x, y, weight, bias, "silu")
 
 
@@ -74,7 +75,7 @@ class GatedMLP(nn.Module):
         self.swiglu_linear = SwiGLULinear()
 
     def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
-        """Blocks hand the mixer's keywords to the MLP too. None of them bears on a map of single tokens."""
+        """Returns [..., D] for `x` [..., D]. Blocks pass the mixer's keywords too, none of which affects an MLP."""
         return self._down(self.gate_proj(x), self.up_proj(x))
 
     def after_norm(self, norm: nn.Module, x: Tensor, residual: Tensor) -> Tensor | None:

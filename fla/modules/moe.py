@@ -19,7 +19,7 @@ __all__ = ["Experts", "MoE", "Router", "expert_loads", "sort_by_expert", "update
 
 
 class Router(nn.Module):
-    """Maps tokens [N, D] to their logits [N, experts], and their chosen experts and weights [N, top_k], in float32."""
+    """Chooses each token's experts, in float32. `MoE` describes the arguments."""
 
     correction_bias: Tensor | None
     zeroed_buffers = ("correction_bias",)
@@ -62,6 +62,7 @@ class Router(nn.Module):
         return self
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the logits [N, experts], and the chosen experts and their weights [N, top_k], for `x` [N, D]."""
         with torch.autocast(x.device.type, enabled=False):
             logits = F.linear(widen(x), widen(self.weight))
         return logits, *self.choose(logits)
@@ -102,7 +103,14 @@ def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
 
 
 class Experts(nn.Module):
-    """Maps rows sorted by expert [R, D] to [R, D]. The first axis of both weights, and of `ends`, is the expert."""
+    """The MLPs of `MoE`, with stacked weights whose first axis is the expert.
+
+    Args:
+        count: The number of experts.
+        size: The inner width of one.
+        limit: The `swiglu_limit`, or None.
+        gated: SwiGLU if true, and otherwise a squared ReLU.
+    """
 
     def __init__(
         self, count: int, hidden_size: int, size: int, limit: float | None, initializer_range: float, gated: bool = True
@@ -125,6 +133,9 @@ class Experts(nn.Module):
         return self.down_proj.is_cpu or uses_kernels(self.down_proj)
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        """Returns [R, D] for `rows` [R, D], which are sorted by expert. Expert e's end before `ends[e]`; `ends` is
+        [count].
+        """
         if not self.gated:
             return grouped_linear(sqrelu(grouped_linear(rows, self.up_proj, ends)), self.down_proj, ends)
         gate, up = grouped_linear(rows, self.gate_up_proj, ends).chunk(2, -1)
@@ -199,6 +210,7 @@ class MoE(nn.Module):
         self.shared_gate = nn.Linear(hidden_size, 1, bias=False) if shared_gate else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the output [..., D] and the router's logits [..., experts], for `x` [..., D]."""
         check_tensor("x", x, [*x.shape[:-1], self.hidden_size])
         tokens = x.reshape(-1, self.hidden_size)
         logits, choices, weights = self.router(tokens)
@@ -224,7 +236,16 @@ def _routers(model: nn.Module) -> list[Router]:
 
 @torch.no_grad()
 def expert_loads(model: nn.Module, router_logits: Sequence[Tensor], mask: Tensor | None = None) -> Tensor:
-    """[sparse layers, experts]: how many of the tokens that `mask` marks as real chose each expert."""
+    """Counts the tokens that chose each expert.
+
+    Args:
+        model: Has the routers.
+        router_logits: From its output.
+        mask: [B, T], 0 at the pads, which do not count.
+
+    Returns:
+        [MoE layers, experts].
+    """
     routers, loads = _routers(model), []
     if len(router_logits or ()) < len(routers):
         raise ValueError(f"`router_logits` must cover {len(routers)} layers: pass `output_router_logits=True`")
@@ -239,7 +260,12 @@ def expert_loads(model: nn.Module, router_logits: Sequence[Tensor], mask: Tensor
 
 @torch.no_grad()
 def update_correction_bias(model: nn.Module, loads: Tensor, rate: float = 1e-3) -> None:
-    """Raises the bias of each expert with less than the mean load by `rate`, and lowers that of those with more."""
+    """Raises the bias of each expert with less than the mean load by `rate`, and lowers that of those with more.
+
+    Args:
+        model: Has the routers, which change in place.
+        loads: [MoE layers, experts], from `expert_loads`.
+    """
     routers = _routers(model)
     check_tensor("loads", loads, [len(routers), len(routers[0].weight)], dtypes=MASKS)
     for router, load in zip(routers, loads, strict=True):

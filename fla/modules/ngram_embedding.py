@@ -88,7 +88,10 @@ class NgramEmbedding(nn.Module):
         self.conv1d = _DilatedConvolution(width, width, conv_size, dilation=order, groups=width, bias=False)
 
     def forward(self, streams: Tensor, input_ids: Tensor, state: MixerState) -> Tensor:
-        """Returns what is added to `streams` [B, T, streams * D], whose tokens are `input_ids` [B, T]."""
+        """Returns what is added to `streams` [B, T, streams * D], whose tokens are `input_ids` [B, T].
+
+        `state` holds the ids of the tokens before them.
+        """
         features = self.table(self._rows(input_ids.long(), state)).flatten(-2)
         products = self.norm_key(self.key_proj(features)) * self.norm_query(streams)
         scores = products.unflatten(-1, (self.streams, -1)).sum(-1, keepdim=True) / math.sqrt(self.hidden_size)

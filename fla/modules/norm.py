@@ -149,9 +149,10 @@ def layer_norm_linear(
     is_rms_norm: bool = False,
     num_groups: int = 1,
 ) -> Any:
-    """`group_norm`, followed by a linear map of y.
+    """Returns the result of `group_norm`, with a linear map applied to y.
 
     Args:
+        norm_weight, norm_bias: The norm's, [D] or None.
         linear_weight: [outputs, D].
         linear_bias: [outputs], or None.
     """
@@ -174,7 +175,7 @@ def layer_norm_gated_linear(
     *,
     is_rms_norm: bool = False,
 ) -> Any:
-    """`layer_norm_gated`, with a linear map applied to y."""
+    """Returns the result of `layer_norm_gated`, with a linear map applied to y as in `layer_norm_linear`."""
     options = (activation, residual, prenorm, residual_in_fp32, eps)
     result = layer_norm_gated(x, g, norm_weight, norm_bias, *options, is_rms_norm=is_rms_norm)
     return _finish_with_linear(result, linear_weight, linear_bias)
@@ -207,7 +208,15 @@ rms_norm_swish_gate_linear = partial(layer_norm_swish_gate_linear, is_rms_norm=T
 
 
 class _Norm(nn.Module):
-    """The parameters that every norm has."""
+    """The base of every norm.
+
+    Args:
+        hidden_size: D, the width of the last axis.
+        elementwise_affine: Whether there is a weight [D].
+        bias: Whether there is also a bias [D].
+        eps: Added to the variance, or to the mean square.
+        device, dtype: Of the parameters.
+    """
 
     weight: nn.Parameter | None
     bias: nn.Parameter | None
@@ -280,6 +289,7 @@ class RMSNorm(_Norm):
     def forward(
         self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
     ) -> Any:
+        """Returns `rms_norm` of these arguments."""
         return rms_norm(x, self.gain(), self.bias, residual, self.eps, prenorm, residual_in_fp32)
 
 
@@ -289,6 +299,7 @@ class LayerNorm(_Norm):
     def forward(
         self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
     ) -> Any:
+        """Returns `layer_norm` of these arguments."""
         return layer_norm(x, self.weight, self.bias, residual, self.eps, prenorm, residual_in_fp32)
 
 
@@ -314,6 +325,7 @@ class GroupNorm(_Norm):
     def forward(
         self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
     ) -> Any:
+        """Returns `group_norm` of these arguments."""
         return group_norm(
             x, self.weight, self.bias, residual, self.eps, prenorm, residual_in_fp32, self.is_rms_norm, self.num_groups
         )
@@ -452,6 +464,7 @@ class FusedRMSNormSwishGateLinear(FusedRMSNormSwishGate):
         prenorm: bool = False,
         residual_in_fp32: bool = False,
     ) -> Any:
+        """Returns the result of `rms_norm_gated`, with y mapped by `weight` [outputs, D] and `bias`."""
         return _finish_with_linear(super().forward(x, g, residual, prenorm, residual_in_fp32), weight, bias)
 
 

@@ -35,7 +35,13 @@ class PrepareModuleWeight(ParallelStyle):
 
 @dataclass(kw_only=True)
 class SwiGLULinearParallel(ParallelStyle):
-    """For `mlp.swiglu_linear`: each rank has some of the channels, and the partial matmuls are summed."""
+    """For `mlp.swiglu_linear`: each rank has some of the channels, and the partial matmuls are summed.
+
+    Args:
+        input_layouts: Of plain inputs. By default their channels are split.
+        output_layouts: Of the result. By default it is replicated.
+        use_local_output: Whether the result is a plain tensor.
+    """
 
     input_layouts: Placement | None = None
     output_layouts: Placement | None = None
@@ -62,6 +68,7 @@ class LinearLossParallel(ParallelStyle):
     """For a `FusedLinearCrossEntropyLoss`: each rank has some of the positions, and gets the loss of all of them.
 
     Plain hidden states are this rank's part of `sequence_dim`. Plain targets and weights are whole.
+    The loss is a DTensor, unless `use_local_output`.
     """
 
     sequence_dim: int = 1

@@ -40,7 +40,10 @@ class StreamGate(nn.Module):
         self.write_proj = nn.Linear(count * hidden_size, count, bias=False) if writes else None
 
     def forward(self, streams: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        """Returns the gated mean of the streams [..., D], and if it `writes` each stream's share [..., count]."""
+        """Returns the gated mean [..., D] of `streams` [..., count * D].
+
+        If the gate `writes`, each stream's share [..., count] follows.
+        """
         normalised = self.norm(streams)
         gate = self.read_up(F.silu(self.read_down(normalised) / self.count)).sigmoid()
         mean = (gate * normalised).unflatten(-1, (self.count, -1)).mean(-2)

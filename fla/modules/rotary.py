@@ -95,7 +95,10 @@ def rotary_embedding(
 
 
 def rotate_complex(x: Tensor, freqs_cis: Tensor) -> Tensor:
-    """Llama 4's form: neighbouring channels of x [B, T, H, D] are complex numbers, times `freqs_cis` [B or 1, T, R]."""
+    """Returns `x` [B, T, H, D] times `freqs_cis` [B or 1, T, R], with neighbouring channels as complex numbers.
+
+    This is Llama 4's form of rotary positions.
+    """
     check_tensor("x", x, ["B", "T", "H", "D"])
     check_tensor("freqs_cis", freqs_cis, ["B or 1", x.shape[1], "R"], x.device, (torch.complex64, torch.complex128))
     if freqs_cis.shape[0] not in (1, x.shape[0]):
@@ -120,6 +123,7 @@ class RotaryEmbedding(nn.Module):
         base: The base of the wavelengths.
         scale_base: Adds xPos scaling, unless it is None.
         interleaved: Whether pairs are neighbouring channels, and not channels dim / 2 apart.
+        device: Of the frequencies.
     """
 
     def __init__(

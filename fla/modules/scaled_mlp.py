@@ -10,7 +10,7 @@ __all__ = ["ScaledGatedMLP"]
 
 
 class ScaledGatedMLP(GatedMLP):
-    """Computes output_scale * down_proj(silu(gate_scale * gate_proj(x)) * up_proj(x)) for `x` [..., hidden_size]."""
+    """A `GatedMLP` that multiplies its gate's input by `gate_scale`, and its output by `output_scale`."""
 
     def __init__(
         self,

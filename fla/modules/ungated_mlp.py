@@ -28,4 +28,5 @@ class UngatedMLP(nn.Module):
         self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns [..., D] for `x` [..., D]."""
         return self.down_proj(ACT2FN[self.hidden_act](self.up_proj(x)))

@@ -74,7 +74,10 @@ def recompute_atk_fwd(
     eps: float = 1e-6,
     log_atk_scale: Tensor | None = None,
 ) -> tuple[Tensor, None, None, None]:
-    """Returns m k, and the workspaces `ac`, `a` and `sa` for `chunk_atk_bwd`, which here needs none."""
+    """Returns m k, and the workspaces `ac`, `a` and `sa` for `chunk_atk_bwd`, which here needs none.
+
+    The arguments are those of `chunk_atk_fwd`.
+    """
     scaled, _ = chunk_atk_fwd(k, beta, log_g, chunk_size, initial_A_state, False, cu_seqlens, x, eps, log_atk_scale)
     return scaled, None, None, None
 

@@ -64,12 +64,25 @@ def parallel_attn(
     head_first: bool = False,
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The softmax of scale * q_t . k_s + g_{s+1} + ... + g_t over the last `window_size` keys up to t.
+    """Computes causal softmax attention, with the logits scale * q_t . k_s + g_{s+1} + ... + g_t.
 
-    q is [B, T, H, K], k and v are [B, S, H_kv, ·] and g is [B, S, H]. The queries are the last T of the S tokens.
-    `sink_bias` [H] is one more logit, with no value. With it `window_size` may be 0, which gives zeros.
-    `chunk_indices` is a hint that no result depends on. `output_dtype` is that of q, or float32, in which the whole
-    attention then runs.
+    The other softmax ops take these arguments in the same sense.
+
+    Args:
+        q: Queries [B, T, H, K], of the last T of the S tokens.
+        k: Keys [B, S, H_kv, K]. H_kv divides H.
+        v: Values [B, S, H_kv, V].
+        g: Log forget gates [B, S, H], or None.
+        scale: None means K^-1/2.
+        window_size: A query sees this many keys, its own included. None means all.
+        cu_seqlens: [N + 1] boundaries that cut a batch of one into sequences.
+        chunk_indices: A hint that no result depends on.
+        sink_bias: [H], one more logit that has no value. With it `window_size` may be 0, which gives zeros.
+        head_first: Must be False.
+        output_dtype: That of q, or float32, in which the whole attention then runs.
+
+    Returns:
+        o [B, T, H, V].
     """
     check_head_first(head_first)
     q, k, v = _checked(q, k, v, g, window_size, sink_bias)
@@ -99,7 +112,11 @@ def naive_parallel_attn(
     g: Tensor | None = None,
     sink_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Also returns each query's largest logit, [B, T, H]. Without `causal` there is no window either."""
+    """Computes `parallel_attn` in PyTorch. Without `causal` there is no window either.
+
+    Returns:
+        o [B, T, H, V], and each query's largest logit [B, T, H].
+    """
     q, k, v = _checked(q, k, v, g, window_size, sink_bias)
     if causal and sink_bias is not None and _sees_only_sink(window_size, sink_bias):
         o, largest = naive_parallel_attn(q, k, v, scale, 1, g=g, sink_bias=sink_bias)
@@ -119,7 +136,16 @@ def attn_decoding_one_step(
     *,
     sink_bias: Tensor | None = None,
 ) -> Tensor:
-    """One query for each packed sequence of keys: q is [1, N, H, K]. `do_gate_scale` multiplies g by `scale`."""
+    """Computes `parallel_attn` for one query in each packed sequence of keys.
+
+    Args:
+        q: [1, N, H, K].
+        cu_seqlens: [N + 1] boundaries of the keys.
+        do_gate_scale: Multiplies g by `scale`.
+
+    Returns:
+        o [1, N, H, V].
+    """
     q, k, v = _checked(q, k, v, g, None, sink_bias)
     if cu_seqlens is None or check_cu_seqlens(cu_seqlens, k) != q.shape[1]:
         raise ValueError(f"`cu_seqlens` must give the keys of each of the {q.shape[1]} queries")

@@ -25,9 +25,19 @@ def naive_dsa_indexer(
     cu_seqlens: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    """The `topk` positions s <= t with the largest sum over heads of w_t * activation(scale * q_t . k_s).
+    """Chooses the positions s <= t with the largest sum over heads of w_t * activation(scale * q_t . k_s).
 
-    q_idx is [B, T, H, D], k_idx [B, T, D] and w_idx [B, T, H]. The result [B, T, topk] has the best first, then -1.
+    Args:
+        q_idx: The indexer's queries [B, T, H, D].
+        k_idx: Its keys [B, T, D].
+        w_idx: The weights [B, T, H] of its heads, or None.
+        topk: How many positions to choose.
+        scale: None means D^-1/2.
+        cu_seqlens: [N + 1] boundaries of packed sequences.
+        activation: None or "relu".
+
+    Returns:
+        int64 [B, T, topk]: the best first, and then -1.
     """
     return _choose(q_idx, k_idx, w_idx, topk, scale, cu_seqlens, activation, best_first=True).long()
 
@@ -82,7 +92,17 @@ def naive_dsa(
     *,
     head_first: bool = False,
 ) -> Any:
-    """Attention to the set `indices` [B, T, topk] of positions, by default those of the indexer under a ReLU."""
+    """Computes DeepSeek sparse attention: each query attends to the positions that an indexer chooses.
+
+    `parallel_attn` and `naive_dsa_indexer` describe the other arguments. The indexer's activation is a ReLU.
+
+    Args:
+        indices: [B, T, topk], a set of positions to use in place of the indexer's.
+        return_indices: Whether to return the positions too.
+
+    Returns:
+        o [B, T, H, V], or `(o, indices)`.
+    """
     check_head_first(head_first)
     q, k, v = checked_heads(q, k, v, history=False)
     is_given = indices is not None

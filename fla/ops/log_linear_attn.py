@@ -31,7 +31,13 @@ _CHUNK = 2**_BITS
 
 
 class LogLinearAttentionState(NamedTuple):
-    """The state of `chunk_log_linear_attn`. Its size is fixed by the number of levels."""
+    """The state of `chunk_log_linear_attn`. Its size is fixed by the number of levels.
+
+    Attributes:
+        ht: [N, slots, H, K, V], one state for each set bit of the number of whole chunks.
+        offsets: [N], the tokens seen.
+        q_prev, k_prev, v_prev, g_prev, level_scales_prev: [N, 64, ...], the inputs of the unfinished chunk.
+    """
 
     ht: Tensor  # [N, slots, H, K, V]: for each set bit j of the number of whole chunks, the sum of 2^j of them
     offsets: Tensor  # [N]: the tokens seen

@@ -57,9 +57,17 @@ def parallel_moba(
     *,
     head_first: bool = False,
 ) -> Tensor:
-    """Each head of a token attends to its own block and to the `topk` - 1 earlier ones whose mean keys score highest.
+    """Computes mixture-of-block attention. `parallel_attn` describes the other arguments.
 
-    `max_seqlen` is a hint that no result depends on.
+    Each head of a token attends to its own block, and to the earlier ones whose mean keys score highest.
+
+    Args:
+        max_seqlen: A hint that no result depends on.
+        chunk_size: Tokens in a block.
+        topk: Blocks that a token reads, its own included.
+
+    Returns:
+        o [B, T, H, V].
     """
     check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)

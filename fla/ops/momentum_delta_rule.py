@@ -158,7 +158,7 @@ def recurrent_momentum_delta_rule_ref(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """`chunk_momentum_delta_rule_ref`, one token at a time."""
+    """Computes `chunk_momentum_delta_rule_ref` one token at a time. `fla.ops` describes the shared arguments."""
     check_head_first(head_first)
     return chunk_momentum_delta_rule_ref(
         q, k, v, p, log_alpha, log_mu, beta, eta, scale, initial_S, initial_M, output_final_state, chunk_size=1

@@ -183,7 +183,7 @@ def naive_recurrent_precond_gated_delta_rule(
     *,
     head_first: bool = False,
 ) -> tuple[Any, ...]:
-    """The recurrent form, with q and k always normalised, as x / max(|x|, 1e-12)."""
+    """Computes `fused_recurrent_precond_gated_delta_rule` with q and k always normalised, as x / max(|x|, 1e-12)."""
     check_head_first(head_first)
     parsed, _ = parse_qkv("naive_recurrent_precond_gated_delta_rule", q, k, v)
     q, k, v = parsed.q, parsed.k, parsed.v

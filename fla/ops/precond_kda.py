@@ -189,7 +189,7 @@ def naive_recurrent_precond_kda(
     *,
     head_first: bool = False,
 ) -> tuple[Any, ...]:
-    """The recurrent form, with q and k as they are given."""
+    """Computes `fused_recurrent_precond_kda` with q and k as they are given."""
     check_head_first(head_first)
     return run_preconditioned(
         _RECURRENT,

@@ -43,6 +43,7 @@ def fused_recurrent_rwkv4(
         v: Values [B, T, C].
         state: [N, 3, 1, C]. It is not modified.
         cu_seqlens: [N + 1] boundaries of packed sequences.
+        head_first: Must be False.
 
     Returns:
         `(o, state)`: o is [B, T, C] in the dtype of `v`, and the new state is float32.

@@ -19,18 +19,21 @@ __all__ = ["prepare_cu_seqlens_from_mask", "prepare_lens_from_mask", "prepare_po
 
 
 def prepare_lens_from_mask(mask: Tensor) -> Tensor:
-    """[B] int32: the number of real tokens, those that are not 0, in each row of `mask` [B, T]."""
+    """Returns int32 [B]: the number of real tokens, those that are not 0, in each sequence of `mask` [B, T]."""
     check_tensor("mask", mask, ("B", "T"), dtypes=MASKS)
     return mask.bool().sum(1, dtype=torch.int32)
 
 
 def prepare_cu_seqlens_from_mask(mask: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
-    """[B + 1]: where each row starts and ends once its pads are dropped and the rows are joined."""
+    """Returns `cu_seqlens` [B + 1] of `dtype` for the real tokens of `mask` [B, T], once they are packed."""
     return F.pad(prepare_lens_from_mask(mask).cumsum(0, dtype=dtype), (1, 0))
 
 
 def prepare_sequence_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = None) -> Tensor:
-    """[T] int64: the number of each packed token's sequence. Without `cu_seqlens_cpu` it waits for the device."""
+    """Returns the number of each packed token's sequence, int64 [T], for `cu_seqlens` [N + 1].
+
+    Without `cu_seqlens_cpu`, a copy on the host, it waits for the GPU.
+    """
     check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], dtypes=INTEGERS)
     if cu_seqlens_cpu is not None:
         check_tensor("cu_seqlens_cpu", cu_seqlens_cpu, cu_seqlens.shape, dtypes=INTEGERS)
@@ -42,6 +45,9 @@ def prepare_sequence_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = Non
 
 
 def prepare_position_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = None) -> Tensor:
-    """[T], in the dtype of `cu_seqlens`: each packed token's index in its sequence."""
+    """Returns each packed token's index in its sequence, [T] in the dtype of `cu_seqlens` [N + 1].
+
+    Without `cu_seqlens_cpu`, a copy on the host, it waits for the GPU.
+    """
     starts = cu_seqlens[prepare_sequence_ids(cu_seqlens, cu_seqlens_cpu)]
     return torch.arange(len(starts), dtype=starts.dtype, device=starts.device) - starts

@@ -146,9 +146,12 @@ class Engine:
         return min(self._prompts.limits.values(), default=None)
 
     def load_adapter(self, name: str, folder: str | Path, replace: bool = False) -> None:
-        """Loads a LoRA adapter that PEFT has saved, for requests with `adapter=name`.
+        """Loads a LoRA adapter that PEFT has saved.
 
-        With `replace`, it takes the place of one with that name, which stays if the new one cannot be loaded.
+        Args:
+            name: What requests give as their `adapter`.
+            folder: Holds `adapter_config.json` and the weights as safetensors.
+            replace: Takes the place of an adapter of that name, which stays if the new one cannot be loaded.
         """
         with self._lock, self._runner.changing_adapters() as adapters:
             if replace:
@@ -156,7 +159,7 @@ class Engine:
             adapters.load(name, folder, self._runner.probe, replace)
 
     def unload_adapter(self, name: str) -> None:
-        """Frees an adapter that no unfinished request uses."""
+        """Frees the adapter `name`, which no unfinished request may use."""
         with self._lock, self._runner.changing_adapters() as adapters:
             self._check_unused(name)
             adapters.unload(name)
@@ -220,15 +223,18 @@ class Engine:
         return self.enqueue(self._prompts.request(prompt, **_keywords(params, options)))
 
     def prepare(self, prompt: Any, params: SamplingParams | None = None, n: int = 1, **options: Any) -> list[Request]:
-        """The first half of `submit`: checks, tokenises and compiles `n` samples of a prompt, for `enqueue`.
+        """Checks and tokenises a prompt and compiles its grammar: the first half of `Engine.submit`.
 
-        It takes no turn, so a server can do this work on another thread while the engine steps.
+        It takes no lock, so a server can do this work on another thread while the engine steps.
+
+        Returns:
+            `n` requests for `enqueue`, one for each sample.
         """
         check_counts(n=n)
         return self._prompts.samples(self._prompts.request(prompt, **_keywords(params, options)), n)
 
     def enqueue(self, request: Request) -> Result:
-        """The second half of `submit`."""
+        """Queues a `request` from `prepare`. Returns its `Result`, which `step` fills."""
         with self._lock:
             self._check_awake()
             if request.number in self._requests or request.result.finish_reason is not None:
@@ -243,7 +249,7 @@ class Engine:
             return request.result
 
     def cancel(self, result: Result) -> bool:
-        """Ends a request now. Returns False if it had ended already."""
+        """Ends the request of `result` now. Returns False if it had ended already."""
         with self._lock, self._changing():
             request = self._requests.get(result.id)
             if request is None or request.result is not result:

@@ -22,19 +22,33 @@ STOPS_ON_DEVICE = 8  # the stop tokens of a request at which a step ends its dra
 
 @dataclass
 class Result:
-    """It grows while its request runs. `text` and `hidden_states` are set at the end."""
+    """The output of one request, which grows while the request runs.
+
+    Attributes:
+        id: The request's number.
+        token_ids: The new tokens.
+        finish_reason: None until the end; then "length", "stop", "cancelled" or "error".
+        text: The new text, at the end, if the engine has a tokenizer.
+        logprobs: Of each new token, if asked for.
+        prompt_logprobs: Of each prompt token but the first, if asked for.
+        hidden_states: [tokens read, D] after the final norm, at the end, if asked for.
+        cached_tokens: Prompt tokens that came from the prefix cache.
+        error: The cause, if `finish_reason` is "error".
+        top_logprobs: The likeliest tokens beside each of `logprobs`.
+        prompt_top_logprobs: The same beside each of `prompt_logprobs`.
+    """
 
     id: int
     token_ids: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     text: str | None = None
     logprobs: list[float] | None = None
-    prompt_logprobs: list[float] | None = None  # of each token but the first
-    hidden_states: "Tensor | None" = None  # after the final norm, for each token that the model has read
-    cached_tokens: int = 0  # of the prompt, taken from the prefix cache
-    error: str | None = None  # the cause, if `finish_reason` is "error"
-    top_logprobs: list[TopLogprobs] | None = None  # beside `logprobs`
-    prompt_top_logprobs: list[TopLogprobs] | None = None  # beside `prompt_logprobs`
+    prompt_logprobs: list[float] | None = None
+    hidden_states: "Tensor | None" = None
+    cached_tokens: int = 0
+    error: str | None = None
+    top_logprobs: list[TopLogprobs] | None = None
+    prompt_top_logprobs: list[TopLogprobs] | None = None
 
 
 class _UpdateTuple(NamedTuple):
@@ -52,6 +66,7 @@ class Update(_UpdateTuple):
         text: With `stream_text`, the new text. The texts of a request's updates add up to `result.text`.
         logprob: With `logprobs`, that of `token_id`.
         top_logprobs: With `top_logprobs`, those of the most likely tokens in its place.
+        finish_reason: That of the result, in a request's last update. Otherwise None.
     """
 
     text: str = ""

@@ -27,6 +27,9 @@ class FLALayer:
 
     No stored value is ever overwritten: a call replaces tensors, or appends to free room after them. So `fork` is
     a snapshot that copies nothing, which is what undoes a failed call and rolls back rejected tokens.
+
+    Args:
+        seen_tokens: The count that it starts from.
     """
 
     is_compileable = False

@@ -37,7 +37,7 @@ class InitialState(nn.Module):
             raise ValueError("`model` has no recurrent state to learn")
 
     def forward(self, sequences: int) -> Cache:
-        """Returns a new cache for that many rows, or packed documents. Pass it as `past_key_values`."""
+        """Returns a new cache for that many `sequences`, or packed documents. Pass it as `past_key_values`."""
         if sequences < 1:
             raise ValueError(f"`sequences` must be positive, got {sequences}")
         device = next(self.parameters()).device

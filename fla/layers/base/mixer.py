@@ -23,6 +23,9 @@ __all__ = ["Mixer"]
 class Mixer(nn.Module):
     """Base of every token mixer. A subclass writes `mix`; this class handles padding, packing and the cache.
 
+    Args:
+        layer_idx: The layer's place in the cache.
+
     Attributes:
         no_weight_decay: Names of the layer's own parameters that optimisers should not decay.
         extra_inputs: Keywords of a call that `mix` takes after `x` and `state`.

@@ -62,6 +62,7 @@ class LoRA(nn.Module):
         init.starts_as(self.lora[2], bias=partial(init.fill, values=value))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns [..., output_dim] for `x` [..., input_dim]."""
         return self.lora(x)
 
 

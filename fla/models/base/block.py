@@ -69,6 +69,10 @@ class Block(GradientCheckpointingLayer):
     """A mixer and an MLP, each behind a norm and inside a residual connection.
 
     Subclasses write `build_mixer`. One of another shape also overrides `transform`.
+
+    Args:
+        config: The model's.
+        layer_idx: The block's place in the model, from 0.
     """
 
     # The checkpoint's names for the first norm, the mixer, the second norm and the MLP. Without the last two, the
@@ -165,6 +169,12 @@ class Block(GradientCheckpointingLayer):
 
         `names` and `carried` are the flat form of the `Handoff` that it receives. Everything is positional, since
         checkpointing tracks only positional tensors and edits some keywords.
+
+        Args:
+            hidden_states: [B, T, D].
+            batch: Where the sequences lie in them.
+            cache: The model's, or None.
+            use_cache: Whether to keep the new state in it.
         """
         state = open_state(cache, self.layer_idx, batch, use_cache)  # also without a mixer, to count the tokens
         call = Call(state, kwargs, Handoff(), output_scale=self.residual_scale)

@@ -31,6 +31,7 @@ class Cache(StateStore, transformers.Cache):  # type: ignore[misc]
 
     With `offloading`, states wait in host memory and visit the GPU one layer ahead of their use.
     The constructor of `transformers.Cache` differs between releases and is never run.
+    `seen_tokens` is the length that it starts from.
     """
 
     is_compileable = False  # or `generate` would compile the step and build 4-D masks

@@ -23,7 +23,7 @@ from fla.modules.l2warp import l2_warp
 
 
 class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
-    """A decoder with a language-model head. Subclasses name their `model_class`.
+    """A decoder with a language-model head, built from a `config`. Subclasses name their `model_class`.
 
     A module assigned to `criterion` replaces the loss.
     """

@@ -60,6 +60,19 @@ class DecoderConfig(PretrainedConfig):
     """The base of every config. A subclass declares its fields as annotated defaults. Unknown keys are kept.
 
     Args:
+        vocab_size: The number of token ids.
+        hidden_size: D, the width of the residual stream.
+        num_hidden_layers: The number of blocks.
+        max_position_embeddings: The context length that the model is meant for.
+        hidden_act: The MLP's activation.
+        norm_eps: The epsilon of the blocks' norms.
+        initializer_range: The standard deviation of new weights.
+        use_cache: Whether a call outside training returns a cache by default.
+        pad_token_id, bos_token_id, eos_token_id: The special tokens, for `generate`.
+        tie_word_embeddings: Whether the head shares the embeddings' weight.
+        attn_mode: In the types that have it, the mixer's `mode`. It changes no result.
+        elementwise_affine: In the types that have it, whether the mixer's output norm has a weight. The softmax types
+            ignore it.
         hidden_ratio: Sets the MLP's width if `intermediate_size` is None.
         attn: Gives some layers softmax attention: a dict, or a list of dicts, with `layers` and `num_heads`.
         attnres_block_size: Replaces the residual sum with attention over groups of this many sublayers.

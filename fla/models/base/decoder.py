@@ -76,7 +76,7 @@ class Flow:
 
 
 class Decoder(Pretrained):
-    """Embeddings, a stack of blocks and a final norm. Subclasses name their `config_class` and `block_class`."""
+    """Embeddings, blocks and a final norm, built from a `config`. Subclasses name `config_class` and `block_class`."""
 
     block_class: ClassVar[type[Block]]
     norm_name: ClassVar[str] = "norm"
@@ -176,6 +176,9 @@ class Decoder(Pretrained):
             past_key_values: A `Cache` to continue from. It is updated in place.
             use_cache: Whether to keep the new state. By default, the config's value outside training,
                 and true for a cache that was passed empty.
+            output_attentions: Only warns, since no attention weights are formed.
+            output_hidden_states: Whether the output has the hidden states between the blocks.
+            return_dict: False gives a tuple.
             cache: Another name for `past_key_values`.
             output_router_logits: False leaves the routers' logits out.
             num_items_in_batch: Trainers pass it to every model. A decoder has no loss to scale by it.

@@ -53,7 +53,7 @@ class ModuleSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """The two sublayers of a block. Either may be absent, but not both.
+    """The two sublayers of a block, `mixer` and `mlp`. Either may be None, but not both.
 
     With `post_norm`, each norm is applied to its sublayer's output instead of its input, as in OLMo 2. `ngrams` are
     embeddings that are added to the residual streams before both.

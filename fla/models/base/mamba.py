@@ -15,7 +15,10 @@ from fla.modules import init
 class BackboneConfig(DecoderConfig):
     """The fields that the Mamba models share.
 
-    `residual_in_fp32` changes nothing: each sum is taken in float32 and rounded, with or without it.
+    Args:
+        expand: The mixer's inner width, as a multiple of `hidden_size`.
+        residual_in_fp32: Changes nothing: each sum is taken in float32 and rounded, with or without it.
+        rescale_prenorm_residual: Divides new output projections by the square root of the number of sublayers.
     """
 
     lacks: ClassVar[tuple[str, ...]] = ("attn", "attnres_block_size")

@@ -28,6 +28,9 @@ def register(cls: Registered) -> Registered:
     """Class decorator: makes a `CausalLM`, its decoder, its config and two classifiers known to the Auto classes.
 
     A type that transformers has too stays transformers'. `fla._compat.hf_auto` tells the two kinds of file apart.
+
+    Returns:
+        `cls`.
     """
     config = cls.config_class
     taken = config.model_type in CONFIG_MAPPING_NAMES

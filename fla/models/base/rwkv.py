@@ -15,7 +15,12 @@ from fla.modules.norm import LayerNorm
 
 
 class RWKVConfig(DecoderConfig):
-    """The fields that RWKV-6 and RWKV-7 share. `norm_first` adds a norm after the embeddings."""
+    """The fields that RWKV-6 and RWKV-7 share.
+
+    Args:
+        norm_first: Adds a norm after the embeddings.
+        norm_bias: Whether the layer norms have a bias.
+    """
 
     lacks = ("attnres_block_size",)
 

@@ -14,9 +14,17 @@ __all__ = ["FLACPContext", "build_cp_context"]
 
 
 class FLACPContext:
-    """Rank r holds `length` tokens from r * `length`. `cu_seqlens` delimits the pieces of sequences among them.
+    """One rank's share of a packed batch, from `build_cp_context`. Rank r holds `length` tokens from r * `length`.
 
-    `pre_num_conv_tokens` tokens of its first sequence lie on earlier ranks.
+    Args:
+        bounds: The boundaries of all sequences, over all ranks.
+        group: The process group.
+        like: A tensor whose dtype and device `cu_seqlens` gets.
+        conv1d_kernel_size: Kept for the caller.
+
+    Attributes:
+        cu_seqlens: The boundaries of the pieces of sequences on this rank.
+        pre_num_conv_tokens: Tokens of its first sequence that lie on earlier ranks.
     """
 
     def __init__(self, bounds: Sequence[int], group: Any, like: Tensor, conv1d_kernel_size: int | None = None) -> None:
@@ -49,9 +57,18 @@ def build_cp_context(
     use_tf32x3_affine_chain: bool = True,
     layout: str = "contiguous",
 ) -> FLACPContext:
-    """`cu_seqlens` delimits the sequences of the whole row, and is the same on every rank of `group`.
+    """Splits packed sequences evenly over ranks, for context parallelism.
 
-    `use_tf32x3_affine_chain` is a hint for other implementations: here maps are chained in float32.
+    Args:
+        cu_seqlens: [N + 1] boundaries of all tokens, the same on every rank.
+        group: The process group. Its size must divide the number of tokens.
+        conv1d_kernel_size: Kept in the context.
+        cu_seqlens_cpu: A copy of `cu_seqlens` on the host.
+        use_tf32x3_affine_chain: A hint for other implementations. Here states are chained in float32.
+        layout: Must be "contiguous".
+
+    Returns:
+        The `cp_context` that ops take.
     """
     if layout != "contiguous":
         raise ValueError(f"`layout` must be 'contiguous', got {layout!r}")
