@@ -105,6 +105,63 @@ def mesa_net(d: Draw) -> Passes:
     return passes(op("mesa_net"), *d.qkv, d.g, d.beta, d.parameter(d.H, d.K), **L2)
 
 
+def iso_kdn(d: Draw, form: str = "chunk", **state: Any) -> Passes:
+    omega, r = (F.softplus(d.normal().float()) + 0.01 for _ in range(2))
+    return passes(op("iso_kdn", f"{form}_iso_kdn"), *d.qkv, d.gk, omega, r, **L2, **state)
+
+
+def oja_rule2(d: Draw, form: str = "chunk", **state: Any) -> Passes:
+    function = op("gated_oja_rule2", f"{form}_gated_oja_rule2")
+    return passes(function, d.q, d.v, d.unit, d.gk, d.fraction(d.K), d.fraction(d.K), **L2, **state)
+
+
+def gka(d: Draw, form: str = "chunk", **state: Any) -> Passes:
+    q, alpha = F.normalize(d.q, dim=-1), d.fraction().float()
+    return passes(op("gka", f"{form}_gka"), q, d.unit, d.v, d.g, d.g.clone(), alpha, **STATE, **state)
+
+
+def triadic(d: Draw, form: str = "chunk", slices: int = 8, **state: Any) -> Passes:
+    k2, q2 = (F.normalize(d.normal(slices), dim=-1) for _ in range(2))
+    function = op("triadic_gdn", f"{form}_triadic_gdn")
+    return passes(function, F.normalize(d.q, dim=-1), d.unit, d.v, k2, q2, d.decay(slices), d.beta, **STATE, **state)
+
+
+def slstm(d: Draw) -> Passes:
+    weight = torch.randn(d.H, 4, d.K, d.K, device=d.device).bfloat16() / d.K
+    return passes(op("slstm", "fused_recurrent_slstm"), d.normal(4, d.K).transpose(2, 3).contiguous(), weight)
+
+
+def hyper_connections(d: Draw, writes: bool, streams: int = 4) -> Passes:
+    x = torch.stack([d.normal(d.K).flatten(2) for _ in range(streams)], 2)
+    weights, mixing = d.parameter(*x.shape[:3]), d.parameter(*x.shape[:3], streams)
+    if writes:
+        return passes(op("hc", "fused_hc_post"), x, d.v.flatten(2), weights, mixing)
+    return passes(op("hc", "fused_hc_pre"), x, weights)
+
+
+def dynamic_conv(d: Draw, rank: int = 16, width: int = 4) -> Passes:
+    x = d.v.flatten(2)
+    shapes = (rank, x.shape[2]), (x.shape[2] * width, rank), (x.shape[2] * width,)
+    weights = (0.02 * torch.randn(shape, device=d.device, dtype=x.dtype) for shape in shapes)
+    function = import_module("fla.modules.dynamic_conv").dynamic_conv1d
+    return passes(function, x, d.k.flatten(2), *weights, activation="silu")
+
+
+def decoding(row: Callable[..., Passes], *parts: Callable[[Draw], Tensor]) -> Callable[[Draw], Passes]:
+    """One token of `row`, from a state with those parts. Only the forward pass is timed."""
+
+    def build(d: Draw) -> Passes:
+        state = tuple(part(d) for part in parts)
+        forward, _ = row(d, "fused_recurrent", initial_state=state if len(state) > 1 else state[0])
+        return forward, forward
+
+    return build
+
+
+def identity(d: Draw, *slices: int) -> Tensor:
+    return torch.eye(d.K, device=d.device).repeat(len(d.q), d.H, *slices, 1, 1)
+
+
 LOW_RANK = "generalized_delta_rule"
 ROWS: dict[str, Callable[[Draw], Passes]] = {
     "linear_attn": lambda d: passes(op("linear_attn"), d.q.sigmoid(), d.k.sigmoid(), d.v, normalize=True, **STATE),
@@ -140,12 +197,30 @@ ROWS: dict[str, Callable[[Draw], Passes]] = {
     "hgrn": lambda d: passes(op("hgrn"), d.v.flatten(2), d.gk.flatten(2).bfloat16(), **STATE),
     "rwkv4": rwkv4,
     "atk": lambda d: passes(op("atk", "chunk_atk_fwd"), d.unit, d.beta, d.g),
+    "iso_kdn": iso_kdn,
+    "gated_oja_rule2": oja_rule2,
+    "gka": gka,
+    "triadic_gdn": triadic,
+    "triadic_gdn: 2 slices": partial(triadic, slices=2),
+    "slstm": slstm,
+    "hc_pre": partial(hyper_connections, writes=False),
+    "hc_post": partial(hyper_connections, writes=True),
+    "dynamic_conv": dynamic_conv,
+    "iso_kdn: a token": decoding(iso_kdn, identity, lambda d: d.parameter(len(d.q), d.H)),
+    "gated_oja_rule2: a token": decoding(oja_rule2, identity),
+    "gka: a token": decoding(gka, identity, identity),
+    "triadic_gdn: a token": decoding(triadic, lambda d: identity(d, 8)),
 }
 SIZES = {  # where they are not those of `Draw`
     "based": {"K": 16},
     "rebased": {"K": 16},
     "kda: long": {"B": 1, "T": 32768},
     "rwkv7": {"H": 32, "K": 64, "V": 64},
+    "triadic_gdn": {"B": 4},
+    "slstm": {"T": 1024, "K": 64, "V": 64},
+    "hc_pre": {"B": 2},
+    "hc_post": {"B": 2},
+    **{name: {"B": 16, "T": 1} for name in ROWS if name.endswith("a token")},
 }
 
 

@@ -56,12 +56,27 @@ CONFIG_FIELDS = {
         eos_token_id tie_word_embeddings fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy use_l2warp
         vocab_size attnres_block_size
     """,
+    "GKAConfig": """
+        attn_mode hidden_size expand_v head_dim num_heads num_v_heads num_kv_heads use_beta_gate use_alpha_connection
+        use_v_conv use_forgetting_gate use_forgetting_gate_kk gla_rescale ridge_ratio num_iter use_gate conv_size
+        max_position_embeddings hidden_ratio intermediate_size hidden_act num_hidden_layers norm_eps attn use_cache
+        pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
+        fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
+    """,
     "GLAConfig": """
         hidden_size expand_k expand_v hidden_ratio intermediate_size num_hidden_layers num_heads num_kv_heads
         feature_map attn_mode use_short_conv conv_size use_output_gate clamp_min hidden_act max_position_embeddings
         elementwise_affine norm_eps use_gk use_gv attn use_cache pad_token_id bos_token_id eos_token_id
         tie_word_embeddings initializer_range fuse_norm fuse_swiglu fuse_cross_entropy fuse_linear_cross_entropy
         use_l2warp vocab_size attnres_block_size
+    """,
+    "GSA2Config": """
+        attn_mode hidden_size expand_v head_dim num_heads num_v_heads num_slots level2_axis w_rank use_slot_proj w_scale
+        w_clip use_w_l2norm w_l2norm_eps use_short_conv use_w_conv conv_size conv_bias oja_out_act oja_scale gdn_scale
+        use_oja_q_l2norm use_oja_k_l2norm use_gdn_qk_l2norm_in_kernel oja_lower_bound max_position_embeddings
+        hidden_ratio intermediate_size hidden_act num_hidden_layers norm_eps attn use_cache pad_token_id bos_token_id
+        eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu fuse_cross_entropy
+        fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
     """,
     "GSAConfig": """
         hidden_size gate_logit_normalizer clamp_min clamp_max hidden_ratio intermediate_size num_hidden_layers num_heads
@@ -94,6 +109,12 @@ CONFIG_FIELDS = {
         max_position_embeddings hidden_ratio intermediate_size hidden_act elementwise_affine norm_eps attn use_cache
         pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
         fuse_cross_entropy fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
+    """,
+    "IsoKDNConfig": """
+        attn_mode hidden_size expand_v use_short_conv conv_size omega_min r_min info_scale head_dim num_heads
+        num_v_heads max_position_embeddings hidden_ratio intermediate_size hidden_act num_hidden_layers norm_eps attn
+        use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings initializer_range fuse_norm fuse_swiglu
+        fuse_cross_entropy use_l2warp vocab_size attnres_block_size
     """,
     "KDAConfig": """
         attn_mode hidden_size expand_v use_short_conv allow_neg_eigval safe_gate lower_bound conv_size head_dim
@@ -140,6 +161,12 @@ CONFIG_FIELDS = {
         conv_kernel use_bias use_conv_bias hidden_act initializer_range residual_in_fp32 dt_rank dt_scale dt_min dt_max
         dt_init_scheme dt_init_floor rescale_prenorm_residual use_cache fuse_norm fuse_cross_entropy
         fuse_linear_cross_entropy use_l2warp tie_word_embeddings
+    """,
+    "MemoryAttnConfig": """
+        hidden_size num_hidden_layers num_heads num_kv_heads qkv_bias qk_norm window_size rope_theta
+        max_position_embeddings hidden_ratio intermediate_size hidden_act initializer_range elementwise_affine norm_eps
+        use_cache pad_token_id bos_token_id eos_token_id tie_word_embeddings fuse_norm fuse_swiglu fuse_cross_entropy
+        fuse_linear_cross_entropy use_l2warp vocab_size attnres_block_size
     """,
     "MesaNetConfig": """
         attn_mode hidden_size use_output_gate use_short_conv conv_size num_heads head_dim lambda_lower_bound
@@ -274,6 +301,8 @@ FORWARD_PARAMETERS = {
     """,
     "ForgettingTransformerForCausalLM": _CACHE_FIRST,
     "ForgettingTransformerModel": _CACHE_FIRST,
+    "MemoryAttnForCausalLM": _CACHE_FIRST,
+    "MemoryAttnModel": _CACHE_FIRST,
     "MomForCausalLM": """
         input_ids attention_mask inputs_embeds past_key_values labels use_cache output_attentions output_hidden_states
         return_dict num_logits_to_keep=0 num_items_in_batch logits_to_keep=None

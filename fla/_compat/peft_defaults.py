@@ -12,7 +12,8 @@ PEFT_CONSTANTS = "peft.utils.constants"
 PEFT_TUNERS = "peft.tuners.tuners_utils"
 # The queries and values, as for transformers' models, or the projections that stand for them.
 _TARGETS = ("q_proj", "v_proj", "r_proj", "in_proj", "i_proj")
-_NESTED_TARGETS = {  # where those names hold several modules
+_NESTED_TARGETS = {  # where those names hold several modules, or something else
+    "iso_kdn": ("q_proj", "v_proj"),
     "mla": ("kv_proj.2", "o_proj"),
     "mom": ("q_proj", "o_proj"),
     "rwkv6": ("r_proj.linear", "v_proj.linear"),

@@ -25,6 +25,7 @@ def check(model: Any, ranks: int) -> None:
     obstacles = {
         "passes more than the hidden states between blocks": type(decoder).run_layers is not Decoder.run_layers
         or given & taken,
+        "gives its blocks the token ids": decoder.reads_token_ids,
         "has attention residuals (`attnres_block_size`)": config.attnres_block_size is not None,
         "has several `residual_streams`": config.residual_streams is not None,
         "ties its head to its embeddings": model.lm_head.weight is decoder.embeddings.weight,

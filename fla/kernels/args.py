@@ -7,6 +7,7 @@ from torch import Tensor
 
 NORM_EPS = 1e-6  # inside the root of the L2 norm of q and k
 DECAY_FLOOR = -100.0  # its exponential is zero in float32, and unlike -inf it can be subtracted from itself
+SMALLEST_NORM = 1e-18  # of a matrix whose square float32 still holds; a smaller one counts as zero
 
 
 def _count_sequences(q: Tensor, cu_seqlens: Tensor | None) -> int:

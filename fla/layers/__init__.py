@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from fla.layers.gated_deltanet import *  # noqa: F403
     from fla.layers.gated_deltaproduct import *  # noqa: F403
     from fla.layers.gdn2 import *  # noqa: F403
+    from fla.layers.gka import *  # noqa: F403
     from fla.layers.gla import *  # noqa: F403
     from fla.layers.gsa import *  # noqa: F403
+    from fla.layers.gsa2 import *  # noqa: F403
     from fla.layers.hgrn import *  # noqa: F403
     from fla.layers.hgrn2 import *  # noqa: F403
     from fla.layers.indexed_attn import *  # noqa: F403
+    from fla.layers.iso_kdn import *  # noqa: F403
     from fla.layers.kda import *  # noqa: F403
     from fla.layers.lightnet import *  # noqa: F403
     from fla.layers.linear_attn import *  # noqa: F403
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
     from fla.layers.mamba2 import *  # noqa: F403
     from fla.layers.mamba3 import *  # noqa: F403
     from fla.layers.mamba_attn import *  # noqa: F403
+    from fla.layers.memory_attn import *  # noqa: F403
     from fla.layers.mesa_net import *  # noqa: F403
     from fla.layers.mla import *  # noqa: F403
     from fla.layers.moba import *  # noqa: F403

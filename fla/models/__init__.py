@@ -16,10 +16,13 @@ if TYPE_CHECKING:
     from fla.models.forgetting_transformer import *  # noqa: F403
     from fla.models.gated_deltanet import *  # noqa: F403
     from fla.models.gated_deltaproduct import *  # noqa: F403
+    from fla.models.gka import *  # noqa: F403
     from fla.models.gla import *  # noqa: F403
     from fla.models.gsa import *  # noqa: F403
+    from fla.models.gsa2 import *  # noqa: F403
     from fla.models.hgrn import *  # noqa: F403
     from fla.models.hgrn2 import *  # noqa: F403
+    from fla.models.iso_kdn import *  # noqa: F403
     from fla.models.kda import *  # noqa: F403
     from fla.models.lightnet import *  # noqa: F403
     from fla.models.linear_attn import *  # noqa: F403
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from fla.models.mamba import *  # noqa: F403
     from fla.models.mamba2 import *  # noqa: F403
     from fla.models.mamba3 import *  # noqa: F403
+    from fla.models.memory_attn import *  # noqa: F403
     from fla.models.mesa_net import *  # noqa: F403
     from fla.models.mla import *  # noqa: F403
     from fla.models.moba import *  # noqa: F403

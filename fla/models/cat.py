@@ -17,6 +17,7 @@ from fla.models.base.cat_compressor import CATAttention, CATCompressor
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
 from fla.models.base.decoder import Decoder, Flow
+from fla.models.base.vocabulary import follow_vocabulary
 from fla.state.batch import Batch, locate_tokens
 
 __all__ = ["CATBlock", "CATConfig", "CATForCausalLM", "CATModel"]
@@ -103,13 +104,9 @@ class CATModel(Decoder):
         return self.config.max_position_embeddings // self.config.max_chunk_size * self.config.max_chunk_size
 
     def set_input_embeddings(self, value: Any) -> None:
-        """The compressor's own embeddings follow a resized vocabulary. New tokens start at their mean."""
+        """The compressor's own embeddings follow a resized vocabulary."""
         super().set_input_embeddings(value)
-        own = self.compressor.wte
-        if type(value) is nn.Embedding and (size := value.num_embeddings) != own.num_embeddings:
-            rows = own.weight.detach()
-            rows = torch.cat([rows[:size], rows.mean(0).expand(max(size - len(rows), 0), -1)])
-            own.weight, own.num_embeddings = nn.Parameter(rows, own.weight.requires_grad), size
+        follow_vocabulary(self.compressor.wte, value)
 
     def embed(self, input_ids: Tensor) -> Tensor:
         return input_ids.long()  # they are embedded once they lie in chunks

@@ -9,12 +9,13 @@ from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer, open_state
 from fla.layers.gated_deltanet import GatedDeltaNet
 from fla.layers.yoco import YOCOCrossAttention, YOCOGatedRetention, YOCOSharedKVBuilder
-from fla.models.base.block import Block, depth_scorer, mix_depths
+from fla.models.base.block import Block
 from fla.models.base.causal_lm import CausalLM, register
 from fla.models.base.config import DecoderConfig
 from fla.models.base.decoder import Decoder, Flow
 from fla.models.base.wrappers import count_virtual_tokens
 from fla.modules.init import fan_in, starts_as
+from fla.modules.residuals import depth_scorer, mix_depths
 from fla.state.batch import Batch
 from fla.state.eager import EagerState
 
@@ -114,7 +115,7 @@ class YOCOModel(Decoder):
             builder = config.build(YOCOSharedKVBuilder, first, offered=config.cross_decoder_attn)
             self.shared_kv_builder = _with_fan_in(builder)
             if config.attnres_block_size is not None:
-                self.shared_kv_res_proj, self.shared_kv_res_norm = depth_scorer(config)
+                self.shared_kv_res_proj, self.shared_kv_res_norm = depth_scorer(config.hidden_size, config.norm_eps)
         self.cross_layers = nn.ModuleList(self.block_class(config, i) for i in range(first, config.num_hidden_layers))
 
     @property

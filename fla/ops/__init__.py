@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from fla.ops.based import *  # noqa: F403
     from fla.ops.comba import *  # noqa: F403
     from fla.ops.cyfa import *  # noqa: F403
+    from fla.ops.deepseek_v4 import *  # noqa: F403
     from fla.ops.delta_rule import *  # noqa: F403
     from fla.ops.deltaformer import *  # noqa: F403
     from fla.ops.dsa import *  # noqa: F403
@@ -50,11 +51,15 @@ if TYPE_CHECKING:
     from fla.ops.gated_delta_product import *  # noqa: F403
     from fla.ops.gated_delta_rule import *  # noqa: F403
     from fla.ops.gated_oja_rule import *  # noqa: F403
+    from fla.ops.gated_oja_rule2 import *  # noqa: F403
     from fla.ops.gdn2 import *  # noqa: F403
     from fla.ops.generalized_delta_rule import *  # noqa: F403
+    from fla.ops.gka import *  # noqa: F403
     from fla.ops.gla import *  # noqa: F403
     from fla.ops.gsa import *  # noqa: F403
+    from fla.ops.hc import *  # noqa: F403
     from fla.ops.hgrn import *  # noqa: F403
+    from fla.ops.iso_kdn import *  # noqa: F403
     from fla.ops.kda import *  # noqa: F403
     from fla.ops.lightnet import *  # noqa: F403
     from fla.ops.lightning_attn import *  # noqa: F403
@@ -75,8 +80,11 @@ if TYPE_CHECKING:
     from fla.ops.rwkv6 import *  # noqa: F403
     from fla.ops.rwkv7 import *  # noqa: F403
     from fla.ops.simple_gla import *  # noqa: F403
+    from fla.ops.slstm import *  # noqa: F403
     from fla.ops.stickbreaking_attn import *  # noqa: F403
     from fla.ops.titans import *  # noqa: F403
+    from fla.ops.triadic_gdn import *  # noqa: F403
+    from fla.ops.triadic_kda import *  # noqa: F403
     from fla.ops.ttt import *  # noqa: F403
     from fla.ops.wall_attn import *  # noqa: F403
 

@@ -66,7 +66,7 @@ def chunk_gated_oja_rule(
     if (group := v.shape[2] // q.shape[2]) > 1:
         q, k = (t.repeat_interleave(group, dim=2) for t in (q, k))
     gv, beta = torch.zeros_like(v) if gv is None else gv, v.new_ones(v.shape[:3]) if beta is None else beta
-    o, state = decay_by_column(q, k, v, gv, beta, initial_state, cu_seqlens, scale)
+    o, state = decay_by_column(q, k, v, gv, beta, initial_state, cu_seqlens, None, scale)
     return o, state if output_final_state else None
 
 

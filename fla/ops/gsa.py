@@ -159,7 +159,7 @@ def _attend(
     if variant.stepwise and on_kernels(q) and not torch.is_grad_enabled():
         logits, keys = run(variant, q, k, s, gv=g, scale=scale, initial_state=keys, **shared)
     else:
-        logits, keys = decay_by_column(q, k, s, g, None, keys, cu_seqlens, scale)
+        logits, keys = decay_by_column(q, k, s, g, None, keys, cu_seqlens, None, scale)
     o, values = run(variant, logits.softmax(-1, q.dtype), s, v, g, scale=1.0, initial_state=values, **shared)
     if not keep:
         return flip(o), [None, None]

@@ -16,8 +16,9 @@ from tests.support.compare import assert_near
 BALANCED = {"moe": MOE | {"aux_loss_scale": 0.5}}
 GROUPS = {"n_groups": 2, "use_bias": True, "D_has_hdim": True}
 BY_HEAD = ["gated_deltanet", "kda", "gla", "delta_net", "mamba2", "transformer", "comba", "mla"]
+BY_HEAD_ONLY = ["gka", "gsa2", "iso_kdn"]
 BY_TIME = ["retnet", "gated_deltaproduct", "hgrn", "hgrn2", "mamba", "samba", "rwkv7", "bitnet"]
-BY_TIME += ["precond_gated_deltanet", "precond_kda"]
+BY_TIME += ["precond_gated_deltanet", "precond_kda", "memory_attn"]
 WITHOUT_MODELS = ["GatedDeltaNet2", "SimpleGatedLinearAttention"]
 NEEDS = {
     "mamba2": GROUPS,
@@ -66,7 +67,7 @@ def compare_with(sizes, model_type, changes, options):
         case({"pp": 2, "cp": 2}, count=2, slow=True),
         case({"pp": 2, "ep": 2}, changes={"moe": MOE}, count=2, slow=True),
         case({"pp": 2, "tp": 2}, count=2, param_dtype=torch.bfloat16, slow=True),
-        *[case({"tp": 2}, name, NEEDS.get(name), slow=True) for name in BY_HEAD[1:]],
+        *[case({"tp": 2}, name, NEEDS.get(name), slow=True) for name in BY_HEAD[1:] + BY_HEAD_ONLY],
         *[case({"cp": 2, "tp": 2}, changes={"mixer": name}, slow=True) for name in WITHOUT_MODELS],
         *[case({"cp": 4}, name, slow=True) for name in BY_HEAD[1:] + BY_TIME],
         *[case({"dp": 2}, name, NEEDS.get(name), packed=False, slow=True) for name in MODEL_TYPES],
@@ -125,6 +126,7 @@ def refuse():
         ("tp", "gated_deltanet", {"intermediate_size": 33}, "intermediate_size=33"),
         ("tp", "mamba2", {"n_groups": 3, "expand": 3, "head_dim": 16}, "n_groups=3"),
         ("tp", "retnet", {}, "cannot split MultiScaleRetention"),
+        ("pp", "memory_attn", {}, "gives its blocks the token ids"),
         ("cp", "mesa_net", {}, "cannot split MesaNet"),
         ("cp", "yoco", {}, "cannot split YOCO"),
         ("ep", "gated_deltanet", {}, "needs a mixture of experts"),

@@ -60,6 +60,7 @@ def stored_numbers(state):
 def test_state_size(case):
     (cell,) = [row[4] for row in rows("models", "Type") if row[0] == [case.model_type]]
     fields = case.config()._fields
+    fields = fields.keys() - ({"num_kv_heads"} if "num_v_heads" in fields else set())  # a type with both takes one
     model = case.model(**{name: value for name, value in UNEQUAL.items() if name in fields})
     cache = model(case.tokens(1)[:, :TOKENS], use_cache=True).past_key_values
     for index in range(len(cache)):

@@ -20,6 +20,7 @@ EACH_KERNEL = ",".join(
 )
 EACH_VARIANT = {
     "each kernel": EACH_KERNEL,
+    "small families": "tests.kernels.workload_cells:run",
     "update rules": "tests.kernels.workload_recurrence:run_grid",
     "sizes and dtypes": "tests.kernels.workload_recurrence:run_rest",
     "attention": "tests.kernels.workload_attention:run_rest",

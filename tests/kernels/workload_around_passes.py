@@ -12,5 +12,5 @@ def run():
         writes, clock, _ = cyfa.advance_clock(x[..., 0], x[..., 0], start, offsets, period, x.dtype)
         cyfa.softmax_over_slots(writes, clock, torch.ones(2, period, period + 1)).sum().backward()
     rwkv6._BONUS(x, x, x, x, x[0, 0], offsets, 1.0).sum().backward()
-    decay_by_column(x, x, x, x, None, None, offsets, 1.0)
-    decay_by_column(x, x, x, x, x[..., 0], None, offsets, 1.0)
+    decay_by_column(x, x, x, x, None, None, offsets, None, 1.0)
+    decay_by_column(x, x, x, x, x[..., 0], None, offsets, None, 1.0)

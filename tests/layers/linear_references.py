@@ -315,3 +315,53 @@ def mom(m, x):
         if (mine := weights > 0).any():
             o[mine] += weights[mine, None, None] * memory(x[mine], e)
     return delta_output(m, o, x)
+
+
+def iso_kdn(m, x):
+    (q, k, v), g = by_head(m, x), channel_decay(m, x)
+    omega, r = m.omega_min + F.softplus(m.omega_proj(x) + m.omega_bias), m.r_min + F.softplus(m.r_proj(x) + m.r_bias)
+    precision, betas = 0.1 + F.softplus(m.initial_precision_param), []
+    for t in range(len(x)):
+        z = (2 * g[t]).exp().mean(-1) / precision + omega[t]
+        precision = 1 / z + (m.info_scale or m.head_dim) / m.head_dim / r[t]
+        betas.append(z / (r[t] + z))
+    return delta_output(m, delta(unit(q), unit(k), v, g, torch.stack(betas)), x, sigmoid)
+
+
+def gka(m, x):
+    """With an exact solve."""
+    q, k = unit(front(m, x, "q", m.num_heads)), unit(front(m, x, "k", m.num_kv_heads))
+    v = silu(convolve(m.v_conv1d, m.v_proj(x))) if m.use_v_conv else m.v_proj(x)
+    q, k, v = widened(m.num_v_heads, q, k, v.view(len(x), -1, m.head_v_dim))
+    beta = sigmoid(m.b_proj(x))[..., None] + 1e-6 if m.use_beta_gate else 1
+    g = mamba(m.a_proj(x), m.A_log, m.dt_bias) if m.use_forgetting_gate else x.new_zeros(q.shape[:2])
+    k, v, keys, solutions = beta * k, beta * v, 0, []
+    for t in range(len(x)):
+        keys = (g[t, :, None, None].exp() if m.use_forgetting_gate_kk else 1) * keys + k[t, :, :, None] * k[t, :, None]
+        ridge = m.ridge_ratio * torch.linalg.matrix_norm(keys, keepdim=True) * torch.eye(m.head_dim)
+        solutions.append(torch.linalg.solve(keys + ridge, q[t]))
+    alpha = sigmoid(m.alpha_proj(x))[..., None] if m.use_alpha_connection else 1
+    o = recur(q + alpha * (torch.stack(solutions) - q), k, v, g)
+    return delta_output(m, o * (1 if m.gla_rescale else m.head_dim**0.5), x)
+
+
+def gsa2(m, x):
+    q, k, v = fronts(m, x, (m.num_heads, m.num_heads, m.num_v_heads), silu, silu)
+    q, k = unit(q) if m.use_oja_q_l2norm else q, unit(k) if m.use_oja_k_l2norm else k
+    w = m.w_up(m.w_down(x))
+    w = m.w_scale * heads(silu(convolve(m.w_conv1d, w)) if m.use_w_conv else w, m.num_heads)
+    w = w / (w.norm(dim=-1, keepdim=True) + m.w_l2norm_eps) if m.use_w_l2norm else w
+    w = w.clamp(-m.w_clip, m.w_clip) if m.w_clip else w
+    z, rate = (m.oja_gv_proj(x) + m.dt1_bias).view_as(w), m.A1_log.exp()[:, None]
+    g = -m.oja_lower_bound * sigmoid(rate * z) if m.oja_lower_bound else -rate * F.softplus(z)
+    b, c, state, rows = sigmoid(m.oja_b_proj(x)).view_as(w), sigmoid(m.oja_c_proj(x)).view_as(k), 0, []
+    for t in range(len(x)):
+        state = state * g[t, :, None].exp()
+        state = state + (c[t] * k[t] - (state * (b[t] * w[t])[:, None]).sum(2))[..., None] * w[t, :, None]
+        rows.append((state * q[t, ..., None]).sum(1) * (m.oja_scale or m.head_dim**-0.5))
+    u = {"silu": silu, "softmax": lambda u: u.softmax(-1)}.get(m.oja_out_act, same)(torch.stack(rows))
+    q, k = widened(m.num_v_heads, *((m.gdn_q_proj(u), m.gdn_k_proj(w)) if hasattr(m, "gdn_q_proj") else (u, w)))
+    q, k = (unit(q), unit(k)) if m.use_gdn_qk_l2norm_in_kernel else (q, k)
+    g = mamba(m.gdn_g_proj(x).view_as(k), m.A2_log[:, None], m.dt2_bias.view(k.shape[1:]))
+    o = recur(q, k, sigmoid(m.gdn_w_proj(x)).view_as(v) * v, g, g.exp() * sigmoid(m.gdn_b_proj(x)).view_as(k) * k)
+    return delta_output(m, o * (m.gdn_scale * k.shape[2] ** 0.5 if m.gdn_scale else 1), x, sigmoid)

@@ -15,6 +15,7 @@ PUBLIC = {name: getattr(layers, name) for name in layers.__all__}
 MIXERS = {name: kind for name, kind in PUBLIC.items() if issubclass(kind, Mixer) and kind is not Mixer}
 PLANNED = ["Attention", "Comba", "DeltaNet", "GatedDeltaNet", "GatedDeltaNet2", "GatedLinearAttention"]
 PLANNED += ["KimiDeltaAttention", "Mamba2", "MultiheadLatentAttention", "SimpleGatedLinearAttention"]
+PLANNED += ["GatedKalmaNet", "GatedSlotAttention2", "IsotropicKalmanDeltaNetwork"]
 
 
 @pytest.mark.parametrize("name", MIXERS)

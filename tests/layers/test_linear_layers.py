@@ -120,6 +120,28 @@ TABLE = {
     "Comba": (wanted.comba, GROUPED, [off("use_inner_decay"), off("use_output_correction", "use_output_gate")]),
     "PrecondGatedDeltaNet": (wanted.precond_gated_deltanet, GROUPED, [{"use_gate": False, **NEGATIVE, **SQUASH}]),
     "PrecondKDA": (wanted.precond_kda, GROUPED, [{"safe_gate": True, "lower_bound": -2.0, **NEGATIVE, **SQUASH}]),
+    "IsotropicKalmanDeltaNetwork": (
+        wanted.iso_kdn,
+        GROUPED,
+        [{"omega_min": 0.2, "r_min": 0.3, "info_scale": 2.0, "use_short_conv": False}, CONV],
+    ),
+    "GatedKalmaNet": (
+        wanted.gka,
+        HEAD | {"norm_eps": 1e-5, "ridge_ratio": 0.3},
+        [
+            {"num_v_heads": 4, **off("use_beta_gate", "use_forgetting_gate_kk", "gla_rescale")},
+            {"num_kv_heads": 1, **off("use_alpha_connection", "use_v_conv", "use_forgetting_gate", "use_gate")},
+        ],
+    ),
+    "GatedSlotAttention2": (
+        wanted.gsa2,
+        GROUPED | {"num_slots": 5},
+        [
+            {"oja_out_act": "none", "w_l2norm_eps": 0.1, "w_scale": 2.0, "use_oja_q_l2norm": False, **CONV},
+            {"level2_axis": "slot", "oja_out_act": "softmax", "w_clip": 0.3, **off("use_w_l2norm", "use_short_conv")},
+            {"oja_lower_bound": None, "oja_scale": 2.0, "gdn_scale": 0.7, **off("use_gdn_qk_l2norm_in_kernel")},
+        ],
+    ),
     "MomAttention": (
         wanted.mom,
         HEAD,
@@ -222,6 +244,9 @@ LAYOUTS = [
     ("Comba", {}, KEY_FIRST, DELTA_WINDOWS),
     ("PrecondGatedDeltaNet", {}, (KEY_FIRST, "3 2 6"), DELTA_WINDOWS),
     ("PrecondKDA", {}, (KEY_FIRST, "3 4 6"), DELTA_WINDOWS),
+    ("IsotropicKalmanDeltaNetwork", {}, ("3 4 9 6", "3 4"), DELTA_WINDOWS),
+    ("GatedKalmaNet", {"num_v_heads": 4}, ("3 4 6 6", KEY_FIRST), DELTA_WINDOWS),
+    ("GatedSlotAttention2", {}, ("3 2 6 5", KEY_FIRST), windows(12, 12, 36, 10)),
     ("MomAttention", {}, ["3 8 2 9 6"], tuple([f"3 8 {width} 4", None] for width in (12, 12, 18))),
 ]
 
@@ -264,6 +289,9 @@ def test_cache_layout(name, changes, recurrent, conv):
         ("GatedDeltaProduct", "num_householder", 0),
         ("KimiDeltaAttention", "safe_gate", True),
         ("PrecondKDA", "lower_bound", 1.0),
+        ("IsotropicKalmanDeltaNetwork", "r_min", 0.0),
+        ("GatedKalmaNet", "num_kv_heads", 3),
+        ("GatedSlotAttention2", "use_slot_proj", False),
         ("MomAttention", "topk", 9),
         ("MomAttention", "use_short_conv", False),
     ],

@@ -48,7 +48,7 @@ class Case:
         model.generation_config.pad_token_id = 0
         with torch.no_grad():
             for name, parameter in model.named_parameters():
-                if "A_log" in name:
+                if "A_log" in name or name.endswith(("A1_log", "A2_log")):
                     parameter.uniform_(-3, -1)
                 else:
                     parameter.add_(torch.randn_like(parameter), alpha=0.3 if "conv" in name else 0.05)

@@ -9,6 +9,8 @@ CASES = [
     Case("transformer", "options", {"num_kv_heads": 1, "qkv_bias": True, "qk_norm": True, "window_size": 8}),
     Case("transformer", "experts", {"moe": MOE, "attn_options": LOCAL_AND_GLOBAL}),
     Case("gated_deltanet", "o_bias", {"attn": {"layers": [1], "num_heads": 4, "rotary_dim": 8, "o_bias": True}}),
+    Case("memory_attn"),
+    Case("memory_attn", "options", {"num_kv_heads": 1, "qkv_bias": True, "qk_norm": True, "window_size": 8}),
     Case("bitnet"),
     Case("mla"),
     Case("mla", "window", {"window_size": 8, "q_lora_rank": None, "v_head_dim": 8}),

@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import logging
+import re
 import warnings
 
 import pytest
@@ -23,6 +24,7 @@ from tests.support.trainers import QUIET
 SCORED = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
 PROMPT_TUNING = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3, "num_attention_heads": 1}
 WITHOUT_PROMPT_TUNING = {"cat": "compressor needs `input_ids`", "yoco": "without YOCO's factor"}
+WITHOUT_PROMPT_TUNING["memory_attn"] = "need `input_ids`"
 OWN_CODE = """
 from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM
 
@@ -72,7 +74,7 @@ def test_loading_in_bfloat16_with_flash_attention_keeps_the_decays(case, tmp_pat
     options = {"torch_dtype": torch.bfloat16, "attn_implementation": "flash_attention_2"}
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, **options)
     for name, parameter in loaded.named_parameters():
-        is_decay = "A_log" in name or "dt_bias" in name
+        is_decay = re.search(r"A\d?_log|dt\d?_bias", name)
         assert parameter.dtype == (torch.float32 if is_decay else torch.bfloat16), name
         assert torch.equal(parameter, model.get_parameter(name).to(parameter.dtype)), name
     assert uncached(loaded, ids).dtype == torch.bfloat16
@@ -204,7 +206,7 @@ def test_prompt_tuning(case, peft):
 @each_slowly([case for case in PLAIN if case.name in WITHOUT_PROMPT_TUNING])
 def test_prompt_tuning_is_refused_with_a_reason(case, peft):
     adapted = peft.get_peft_model(case.model(), peft.PromptTuningConfig(**PROMPT_TUNING))
-    with pytest.raises(NotImplementedError, match=WITHOUT_PROMPT_TUNING[case.name]):
+    with pytest.raises((NotImplementedError, ValueError), match=WITHOUT_PROMPT_TUNING[case.name]):
         adapted.generate(input_ids=case.tokens(1), max_new_tokens=2)
 
 

@@ -15,7 +15,7 @@ from tests.support.tiny_models import left_mask, tiny_model, tokens, uncached
 from tests.support.tolerances import EXACT
 
 WITHOUT_RECURRENCE = "bitnet cat deltaformer forgetting_transformer mla moba nsa parallax path_attn"
-WITHOUT_RECURRENCE += " stickbreaking_attn transformer wall_transformer"
+WITHOUT_RECURRENCE += " stickbreaking_attn transformer wall_transformer memory_attn"
 
 
 def gradient(loss, module):

@@ -1,10 +1,8 @@
 """One layer of a decoder: a token mixer and an MLP, each behind a norm."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -15,17 +13,15 @@ from fla.models.base.config import DecoderConfig
 from fla.models.base.handoff import Handoff
 from fla.models.base.layer_spec import LayerSpec, attention_arguments
 from fla.modules.fused_blocks import norm_and_input
-from fla.modules.init import starts_as
 from fla.modules.mlp import GatedMLP
 from fla.modules.norm import RMSNorm
 from fla.modules.residual_streams import StreamGate, add_to_streams
-from fla.ops.attnres import fused_attnres
+from fla.modules.residuals import depth_scorer, mix_depths, with_output
 from fla.state.batch import Batch
 from fla.state.protocol import MixerState, StateProvider
 from fla.utils.modules import is_plain
-from fla.utils.precision import widen
 
-TOKEN_IDS = "<input_ids>"  # among a `Handoff`'s `mixer_inputs`, if a block has n-gram embeddings
+TOKEN_IDS = "input_ids"  # among a `Handoff`'s `mixer_inputs`, if a mixer names it or a block has n-gram embeddings
 
 
 @dataclass
@@ -107,8 +103,8 @@ class Block(GradientCheckpointingLayer):
             self.add_module(self.names[2], stream_gate(config) or self.build_norm(config))
             self.add_module(self.names[3], self._chosen_mlp(spec))
         if self.group_size is not None:
-            self.attn_res_proj, self.attn_res_norm = depth_scorer(config)
-            self.mlp_res_proj, self.mlp_res_norm = depth_scorer(config)
+            self.attn_res_proj, self.attn_res_norm = depth_scorer(config.hidden_size, config.norm_eps)
+            self.mlp_res_proj, self.mlp_res_norm = depth_scorer(config.hidden_size, config.norm_eps)
 
     def _chosen_mixer(self, spec: LayerSpec) -> nn.Module:
         assert spec.mixer is not None
@@ -227,15 +223,11 @@ class Block(GradientCheckpointingLayer):
         (mixer_norm, mixer), (mlp_norm, mlp) = self.mixer_parts(), self.mlp_parts()
         sources = [*call.received.sources, x]
         y = call.run(mixer, mixer_norm(mix_depths(sources, self.attn_res_proj, self.attn_res_norm)), True)
-        sources = _with_output(sources, y, opens_group=2 * self.layer_idx % group_size == 0)
+        sources = with_output(sources, y, opens_group=2 * self.layer_idx % group_size == 0)
         y = call.run(mlp, mlp_norm(mix_depths(sources, self.mlp_res_proj, self.mlp_res_norm)))
-        sources = _with_output(sources, y, opens_group=group_size == 1)
+        sources = with_output(sources, y, opens_group=group_size == 1)
         call.produced.sources.extend(sources[len(call.received.sources) : -1])
         return sources[-1]
-
-
-def _with_output(sources: list[Tensor], y: Tensor, opens_group: bool) -> list[Tensor]:
-    return [*sources, y] if opens_group else [*sources[:-1], sources[-1] + y]
 
 
 def stream_gate(config: DecoderConfig, writes: bool = True) -> StreamGate | None:
@@ -243,17 +235,3 @@ def stream_gate(config: DecoderConfig, writes: bool = True) -> StreamGate | None
     if config.residual_streams is None:
         return None
     return StreamGate(config.hidden_size, **config.residual_streams, eps=config.norm_eps, writes=writes)
-
-
-def depth_scorer(config: DecoderConfig) -> tuple[nn.Linear, RMSNorm]:
-    """Builds the projection and norm with which attention residuals weigh their sources. They start as a mean."""
-    projection = starts_as(nn.Linear(config.hidden_size, 1, bias=False), weight=Tensor.zero_)
-    return projection, RMSNorm(config.hidden_size, eps=config.norm_eps)
-
-
-def mix_depths(sources: Sequence[Tensor], projection: Any, norm: Any) -> Tensor:
-    """Returns a softmax-weighted sum of the sources, per token and in float32."""
-    if is_plain(projection, nn.Linear) and is_plain(norm, RMSNorm):  # calling them would round to 16 bits
-        return fused_attnres(projection.weight, sources, norm.gain(), rms_eps=norm.eps)
-    stacked = torch.stack(list(sources))
-    return (widen(projection(norm(stacked))).softmax(0) * stacked).sum(0).to(stacked.dtype)

@@ -16,7 +16,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from fla.decoding.choice import apply_final_norm
 from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer
-from fla.models.base.block import TOKEN_IDS, Block, depth_scorer, mix_depths, stream_gate
+from fla.layers.memory_attn import MemoryAttention
+from fla.models.base.block import TOKEN_IDS, Block, stream_gate
 from fla.models.base.cache import CACHE_KEY, Cache
 from fla.models.base.checkpointing import RepeatableStates
 from fla.models.base.generation import either_cache
@@ -25,6 +26,8 @@ from fla.models.base.loss import balancing_loss
 from fla.models.base.outputs import DecoderOutput
 from fla.models.base.pretrained import Pretrained
 from fla.models.base.unread_fields import check_fields_are_read
+from fla.models.base.vocabulary import follow_vocabulary
+from fla.modules.residuals import depth_scorer, mix_depths
 from fla.state.batch import Batch
 from fla.state.origin import Origin, describe_settings
 from fla.state.protocol import StateProvider
@@ -97,13 +100,14 @@ class Decoder(Pretrained):
             config.vocab_size, config.hidden_size, config.pad_token_id if self.pads_embedding else None
         )
         self.output_scale = config.multiplier("logits")  # applied before the head, which keeps the fused loss
-        self.reads_token_ids = any(spec.ngrams for spec in config.layer_specs())
         self.build_layers(config)
+        named = {name for mixer in self.modules() if isinstance(mixer, Mixer) for name in mixer.extra_inputs}
+        self.reads_token_ids = TOKEN_IDS in named or any(spec.ngrams for spec in config.layer_specs())
         softmax = [layer.layer_idx for layer in self.modules() if type(layer) is Attention]
         config.check_attention_layers({index for index in softmax if index is not None})  # None inside another mixer
         self.add_module(self.norm_name, stream_gate(config, writes=False) or self.block_class.build_norm(config))
         if config.attnres_block_size is not None:
-            self.res_proj, self.res_norm = depth_scorer(config)
+            self.res_proj, self.res_norm = depth_scorer(config.hidden_size, config.norm_eps)
         stacks = nn.ModuleList(module for module in self.children() if isinstance(module, nn.ModuleList))
         shapes = sorted((name, list(p.shape)) for stack in stacks for name, p in stack.named_parameters())
         # Any module's counts, as saved caches hold this checksum for users' own layers too.
@@ -143,6 +147,9 @@ class Decoder(Pretrained):
 
     def set_input_embeddings(self, value: Any) -> None:
         self.embeddings = value
+        for layer in self.modules():
+            if isinstance(layer, MemoryAttention):
+                follow_vocabulary(layer.m_proj, value)
 
     def get_decoder(self) -> "Decoder":
         return self
@@ -196,11 +203,12 @@ class Decoder(Pretrained):
             output_hidden_states = self.config.output_hidden_states
         cache, use_cache = self._cache(either_cache(past_key_values, cache), use_cache)
         batch = Batch.from_call(tokens, attention_mask, 0 if cache is None else cache.get_seq_length(), kwargs)
-        x = batch.pack(tokens) if input_ids is None else self.embed(batch.pack(tokens))
+        tokens = batch.pack(tokens)
+        x = tokens if input_ids is None else self.embed(tokens)
         provider = RepeatableStates(cache) if cache is not None and self._repeats_blocks() else cache
         flow = Flow(x, batch, provider, use_cache, kwargs, [] if output_hidden_states else None)
         if self.reads_token_ids:
-            flow.carried[TOKEN_IDS] = batch.pack(tokens)
+            flow.carried[TOKEN_IDS] = tokens
         with nullcontext() if cache is None else cache.transaction():
             last = self.run_blocks(flow)
         if isinstance(provider, RepeatableStates) and provider.ignores_cache:
@@ -246,7 +254,7 @@ class Decoder(Pretrained):
             return input_ids
         if inputs_embeds is not None and input_ids is None:
             if self.reads_token_ids:
-                raise ValueError("n-gram embeddings need `input_ids`, so this model takes no `inputs_embeds`")
+                raise ValueError("n-gram embeddings and `MemoryAttention` need `input_ids`, not `inputs_embeds`")
             check_tensor("inputs_embeds", inputs_embeds, ["B", "T", self.config.hidden_size])
             return inputs_embeds
         raise ValueError("give exactly one of `input_ids` and `inputs_embeds`")

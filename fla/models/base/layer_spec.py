@@ -21,7 +21,14 @@ from fla.modules.scaled_mlp import ScaledGatedMLP
 from fla.modules.ungated_mlp import UngatedMLP
 
 # Arguments that a module always gets from the model, so that no entry may set them.
-MODEL_WIDE = ("hidden_size", "layer_idx", "num_hidden_layers", "initializer_range", "max_position_embeddings")
+MODEL_WIDE = (
+    "hidden_size",
+    "layer_idx",
+    "num_hidden_layers",
+    "initializer_range",
+    "max_position_embeddings",
+    "vocab_size",
+)
 ATTN_KEYS = ("num_heads", "num_kv_heads", "qkv_bias", "window_size", "rope_theta", "rotary_dim", "o_bias")
 # The last two keys are not filled in: a saved cache records `attn`, and fits only a model whose `attn` is the same.
 _ATTN_DEFAULTS = {"num_kv_heads": None, "qkv_bias": False, "window_size": None, "rope_theta": 10000.0}

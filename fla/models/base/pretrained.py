@@ -29,7 +29,8 @@ __all__ = ["Loading", "Pretrained"]
 
 accept_byte_order_marks(GenerationConfig)  # without a file of its own it reads config.json
 
-_DECAY_PARAMETERS = ("A_log", "dt_bias")  # rounded to bfloat16, they would be off by a percent or two in each step
+# Rounded to bfloat16, these would be off by a percent or two in each step.
+_DECAY_PARAMETERS = ("A_log", "A1_log", "A2_log", "dt_bias", "dt1_bias", "dt2_bias")
 
 
 class Loading(PreTrainedModel):

@@ -1,7 +1,7 @@
 """Kernels as `torch.library` custom ops, without the dispatcher's cost where nothing is tracing."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, get_args
@@ -42,6 +42,17 @@ def may_be_differentiated(*tensors: Tensor | None) -> bool:
 
 def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
     return torch.zeros_like(like) if gradient is None else gradient
+
+
+def present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    """The tensors that can have a gradient."""
+    return [t for t in tensors if t is not None and t.is_floating_point()]
+
+
+def fill_present(pattern: Iterable[Any], values: Iterable[Tensor]) -> list[Any]:
+    """The reverse of `present`."""
+    remaining = iter(values)
+    return [None if t is None or not t.is_floating_point() else next(remaining) for t in pattern]
 
 
 def save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

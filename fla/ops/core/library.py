@@ -3,7 +3,7 @@
 The last arguments of each are the fields of `Inputs` and then those of `Options`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fla.kernels.args import Inputs, Options
 from fla.ops.core import torch_backend
-from fla.ops.core.custom_op import Op, gradients_inside_op, or_zeros
+from fla.ops.core.custom_op import Op, fill_present, gradients_inside_op, or_zeros, present
 from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
 
@@ -101,44 +101,33 @@ def _backward(
     """Returns the gradient of each tensor that is present among gk, gv and the inputs, but `cu_seqlens`."""
     x, options = _unpack(args)
     if on_kernels(x.q) and gk is None and gv is None and (x.beta is None or x.beta.dim() == 3):
-        return _present(_passes().backward(x, options, do, d_state, pairs, factors))
+        return present(_passes().backward(x, options, do, d_state, pairs, factors))
 
-    def run(*present: Tensor) -> tuple[Tensor, Tensor]:
-        gk_, gv_, *rest = _fill((gk, gv, *x), present)
+    def run(*leaves: Tensor) -> tuple[Tensor, Tensor]:
+        gk_, gv_, *rest = fill_present((gk, gv, *x), leaves)
         return torch_backend.recur(Inputs._make(rest)._replace(cu_seqlens=x.cu_seqlens), options, gk_, gv_)
 
-    return gradients_inside_op(run, _present((gk, gv, *x)), (do, d_state))
-
-
-def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:
-    """The tensors that can have a gradient."""
-    return [t for t in tensors if t is not None and t.is_floating_point()]
-
-
-def _fill(pattern: Iterable[Any], values: Iterable[Tensor]) -> list[Any]:
-    """The reverse of `_present`."""
-    remaining = iter(values)
-    return [None if t is None or not t.is_floating_point() else next(remaining) for t in pattern]
+    return gradients_inside_op(run, present((gk, gv, *x)), (do, d_state))
 
 
 def _backward_fake(
     do: Tensor, d_state: Tensor | None, pairs: Tensor | None, factors: Tensor | None, gk: Any, gv: Any, *args: Any
 ) -> list[Tensor]:
     x, _ = _unpack(args)
-    return [allocate_like(t) for t in _present((gk, gv, *x))]
+    return [allocate_like(t) for t in present((gk, gv, *x))]
 
 
 def _save_chunk(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
     x, ctx.options = _unpack(inputs)
     _, _, pairs, factors = output
-    ctx.mark_non_differentiable(*_present((pairs, factors)))
+    ctx.mark_non_differentiable(*present((pairs, factors)))
     ctx.save_for_backward(pairs, factors, *x)
 
 
 def _differentiate_chunk(ctx: Any, do: Tensor | None, d_state: Tensor | None, *_: Any) -> list[Any]:
     pairs, factors, *tensors = ctx.saved_tensors
     x, d_state = Inputs._make(tensors), d_state if ctx.options.keep_state else None
-    return _fill(x, backward(or_zeros(do, x.v), d_state, pairs, factors, None, None, *x, *ctx.options))
+    return fill_present(x, backward(or_zeros(do, x.v), d_state, pairs, factors, None, None, *x, *ctx.options))
 
 
 def _save_recurrent(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
@@ -150,7 +139,7 @@ def _save_recurrent(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
 def _differentiate_recurrent(ctx: Any, do: Tensor | None, d_state: Tensor | None) -> list[Any]:
     gk, gv, *tensors = ctx.saved_tensors
     x, d_state = Inputs._make(tensors), d_state if ctx.options.keep_state else None
-    return _fill((gk, gv, *x), backward(or_zeros(do, x.v), d_state, None, None, gk, gv, *x, *ctx.options))
+    return fill_present((gk, gv, *x), backward(or_zeros(do, x.v), d_state, None, None, gk, gv, *x, *ctx.options))
 
 
 _ARGUMENTS = ", ".join(

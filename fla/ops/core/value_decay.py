@@ -13,15 +13,22 @@ from torch import Tensor
 
 from fla.kernels.args import DECAY_FLOOR, Inputs, Options
 from fla.ops.core import library, torch_backend
-from fla.ops.core.custom_op import Op, save_inputs
+from fla.ops.core.custom_op import Op, fill_present, save_inputs
 from fla.utils.allocation import allocate_like
 
 
 def _transposed(
-    k: Tensor, v: Tensor, gv: Tensor, beta: Tensor | None, state: Tensor | None, cu_seqlens: Tensor | None, scale: float
+    k: Tensor,
+    v: Tensor,
+    gv: Tensor,
+    beta: Tensor | None,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    probe: Tensor | None,
+    scale: float,
 ) -> tuple[Inputs, Options]:
     options = Options(
-        erase=beta is not None,
+        erase=beta is not None or probe is not None,
         scale=scale,
         normalize=False,
         gate="given",
@@ -30,7 +37,7 @@ def _transposed(
         v_first=True,
         keep_state=True,
     )
-    return Inputs(q=v, k=v, v=k, g=gv, beta=beta, state=state, cu_seqlens=cu_seqlens), options
+    return Inputs(q=v, k=v, v=k, g=gv, beta=beta, state=state, cu_seqlens=cu_seqlens, probe=probe), options
 
 
 def _forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -41,7 +48,10 @@ def _forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         return value_decay.forward(q, x, options)
     dtype, spans = torch.promote_types(q.dtype, torch.float32), torch_backend.sequence_spans(x.cu_seqlens, *q.shape[:2])
     state = q.new_zeros(x.state_shape(True), dtype=dtype) if x.state is None else x.state.to(dtype)
-    tensors = tuple(t for t in (q, x.v, x.k, x.g, None if x.beta is None else x.beta[..., None]) if t is not None)
+    tensors: tuple[Any, ...] = (q, x.v, x.k, x.g)
+    if options.erase:
+        beta = torch.ones_like(q[..., :1]) if x.beta is None else x.beta[..., None]
+        tensors += (beta, x.k if x.probe is None else x.probe)
     with torch.autocast(q.device.type, enabled=False):
         advance = partial(_chunk_step, options.scale)
         o, state, _ = torch_backend.scan(tensors, state, spans, torch_backend.CHANNEL_CHUNK, advance, False)
@@ -49,14 +59,15 @@ def _forward(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _chunk_step(scale: float, q: Tensor, k: Tensor, v: Tensor, gv: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
-    """Tensors are [sequences, heads, tokens, channels]. `rest` is beta, if there is one, and the state."""
-    *betas, state = rest
+    """Tensors are [sequences, heads, tokens, channels]. `rest` is any beta and probe, then the state."""
+    *erase, state = rest
     total = gv.clamp(min=DECAY_FLOOR).cumsum(-2)
     later = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device).triu(1)[..., None]
     seen = (total[..., None, :] - total[..., None, :, :]).masked_fill(later, -torch.inf).exp() * v[..., None, :, :]
     carried = total.exp()
-    for beta in betas:
-        overlaps, target = (seen @ v[..., None])[..., 0], k - (v * carried) @ state.mT
+    if erase:
+        beta, probe = erase
+        overlaps, target = (seen @ probe[..., None])[..., 0], k - (probe * carried) @ state.mT
         k = torch.linalg.solve_triangular(beta * overlaps, beta * target, upper=False, unitriangular=True)
     o = q @ state * carried + ((q @ k.mT)[..., None, :] @ seen)[..., 0, :]
     return scale * o, state * carried[..., -1:, :] + k.mT @ seen[..., -1, :, :]
@@ -73,16 +84,15 @@ def _differentiate(ctx: Any, do: Tensor, d_final: Tensor) -> tuple[Tensor | None
     x = x._replace(q=do)
     dq, _, *workspaces = library.chunk(*x, *options)
     _, dv, dk, dg, *optional = library.backward(q, d_final, *workspaces, None, None, *x, *options)
-    dbeta = None if x.beta is None else optional.pop(0)
-    dstate = None if x.state is None else optional.pop(0)
-    return dq, dk, dv, dg, dbeta, dstate
+    return dq, dk, dv, dg, *fill_present((x.beta, x.state, x.cu_seqlens, x.probe), optional)
 
 
 # Returns scale S^T q and the final S, where S <- S Diag(exp gv), then S <- S + k v^T; or with `beta`, Oja's rule.
+# A `probe` selects that rule too, and reads S in v's place.
 decay_by_column = Op(
     "recurrence_by_column",
-    "(Tensor q, Tensor k, Tensor v, Tensor gv, Tensor? beta, Tensor? state, Tensor? cu_seqlens, float scale)"
-    " -> (Tensor, Tensor)",
+    "(Tensor q, Tensor k, Tensor v, Tensor gv, Tensor? beta, Tensor? state, Tensor? cu_seqlens, Tensor? probe,"
+    " float scale) -> (Tensor, Tensor)",
     _forward,
     _fake,
 )

@@ -25,10 +25,12 @@ from tests.ops.softmax import cases as softmax
 from tests.support.compare import assert_near
 from tests.support.tolerances import OP_TOLERANCE
 
+OWN_TESTS = {"attnres", "deepseek_v4", "hc"}  # no recurrences; the first is tested in tests/models
+
 
 def test_every_family_has_a_case():
     functions = [getattr(case.op, "func", case.op) for case in softmax.CASES]
-    others = {function.__module__.rpartition(".")[2] for function in functions} | {"attnres"}  # that is in tests/models
+    others = {function.__module__.rpartition(".")[2] for function in functions} | OWN_TESTS
     assert {case.family for case in CASES} == set(OPS) - others
 
 
