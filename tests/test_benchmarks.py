@@ -5,7 +5,9 @@ import time
 from contextlib import closing
 
 import pytest
+import torch
 
+from benchmarks import cpu
 from benchmarks.pool import ROOT, Job, Library, Worker, warm
 from benchmarks.tables import MEANS, Figures
 
@@ -47,3 +49,12 @@ def test_rows_are_kept_as_they_come_and_a_mean_needs_all_its_rows(tmp_path):
     text = re.sub(" +", " ", figures.tables("speed"))
     assert "| gated delta rule: geometric mean | 2.00× | 3.00× |" in text
     assert "| KDA: geometric mean | 1.00× | |" in text and "- peer, kda: long: refused" in text
+
+
+def test_the_cpu_benchmark_refuses_models_that_disagree():
+    ours, theirs = cpu.build("llama", "small")
+    ids = torch.arange(12)[None]
+    assert len(cpu.compare((ours, theirs), ids, tokens=2, repeats=1)) == 2
+    ours.lm_head.register_forward_hook(lambda module, inputs, logits: -logits)
+    with pytest.raises(RuntimeError, match="different tokens"):
+        cpu.compare((ours, theirs), ids, tokens=2, repeats=1)

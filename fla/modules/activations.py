@@ -13,7 +13,7 @@ from fla.ops.core.custom_op import KernelOp, Op
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
 from fla.utils.hardware import uses_kernels
-from fla.utils.precision import matmul_dtype, widen
+from fla.utils.precision import cast, matmul_dtype, widen
 
 __all__ = [
     "ACT2FN",
@@ -109,7 +109,7 @@ def glu(x: Tensor, y: Tensor, activation: str) -> Tensor:
     """
     if _reaches_kernel(x, y, activation):
         return _GLU(x, y, activation)
-    return (GATES[activation](widen(x)) * y).to(x.dtype)
+    return cast(GATES[activation](widen(x)) * y, x.dtype)
 
 
 def glu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:

@@ -14,7 +14,7 @@ from fla.utils.allocation import allocate_like
 from fla.utils.checks import INTEGERS, MASKS, check_cu_seqlens, check_tensor, warn_unknown
 from fla.utils.hardware import uses_kernels
 from fla.utils.modules import is_plain
-from fla.utils.precision import widen
+from fla.utils.precision import cast, widen
 
 __all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
 
@@ -103,10 +103,19 @@ def causal_conv1d_update(
     if uses_kernels(x) and not tracked:
         return _STEP(*operands, silu, None), cache
 
-    shape = (sequences, 1, x.shape[-1])
-    residual = None if residual is None else residual.reshape(shape)
-    y, state = _convolve(x.reshape(shape), weight, bias, residual, cache.clone(), None, silu, True)
-    return y.reshape(x.shape), cache.copy_(state)
+    # Rolled as one flat vector, which is the fastest. What a channel gets from its neighbour is then overwritten.
+    window = cast(cache, torch.promote_types(x.dtype, torch.float32)).roll(-1)
+    window.select(2, -1).copy_(x.reshape(sequences, x.shape[-1]))
+    y = _finish((window * weight).sum(2).view(x.shape), bias, silu, residual)
+    return cast(y, x.dtype), cache.copy_(window)
+
+
+def _finish(y: Tensor, bias: Tensor | None, silu: bool, residual: Tensor | None) -> Tensor:
+    if bias is not None:
+        y = y + bias
+    if silu:
+        y = F.silu(y)
+    return y if residual is None else y + residual
 
 
 def _check_operands(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> None:
@@ -165,12 +174,7 @@ def _convolve(
         y = torch.addcmul(y, row[:, tap + 1 : tap + 1 + outputs], taps[tap])
     if cu_seqlens is not None:
         y = y[:, places - width]
-    if bias is not None:
-        y = y + bias
-    if silu:
-        y = F.silu(y)
-    if residual is not None:
-        y = y + residual
+    y = _finish(y, bias, silu, residual)
     if cu_seqlens is not None:
         y = torch.where(used, y, 0)
     final = last.mT.to(x.dtype, copy=True, memory_format=torch.contiguous_format) if keep_state else None

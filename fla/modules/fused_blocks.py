@@ -25,9 +25,13 @@ if TYPE_CHECKING:
     from fla.state.protocol import MixerState
 
 
+def _trains_on_kernels(x: Tensor) -> bool:
+    return torch.is_grad_enabled() and type(x) is Tensor and uses_kernels(x) and not in_func_transform()
+
+
 def _weights(x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
     """In the dtype of the matmuls, or None if the layers have to be called."""
-    if not (torch.is_grad_enabled() and type(x) is Tensor and uses_kernels(x)) or in_func_transform():
+    if not _trains_on_kernels(x):
         return None
     if not all(is_plain(layer) and layer.bias is None for layer in layers):
         return None
@@ -127,6 +131,8 @@ def norm_and_input(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _fusable(norm: Any, kind: type, x: Tensor, other: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
+    if not _trains_on_kernels(x):
+        return None
     if kind is RMSNorm and isinstance(norm, ZeroCenteredRMSNorm):
         kind = ZeroCenteredRMSNorm
     plain = is_plain(norm, kind) and norm.bias is None and x.shape[-1] == norm.hidden_size <= _norm.WIDEST_KERNEL_ROW

@@ -13,7 +13,7 @@ from fla.modules.ungated_mlp import UngatedMLP
 from fla.ops.nn.moe import collect, grouped_linear, spread
 from fla.utils.checks import MASKS, check_tensor
 from fla.utils.hardware import uses_kernels
-from fla.utils.precision import widen
+from fla.utils.precision import widen, without_autocast
 
 __all__ = ["Experts", "MoE", "Router", "expert_loads", "sort_by_expert", "update_correction_bias"]
 
@@ -63,7 +63,7 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the logits [N, experts], and the chosen experts and their weights [N, top_k], for `x` [N, D]."""
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             logits = F.linear(widen(x), widen(self.weight))
         return logits, *self.choose(logits)
 

@@ -1,17 +1,19 @@
 """Rotary position embeddings. Angles are computed at each call, so there is no table to size, load or outgrow."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fla._compat.torch_internals import in_func_transform
+from fla._compat.torch_internals import in_func_transform, is_traced
 from fla.ops.core.custom_op import KernelOp
 from fla.state.batch import token_positions
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import INTEGERS, check_cu_seqlens, check_tensor
 from fla.utils.hardware import uses_kernels
+from fla.utils.precision import cast
 
 __all__ = ["RotaryEmbedding", "rotary_embedding", "rotate_complex"]
 
@@ -30,14 +32,15 @@ def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tens
     if width > x.shape[-1]:
         raise ValueError(f"cannot rotate {width} channels of heads that have {x.shape[-1]}")
     if cos.ndim == 3:
-        cos, sin = cos[:, :, None], sin[:, :, None]
+        cos, sin = cos.unsqueeze(2), sin.unsqueeze(2)
     if uses_kernels(x) and width and not (cos.requires_grad or sin.requires_grad or in_func_transform()):
         return _ROTATE(x, cos, sin, interleaved, False)
     precise = torch.promote_types(x.dtype, torch.float32)
-    cos, sin, part = cos.to(precise), sin.to(precise), x[..., :width]
+    cos, sin, part = cast(cos, precise), cast(sin, precise), x if width == x.shape[-1] else x[..., :width]
+    (cos_a, cos_b), (sin_a, sin_b) = ((t, t) if t.shape[2] == 1 else t.chunk(2, 2) for t in (cos, sin))
     a, b = (part[..., 0::2], part[..., 1::2]) if interleaved else part.chunk(2, -1)
-    pairs = [a * cos[:, :, :1] - b * sin[:, :, :1], a * sin[:, :, -1:] + b * cos[:, :, -1:]]
-    turned = torch.stack(pairs, -1 if interleaved else -2).flatten(-2).to(x.dtype)
+    pairs = [torch.addcmul(a * cos_a, b, sin_a, value=-1), torch.addcmul(b * cos_b, a, sin_b)]
+    turned = cast(torch.stack(pairs, -1).flatten(-2) if interleaved else torch.cat(pairs, -1), x.dtype)
     return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
 
 
@@ -104,6 +107,13 @@ def rotate_complex(x: Tensor, freqs_cis: Tensor) -> Tensor:
     if freqs_cis.shape[0] not in (1, x.shape[0]):
         raise ValueError(f"`freqs_cis` must have 1 or {x.shape[0]} rows, got {freqs_cis.shape[0]}")
     return rotate_pairs(x, freqs_cis.real, freqs_cis.imag, True)
+
+
+def _frequencies(dim: int, base: float, device: torch.device) -> Tensor:
+    return 1 / base ** (torch.arange(0, dim, 2, device=device, dtype=torch.float32) / dim)
+
+
+_kept_frequencies = lru_cache(maxsize=64)(_frequencies)
 
 
 @dataclass
@@ -201,12 +211,14 @@ class RotaryEmbedding(nn.Module):
 
     def frequencies(self, device: torch.device) -> tuple[Tensor, float]:
         """The angle per position of each pair of channels, and a factor for the result."""
-        return 1 / self.base ** (torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim), 1.0
+        # A tensor made in a trace or a CUDA graph must not outlive it.
+        may_keep = device.type == "cpu" and not (torch.compiler.is_compiling() or is_traced())
+        return (_kept_frequencies if may_keep else _frequencies)(self.dim, self.base, device), 1.0
 
     def tables(self, positions: Tensor) -> Tensor:
         """cos and sin, [2, B or 1, T, R]."""
         frequencies, factor = self.frequencies(positions.device)
-        angle = positions[:, :, None] * frequencies
+        angle = positions.unsqueeze(2) * frequencies
         tables = torch.stack([angle.cos(), angle.sin()])
         return tables if factor == 1 else tables * factor
 
@@ -224,5 +236,7 @@ class RotaryEmbedding(nn.Module):
         """Rotates q and k [B, T, heads, D] to the given `positions` [B or 1, T]."""
         check_tensor("k", k, [*q.shape[:2], "H", "D"], q.device)
         for_q, for_k = self._scaled_tables(positions)
-        (q_cos, q_sin), (k_cos, k_sin) = for_q.to(q.dtype).unbind(), for_k.to(q.dtype).unbind()
+        q_cos, q_sin = k_cos, k_sin = cast(for_q, q.dtype).unsqueeze(3).unbind()
+        if for_k is not for_q:
+            k_cos, k_sin = cast(for_k, q.dtype).unsqueeze(3).unbind()
         return rotate_pairs(q, q_cos, q_sin, self.interleaved), rotate_pairs(k, k_cos, k_sin, self.interleaved)

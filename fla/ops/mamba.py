@@ -10,18 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla._compat.torch_internals import is_traced
 from fla.ops.core.arguments import check_head_first
-from fla.ops.core.custom_op import KernelOp, nonempty_on_kernels, or_zeros
+from fla.ops.core.custom_op import KernelOp, may_be_differentiated, nonempty_on_kernels, or_zeros
 from fla.ops.core.linear_scan import allocate_state, scan
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.segments import Sequences
+from fla.ops.core.torch_backend import sequence_spans
 from fla.ops.cp.comm import entering_elementwise
 from fla.ops.cp.context import FLACPContext
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_cu_seqlens, check_optional, check_tensor
-from fla.utils.precision import widen
+from fla.utils.hardware import is_on_host
+from fla.utils.precision import cast, widen, without_autocast
 
 __all__ = ["MAMBA", "mamba_scan"]
+
+_STATES_AT_ONCE = 2**18  # numbers in the states of the tokens that a CPU takes together, so that they stay in its cache
 
 
 def mamba_scan(
@@ -85,12 +90,53 @@ def _in_pytorch(
     state: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    if is_on_host(u) and u.numel() and not (is_traced() or may_be_differentiated(u, delta, A, B, C, D, state)):
+        return _token_by_token(u, delta, A, B, C, D, state, cu_seqlens)
     sequences, x = Sequences(u, cu_seqlens), widen(u)
     tokens = (x[..., None], delta[..., None], B[:, :, None], C[:, :, None])
     x, delta, B, C = (sequences.used(t).to(x.dtype) for t in tokens)
     states, state = scan(delta * x * B, delta * A.to(x.dtype), state, cu_seqlens)
     y = (states * C).sum(-1)
     return (y if D is None else y + D * x[..., 0]).to(u.dtype), state
+
+
+def _token_by_token(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    state: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """For inference on a CPU, which gains nothing from a parallel scan, and would hold the state of every token."""
+    x = widen(u)
+    state = allocate_state(x, cu_seqlens, A.shape[1]).zero_() if state is None else cast(state, x.dtype)
+    delta, A, B, C = (cast(t, x.dtype) for t in (delta, A, B, C))
+    with without_autocast(x):
+        if cu_seqlens is None:
+            y, state = _advance_rows(x, delta, B, C, A, state)
+            return cast(y if D is None else y.addcmul_(x, D), u.dtype), state
+        y, state = torch.zeros_like(u), state.clone()
+        for n, (start, end) in enumerate(sequence_spans(cu_seqlens, *u.shape[:2])):
+            if end > start:
+                own_x, own_delta, own_B, own_C = (t[:, start:end] for t in (x, delta, B, C))
+                y[:, start:end], state[n] = _token_by_token(own_x, own_delta, A, own_B, own_C, D, state[n, None], None)
+    return y, state
+
+
+def _advance_rows(x: Tensor, delta: Tensor, B: Tensor, C: Tensor, A: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """y without the skip connection, and the last state, where each row is one sequence."""
+    count, outputs = max(_STATES_AT_ONCE // max(state.numel(), 1), 1), []
+    tokens = (delta.unsqueeze(3), (delta * x).unsqueeze(3), B.unsqueeze(2), C.unsqueeze(3))
+    parts = zip(*(t.split(count, 1) for t in tokens), strict=True) if x.shape[1] > count else [tokens]
+    for step, value, write, read in parts:
+        states, decays = value * write, (step * A).exp_()
+        for written, decay in zip(states.unbind(1), decays.unbind(1), strict=True):
+            state = written.addcmul_(decay, state)
+        outputs.append(states @ read)
+    return torch.cat(outputs, 1).squeeze(3), state.clone()  # a view would keep the other tokens' states alive
 
 
 def _allocate(

@@ -54,7 +54,8 @@ class Batch:
         batch = cls(rows, length) if attention_mask is None else cls.from_mask(x, attention_mask, seen)
         if position_ids is not None:
             positions = batch._real_tokens("position_ids", position_ids, x)
-            batch = batch._split((positions[1:] < positions[:-1]) | (positions[1:] == 0))  # image tokens repeat one
+            if length > 1:  # image tokens repeat a position, so that alone starts no document
+                batch = batch._split((positions[1:] < positions[:-1]) | (positions[1:] == 0))
             return batch._with_restarts(positions, seen, reset_rows) if _reads_cached(positions, seen) else batch
         if seq_idx is not None:
             labels = batch._real_tokens("seq_idx", seq_idx, x)
@@ -97,8 +98,10 @@ class Batch:
 
     def _with_restarts(self, positions: Tensor, seen: int, reset_rows: Tensor | None) -> "Batch":
         """Notes which documents are new. Without documents, a restart means that the cache was passed by mistake."""
-        cu_seqlens = self.cu_seqlens_on(positions.device)
-        restarts = (F.pad(positions, (0, 1))[cu_seqlens[:-1]] == 0) & (cu_seqlens.diff() > 0)
+        if self.cu_seqlens is None:
+            restarts = positions[:: self.length] == 0
+        else:
+            restarts = (F.pad(positions, (0, 1))[self.cu_seqlens[:-1]] == 0) & (self.cu_seqlens.diff() > 0)
         if reset_rows is not None:
             firsts = list(accumulate(self.documents_per_row or (1,) * self.rows, initial=0))[:-1]
             restarts[firsts] |= reset_rows.to(restarts.device)
@@ -202,6 +205,8 @@ def check_mask(attention_mask: Tensor, rows: int, seen: int, length: int) -> Non
 def check_mask_values(attention_mask: Tensor) -> bool:
     """Raises unless the mask holds only 0 and 1. Returns whether it holds only 1. Waits for the device."""
     is_one = attention_mask == 1
+    if attention_mask.is_cpu and is_one.all():  # a GPU is asked both questions at once
+        return True
     is_valid = is_one | (attention_mask == 0)
     all_valid, all_ones = torch.stack([is_valid.all(), is_one.all()]).tolist()
     if not all_valid:
@@ -229,7 +234,8 @@ def locate_tokens(cu_seqlens: Tensor, length: int) -> tuple[Tensor, Tensor]:
 def token_positions(x: Tensor, start: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """[B or 1, T]: each token's index in its sequence, plus `start`, which is a number or one for each sequence."""
     if cu_seqlens is None:
-        offset = start[:, None] if isinstance(start, Tensor) else start
-        return torch.arange(x.shape[1], device=x.device)[None] + offset
+        if isinstance(start, Tensor):
+            return torch.arange(x.shape[1], device=x.device) + start[:, None]
+        return torch.arange(start, start + x.shape[1], device=x.device).unsqueeze(0)
     sequence, place = locate_tokens(cu_seqlens, x.shape[1])
     return (place + (start[sequence] if isinstance(start, Tensor) else start))[None]

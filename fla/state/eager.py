@@ -124,7 +124,8 @@ class EagerState:
 
     def positions(self, x: Tensor) -> Tensor:
         """For each token of `x`, the real tokens before it in its sequence, cached ones included: [B or 1, T]."""
-        self._record(EagerState.positions, (x.flatten(2)[..., :1],), {})
+        if self.moves is not None:
+            self._record(EagerState.positions, (x.flatten(2)[..., :1],), {})
         return token_positions(x, self._count_tokens(), self.batch.cu_seqlens)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:

@@ -45,6 +45,11 @@ def uses_kernels(x: Tensor) -> bool:
     return x.device.type in KERNEL_DEVICES and x.dtype != torch.float64
 
 
+def is_on_host(x: Tensor) -> bool:
+    """Whether the values of `x` can be read at no cost."""
+    return not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cpu
+
+
 @cache
 def gpu(device: torch.device) -> GPU:
     if device.type != "cuda":  # Triton's interpreter

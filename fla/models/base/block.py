@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -196,8 +197,8 @@ class Block(GradientCheckpointingLayer):
         (mixer_norm, mixer), (mlp_norm, mlp) = self.mixer_parts(), self.mlp_parts()
         y, x = norm_and_input(mixer_norm, x)
         y = call.run(mixer, y, True)
-        fuses = self.config.fuse_norm and self.residual_scale == 1 and is_plain(mlp, GatedMLP)
-        fused = mlp.after_norm(mlp_norm, y, x) if fuses else None
+        fuses = torch.is_grad_enabled() and self.config.fuse_norm and self.residual_scale == 1
+        fused = mlp.after_norm(mlp_norm, y, x) if fuses and is_plain(mlp, GatedMLP) else None
         if fused is not None:
             return fused
         x, residual = mlp_norm(y, x, True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fla.kernels.args import DECAY_FLOOR, NORM_EPS, Inputs, Options
 from fla.utils.checks import check_cu_seqlens_values
+from fla.utils.precision import cast, without_autocast
 
 CHUNK = 64
 CHANNEL_CHUNK = 16  # a decay per channel needs chunk x chunk x K numbers
@@ -19,8 +20,8 @@ def log_decay(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, gate: str
     """`g` is [..., heads, channels], with one channel for a decay per head."""
     if gate == "given":
         return g
-    x = g if dt_bias is None else g + dt_bias.to(g.dtype).view(g.shape[-2:])
-    rate = 1.0 if A_log is None else A_log.to(g.dtype).exp()[:, None]
+    x = g if dt_bias is None else g + cast(dt_bias, g.dtype).view(g.shape[-2:])
+    rate = 1.0 if A_log is None else cast(A_log, g.dtype).exp().unsqueeze(1)
     return -rate * F.softplus(x) if gate == "softplus" else lower_bound * (rate * x).sigmoid()
 
 
@@ -38,13 +39,13 @@ def recur(
     if x.cu_seqlens is not None and (end := spans[-1][1]) < length:
         # Unused rows may hold NaN, which an activation's gradient would spread.
         x = x._replace(g=_zero_from(x.g, end), beta=_zero_from(x.beta, end))
-    g = x.v.new_zeros(batch, length, heads, dtype=dtype) if x.g is None else x.g.to(dtype)
+    g = x.v.new_zeros(batch, length, heads, dtype=dtype) if x.g is None else cast(x.g, dtype)
     g = log_decay(g if x.by_channel else g[..., None], x.A_log, x.dt_bias, options.gate, options.lower_bound)
-    beta = torch.ones_like(g[..., :1]) if x.beta is None else x.beta.to(dtype)
+    beta = torch.ones_like(g[..., :1]) if x.beta is None else cast(x.beta, dtype)
     beta = beta[..., None] if beta.dim() == 3 else beta
     if options.beta_range:
-        beta = options.beta_range * beta.sigmoid()
-    state = g.new_zeros(x.state_shape(options.v_first)) if x.state is None else x.state.to(dtype)
+        beta = beta.sigmoid() if options.beta_range == 1 else options.beta_range * beta.sigmoid()
+    state = g.new_zeros(x.state_shape(options.v_first)) if x.state is None else cast(x.state, dtype)
     state = state.mT if options.v_first else state
 
     v, g = x.v, g if gk is None else g + gk
@@ -54,9 +55,10 @@ def recur(
         g, beta, v = g.flatten(2, 3), beta.expand_as(v).flatten(2)[..., None], v.flatten(2)[..., None]
         state = state.mT.flatten(1, 2)[..., None]
 
+    is_decode = length == 1 and x.probe is None and chunk is None and not torch.is_grad_enabled()
+    advance = partial(_token_step if is_decode else _chunk_step, options=options)
     chunk = chunk or (CHUNK if g.shape[-1] == 1 else CHANNEL_CHUNK)
-    with torch.autocast(x.q.device.type, enabled=False):
-        advance = partial(_chunk_step, options=options)
+    with without_autocast(x.q):
         erase = [t for t in (x.probe, x.direction) if t is not None]
         o, state, states = scan((x.q, x.k, v, g, beta, *erase), state, spans, chunk, advance, entering is not None)
 
@@ -90,9 +92,12 @@ def scan(
     keep: bool,
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Step n takes chunk n of every sequence that has one. Sorted by length, those are always the first few."""
-    device, total = state.device, tensors[0].shape[0] * tensors[0].shape[1]
+    batch, length = tensors[0].shape[:2]
+    device, total = state.device, batch * length
     lengths = [end - start for start, end in spans]
     chunk = max(1, min(chunk, max(lengths, default=0)))
+    if total and lengths == [length] * batch and not keep:
+        return *_scan_rows(tensors, state, chunk, advance), []
     order = sorted(range(len(spans)), key=lambda n: -lengths[n])
     steps: list[list[tuple[int, int]]] = [[] for _ in range(-(-max(lengths, default=0) // chunk))]
     for n in order:
@@ -124,15 +129,44 @@ def scan(
     return o[:total], state, [row for rows in entering for row in rows]
 
 
+def _scan_rows(
+    tensors: tuple[Tensor, ...], state: Tensor, chunk: int, advance: Callable[..., tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """`scan` where each row is one whole sequence, so that a chunk is a view and nothing is gathered."""
+    length, outputs = tensors[0].shape[1], []
+    by_head = [t.transpose(1, 2) for t in tensors]
+    for piece in zip(*(t.split(chunk, 2) for t in by_head), strict=True) if length > chunk else [tuple(by_head)]:
+        if missing := chunk - piece[0].shape[2]:
+            piece = tuple(F.pad(t, (0, 0, 0, missing)) for t in piece)
+        o, state = advance(*(cast(t, state.dtype) for t in piece), state)
+        outputs.append(cast((o[:, :, :-missing] if missing else o).transpose(1, 2), tensors[2].dtype))
+    return torch.cat(outputs, 1).flatten(0, 1), state
+
+
+def _for_value_heads(heads: int, q: Tensor, k: Tensor, *erase: Tensor, normalize: bool) -> list[Tensor]:
+    """q and k, at unit length if `normalize`, and any probe and direction, each repeated to `heads` heads."""
+    both = torch.stack([q, k, *erase])
+    if normalize:
+        both = both * (both.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt()
+    return list((both if q.shape[1] == heads else both.repeat_interleave(heads // q.shape[1], 2)).unbind())
+
+
+def _token_step(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *, options: Options
+) -> tuple[Tensor, Tensor]:
+    """`_chunk_step` for one token and without gradients: the recurrence as it is written, on one copy of the state."""
+    q, k = _for_value_heads(v.shape[1], q, k, normalize=options.normalize)
+    state = state * g.exp().mT
+    state.addcmul_(k.mT, beta * (v - k @ state) if options.erase else v)
+    return options.scale * (q @ state), state
+
+
 def _chunk_step(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *rest: Tensor, options: Options
 ) -> tuple[Tensor, Tensor]:
     """Tensors are [sequences, heads, tokens, channels]. `rest` is any probe and direction, then the K x V state."""
     *erase, state = rest
-    if options.normalize:
-        q, k = (t * (t.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt() for t in (q, k))
-    if q.shape[1] != v.shape[1]:
-        q, k, *erase = (t.repeat_interleave(v.shape[1] // q.shape[1], dim=1) for t in (q, k, *erase))
+    q, k, *erase = _for_value_heads(v.shape[1], q, k, *erase, normalize=options.normalize)
     total = g.clamp(min=DECAY_FLOOR).cumsum(-2)
     square = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device)
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.core.custom_op import KernelOp
+from fla.ops.core.custom_op import KernelOp, may_be_differentiated
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
-from fla.utils.hardware import uses_kernels
-from fla.utils.precision import widen
+from fla.utils.hardware import is_on_host, uses_kernels
+from fla.utils.precision import cast, widen
 
 WIDEST_KERNEL_ROW = 32768  # the kernels hold a row in registers
 
@@ -60,17 +60,28 @@ def normalize(
 
     total = widen(x) if residual is None else widen(x) + residual
     y = total * F.silu(widen(gate)) if gate is not None and gating == "first" else total
-    y = y.unflatten(-1, (groups, x.shape[-1] // groups))
+    if groups > 1:
+        y = y.unflatten(-1, (groups, x.shape[-1] // groups))
     if centre:
         y = y - y.mean(-1, keepdim=True)
-    y = (y * torch.rsqrt(y.square().mean(-1, keepdim=True) + eps)).flatten(-2)
+    y = _unit_rms(y, eps)
+    if groups > 1:
+        y = y.flatten(-2)
     if weight is not None:
         y = y * weight
     if bias is not None:
         y = y + bias
     if gate is not None and gating != "first":
         y = y * (widen(gate).sigmoid() if gating == "sigmoid" else F.silu(widen(gate)))
-    return (y.to(x.dtype), total.to(sum_dtype)) if prenorm else y.to(x.dtype)
+    return (cast(y, x.dtype), cast(total, sum_dtype)) if prenorm else cast(y, x.dtype)
+
+
+def _unit_rms(x: Tensor, eps: float) -> Tensor:
+    if not is_on_host(x) or may_be_differentiated(x):
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    # Half the time on a CPU, as it stores no squares. But a length has no second derivative at zero.
+    length = torch.linalg.vector_norm(x, 2, -1, True)
+    return x * torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
 
 
 def _allocate_outputs(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fla.ops.softmax.kv import KV, DenseKV, KVView, Mask, PackedKV, PagedKV
 from fla.utils.checks import INTEGERS, check_counts, check_cu_seqlens, check_optional, check_tensor
+from fla.utils.hardware import is_on_host
 
 
 def check_attention(
@@ -43,11 +44,6 @@ def checked_view(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Any) -> KVView:
     kv = DenseKV(k, v) if cu_seqlens is None else PackedKV(k, v, cu_seqlens)
     check_attention(q, kv, Mask(), None, None, of_queries)
     return KVView(kv, (), of_queries)
-
-
-def is_on_host(x: Tensor) -> bool:
-    """Whether the values of `x` can be read at no cost."""
-    return not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cpu
 
 
 def _check_packed(q: Tensor, kv: PackedKV, cu_seqlens: Tensor | None) -> None:

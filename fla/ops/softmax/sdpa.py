@@ -1,5 +1,7 @@
 """PyTorch's fused attention kernels, for q [B, T, H, d] and k and v [B, S, H_kv, d]. k may have fewer heads than v."""
 
+from contextlib import nullcontext
+
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -33,5 +35,13 @@ def attend_visible(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scal
         visible = visible[:, None] if visible.ndim == 3 else visible
         visible = visible.unflatten(1, (-1, group if visible.shape[1] == heads else 1)).transpose(2, 3)
         visible = visible.expand(-1, -1, -1, group, -1).flatten(2, 3)
-    with sdpa_kernel(_UNPLANNED):
+    with nullcontext() if q.is_cpu else sdpa_kernel(_UNPLANNED):
         return fused(q, k, v, visible, scale=scale).unflatten(1, (length, group)).transpose(2, 3).flatten(2, 3)
+
+
+def attend_to_all(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """`attend_visible` on a CPU, for one query that sees every key, and k and v of one shape."""
+    o = F.scaled_dot_product_attention(
+        q.reshape(q.shape[0], k.shape[2], -1, q.shape[3]), k.transpose(1, 2), v.transpose(1, 2), scale=scale
+    )
+    return o.reshape(q.shape)

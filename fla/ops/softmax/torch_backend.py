@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.core.custom_op import needs_gradient
+from fla.ops.core.custom_op import may_be_differentiated, needs_gradient
 from fla.ops.softmax.blockwise import Block, average, walk, with_sink
-from fla.ops.softmax.checks import is_on_host
 from fla.ops.softmax.kv import KV, DenseKV, KVView, Mask, PackedKV, PagedKV
-from fla.ops.softmax.sdpa import attend_visible, fused
+from fla.ops.softmax.sdpa import attend_to_all, attend_visible, fused
 from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences, read_cu_seqlens, run
+from fla.utils.hardware import is_on_host
+from fla.utils.precision import cast
 from fla.utils.tree import map_tensors
 
 _QUERY_BLOCK = 512
@@ -27,6 +28,8 @@ def attend(
 ) -> Tensor:
     """`attention`, for checked arguments."""
     is_plain = mask.causal and gate is None and sink is None and cu_seqlens is None
+    if is_plain and _is_unmasked_step(q, kv, mask):
+        return cast(attend_to_all(q, kv.keys, kv.values, scale), q.dtype)
     if is_plain and torch.compiler.is_compiling():
         if isinstance(kv, PackedKV):
             return _opaque(q, kv.keys, kv.values, kv.cu_seqlens, mask.window, scale)
@@ -34,6 +37,14 @@ def attend(
             return _opaque(q, kv.keys, kv.values, None, mask.window, scale)
     function = partial(attend_padded, mask=mask, scale=scale, sink=sink)
     return on_layout(function, (q,), KVView(kv, (gate,), cu_seqlens), mask.window)
+
+
+def _is_unmasked_step(q: Tensor, kv: KV, mask: Mask) -> bool:
+    """Whether a CPU decodes one token that sees all its keys, where laying them out would cost more than attending."""
+    if not (is_on_host(q) and q.shape[1] == 1 and q.numel() and isinstance(kv, DenseKV) and kv.lengths is None):
+        return False
+    sees_all = mask.window is None or kv.keys.shape[1] <= mask.window
+    return sees_all and kv.keys.shape == kv.values.shape and not may_be_differentiated(q, kv.keys, kv.values)
 
 
 def on_layout(function: RowFunction, queries: Tensors, view: KVView, window: int | None = None) -> Any:
