@@ -35,7 +35,7 @@ class GroupLinear(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Maps [..., in_features] to [..., out_features]."""
+        """Returns [..., out_features] for `x` [..., in_features]."""
         check_tensor("x", x)
         check_tensor("x", x, (*x.shape[:-1], self.in_features))
         groups, blocks = (

@@ -195,7 +195,7 @@ def layer_norm_swish_gate_linear(
     *,
     is_rms_norm: bool = False,
 ) -> Any:
-    """`layer_norm_gated_linear` with silu."""
+    """Returns `layer_norm_gated_linear` with silu. `rms_norm` describes the norm's arguments."""
     weights, options = (norm_weight, norm_bias, linear_weight, linear_bias), (residual, prenorm, residual_in_fp32, eps)
     return layer_norm_gated_linear(x, g, *weights, "swish", *options, is_rms_norm=is_rms_norm)
 

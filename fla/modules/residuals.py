@@ -53,6 +53,7 @@ class BaseResidual(nn.Module, ABC):
         """Returns the hidden states that `state` stands for, before the norm."""
 
     def forward(self, state: Any) -> Tensor:
+        """Returns the stack's normalised result [B, T, D], from the `state` after its last sublayer."""
         return self.norm(self.readout(state))
 
 

@@ -49,6 +49,7 @@ def fused_recurrent_slstm(
         initial_state: `(h, c, n, m)`, each [N, H, D]. None means zero.
         output_final_state: Whether to return the state after the last token.
         cu_seqlens: [N + 1] boundaries that cut a batch of one into sequences, each with its own state.
+        head_first: Must be False.
 
     Returns:
         `(h, final_state)`: h is [B, T, H, D] in the dtype of x. The state is None unless `output_final_state`.
