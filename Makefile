@@ -5,17 +5,20 @@ OLDER_TRITONS := 3.6.0 3.7.1 3.8.0
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-fast test-slow test-gluon test-gpu test-torch test-releases test-releases-quick lint
+.PHONY: demo docs test test-fast test-slow test-gluon test-gpu test-newest test-torch test-releases test-releases-quick lint
 
 $(READY): pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade $(TORCH)
-	$(BIN)/pip install --quiet --editable ".[dev,evals]"
+	$(BIN)/pip install --quiet --editable ".[dev,docs,evals]"
 	touch $@
 
 demo: $(READY)
 	$(BIN)/python examples/train.py --output runs/demo
 	$(BIN)/python examples/generate.py runs/demo
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal --durations 20 -m "not slow and not huge"
@@ -60,6 +63,12 @@ test-releases: $(READY)
 
 test-releases-quick: $(READY)
 	$(BIN)/python tests/releases.py quick
+
+# pip keeps the Triton that torch pins, so the newest one goes beside it.
+test-newest: $(READY)
+	$(BIN)/pip install --quiet --upgrade torch transformers
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/newest-triton triton
+	PYTHONPATH=$(CURDIR)/.venv/newest-triton $(MAKE) test
 
 lint: $(READY)
 	$(BIN)/ruff check .
