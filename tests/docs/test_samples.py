@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from tests.support.compare import assert_near
-from tests.support.manual import FILES, PAGES, run_page, samples
+from tests.support.manual import FENCED, FILES, PAGES, run_page, samples
 from tests.support.processes import ROOT
 from tests.support.tiny_models import OLD_CACHE_KEYWORD, in_pieces, left_mask, tokens, uncached
 from tests.support.tolerances import EXACT
@@ -19,7 +19,7 @@ pytestmark = OLD_CACHE_KEYWORD
 CHECKED = [
     name
     for file in ROOT.glob("tests/**/test_*.py")
-    for name in re.findall(r'run_page\("([\w-]+)"', file.read_text(encoding="utf-8"))
+    for name in re.findall(r'(?:run_page|samples)\("([\w-]+)"', file.read_text(encoding="utf-8"))
 ]
 
 
@@ -28,6 +28,13 @@ def test_page_runs(name, tmp_path, monkeypatch):
     if name == "patching":
         pytest.importorskip("transformers.models.qwen3_next", reason="this release of transformers lacks the type")
     run_page(name, tmp_path, monkeypatch)
+
+
+def test_no_python_sample_escapes_the_tests():
+    blocks = [(name, *block) for name, text in PAGES.items() for block in re.findall(FENCED, text)]
+    assert {language for _, language, _ in blocks} <= {"python", "sh", "bash", "text", "yaml"}
+    others = [(name, code) for name, language, code in blocks if language != "python"]
+    assert [name for name, code in others if re.search(r"^(from \S+ )?import ", code, re.MULTILINE)] == []
 
 
 def test_no_page_runs_twice():

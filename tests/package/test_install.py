@@ -1,28 +1,34 @@
 """Installs the package as a user would, into a temporary folder, and runs it from outside the checkout."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.manual import PAGES
+from tests.support.manual import PAGES, commands
 from tests.support.processes import ROOT, USE_A_MODEL, run_python
+from tests.support.shell import shrunk, subcommand, write_inputs
 
 SOURCES = ["fla", "pyproject.toml", "README.md", "LICENSE"]
 
 
-def call(*command, cwd=None):
-    result = subprocess.run([str(part) for part in command], cwd=cwd, capture_output=True, text=True)
+def call(*command, cwd=None, env=None):
+    result = subprocess.run([str(part) for part in command], cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def pip(*arguments):
+def pip(*arguments, python=sys.executable):
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"]
-    call(sys.executable, "-m", "pip", *arguments, *offline)
+    call(python, "-m", "pip", *arguments, *offline)
 
 
 def install(requirement, site):
@@ -74,14 +80,99 @@ def test_the_wheel_runs_outside_the_checkout(wheel, tmp_path):
     assert_works(tmp_path / "site")
 
 
-def test_a_git_url_runs_outside_the_checkout(source, tmp_path):
-    repository = shutil.copytree(source, tmp_path / "repository", ignore=shutil.ignore_patterns("*.egg-info"))
+@pytest.fixture(scope="module")
+def git_url(source, tmp_path_factory):
+    repository = tmp_path_factory.mktemp("git") / "repository"
+    shutil.copytree(source, repository, ignore=shutil.ignore_patterns("*.egg-info"))
     shutil.copy(ROOT / ".gitignore", repository)
     settings = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], [*settings, "commit", "--no-verify", "-m", "Test"]):
         call("git", *command, cwd=repository)
-    install(f"git+{repository.as_uri()}", tmp_path / "site")
+    return f"git+{repository.as_uri()}"
+
+
+def test_a_git_url_runs_outside_the_checkout(git_url, tmp_path):
+    install(git_url, tmp_path / "site")
     assert_works(tmp_path / "site")
+
+
+def fresh_environment(requirement, folder):
+    """Returns the `bin` of a new environment with our package, which borrows this one's torch and the like."""
+    call(sys.executable, "-m", "venv", "--without-pip", folder)
+    # A path in a .pth file does not run that folder's own .pth files, so an editable install of ours stays hidden.
+    (site,) = folder.glob("lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    pip("install", "--no-compile", "--ignore-installed", requirement, python=folder / "bin" / "python")
+    return folder / "bin"
+
+
+# One interpreter for all commands, since importing torch and transformers takes longer than most of the jobs.
+RUN_COMMANDS = """
+import contextlib, io, json, runpy, shutil, sys
+import fla
+assert fla.__file__.startswith(sys.prefix), fla.__file__
+program, outputs = sys.argv[1], []
+for arguments in json.loads(sys.argv[2]):
+    if arguments[0] == "linearize":
+        shutil.rmtree(arguments[arguments.index("--output") + 1], ignore_errors=True)
+    sys.argv, sys.stdin, out, err = [program, *arguments], io.StringIO("Hi\\n"), io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            runpy.run_path(program, None, "__main__")
+        except SystemExit as end:
+            assert not end.code, (arguments, end.code, err.getvalue())
+    outputs.append([out.getvalue(), err.getvalue()])
+open("outputs.json", "w").write(json.dumps(outputs))
+"""
+PRINTS = {
+    "chat": r".\n",
+    "generate": r".\n",
+    "train": r"Held-out loss: \d",
+    "convert": "Saved a TransformerForCausalLM",
+    "linearize": "Needles found",
+    "doctor": "The self-test passed",
+    "eval harness": r"\|acc",
+    "eval perplexity": r"Perplexity \d",
+    "eval needle": r"\d+%",
+    "eval compare": r"held-out loss \d",
+    "eval synthetic": r"\d% at 4",
+}
+SHOW_PROGRESS = ("train", "linearize", "eval harness", "eval perplexity", "eval compare", "eval synthetic")
+
+
+def ask_the_server(program, arguments, folder, environment):
+    """Sends the manual's request for curl to `fla serve`."""
+    (curl,) = [words for words in commands() if words[0] == "curl"]
+    header, body = (curl[curl.index(flag) + 1] for flag in ("-H", "-d"))
+    options = {"cwd": folder, "env": environment | {"FLA_API_KEY": "secret"}, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([program, *arguments], **options) as server:
+        try:
+            (port,) = re.findall(r"http://127\.0\.0\.1:(\d+)/v1", server.stdout.readline())
+            with closing(HTTPConnection("127.0.0.1", int(port), timeout=300)) as connection:
+                connection.request("POST", urlsplit(curl[1]).path, body, dict([header.split(": ")]))
+                return json.load(connection.getresponse())
+        finally:
+            server.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+def test_each_subcommand_does_a_job_in_a_fresh_environment(origin, request, tmp_path):
+    """The jobs are all of the manual's `fla` commands, on tiny stand-ins."""
+    programs, work = fresh_environment(request.getfixturevalue(origin), tmp_path / "venv"), tmp_path / "work"
+    write_inputs(work)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub"), "CUDA_VISIBLE_DEVICES": ""}
+    lines = list(dict.fromkeys(tuple(words) for words in commands() if words[0] == "fla"))
+    assert {subcommand(words) for words in lines} == {*PRINTS, "serve"}
+    jobs = [words for words in lines if words[1] != "serve"]
+    driver = [programs / "python", "-c", RUN_COMMANDS, programs / "fla", json.dumps([shrunk(words) for words in jobs])]
+    call(*driver, cwd=work, env=environment)
+    for words, (out, err) in zip(jobs, json.loads((work / "outputs.json").read_text()), strict=True):
+        assert re.search(PRINTS[subcommand(words)], out), (words, out)
+        assert subcommand(words) not in SHOW_PROGRESS or re.search(r"\d\d:\d\d[<,]", err), (words, err)
+    serve = next(words for words in lines if words[1] == "serve")
+    assert ask_the_server(programs / "fla", shrunk(serve), work, environment)["usage"]["completion_tokens"] > 0
 
 
 def write_other_library(site, distribution, files):
