@@ -79,9 +79,8 @@ def number(value: Any) -> str:
 
 def cell(chosen: list[Run], column: dict[str, Any]) -> str:
     """One value, or ours beside another library's. Several cases give the geometric mean of their ratios."""
-    ours, theirs = (
-        [run.get(who, {}).get(column["field"]) for run in chosen] for who in (column["who"], column["against"])
-    )
+    ours: list[Any] = [run.get(column["who"], {}).get(column["field"]) for run in chosen]
+    theirs: list[Any] = [run.get(column["against"], {}).get(column["field"]) for run in chosen]
     if None in theirs or None in ours:
         return number(ours[0]) if len(chosen) == 1 and column["show"] != "ratio" else ""
     pair = f"{number(ours[0])} / {number(theirs[0])}"
