@@ -66,6 +66,9 @@ SHAPES = {
     "packed, scans apart": (11, {"length": 200, "offsets": [0, 1, 1, 70, 200]}),
     "split": (6, {"length": 450}),
     "split, packed, grouped": (24, {"length": 520, "value_heads": 2, "offsets": [0, 20, 520]}),
+    "split, dense rows": (12, {"length": 330, "batch": 2}),
+    # Two are cut, at slots that are no multiples of the span, and the others fill the GPU.
+    "split, uneven": (12, {"length": 1000, "offsets": [0, 40, 40, 430, 440, 441, 570, 580, 970]}),
 }
 
 

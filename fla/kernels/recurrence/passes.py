@@ -22,10 +22,13 @@ def forward(x: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor,
     o = torch.empty_like(run.x.v)
     last = run.new_state() if options.keep_state else None
     if run.schedule.forward == "fused":
+        if run.plan.cuts.count:
+            _hopper().prepare(run, None, longer_than=run.plan.cuts.longest)
+            portable.find_states_at_cuts(run)
         _hopper().forward(run, o, last)
     else:
         prepare(run, o)
-        portable.scan(run, scan_forward, run.x.v, portable.segment_starts(run, run.x.state), last, o, None, None)
+        portable.scan(run, scan_forward, run.x.v, run.x.state, last, run.at_cuts, o, None, None, None)
     if run.plan.padded:
         o, last = crop(o, x.v.shape), crop(last, x.state_shape(options.v_first))
     return o, last, run.pairs, run.factors
@@ -42,15 +45,15 @@ def backward(
     d = _allocate_gradients(run)
 
     states, errors = rebuild_states(run)
-    starts, d_states, d_written = portable.segment_starts(run, d_last, do), None, None
+    d_at_cuts, d_states, d_written = portable.gradients_at_cuts(run, do, d_last), None, None
     if run.schedule.backward != "fused":
         d_states, d_written = torch.empty_like(states), None if errors is None else torch.empty_like(errors)
-        portable.scan(run, scan_backward, do, starts, d.state, d.v, d_states, d_written)
+        portable.scan(run, scan_backward, do, d_last, d.state, d_at_cuts, d.v, d_states, d_written)
     scans = Scans(states, errors, d_states, d_written)
     if run.schedule.backward == "portable":
         portable.gradients(run, do, scans, d)
     else:
-        _hopper().gradients(run, do, scans, starts, d)
+        _hopper().gradients(run, do, scans, d_last, d_at_cuts, d)
     portable.finish_gradients(run, d)
 
     d_rate = d_bias = None
@@ -70,10 +73,8 @@ def prepare(run: Run, o: Tensor | None) -> None:
         _hopper().prepare(run, o)
     else:
         portable.prepare(run, o)
-    if run.maps is not None:
-        portable.scan(
-            run, scan_forward, run.x.v, None, None, None, None, None, maps=run.maps, slices=run.plan.map_slices
-        )
+    if run.plan.cuts.count:
+        portable.find_states_at_cuts(run)
 
 
 def rebuild_states(run: Run, last: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -81,7 +82,7 @@ def rebuild_states(run: Run, last: Tensor | None = None) -> tuple[Tensor, Tensor
     tiling = run.plan.tiling
     states = run.pairs.new_empty(run.plan.cells * tiling.rows * tiling.scan["BK"])
     errors = run.pairs.new_empty(run.plan.cells * tiling.rows * tiling.sizes["CHUNK"]) if run.options.erase else None
-    portable.scan(run, scan_forward, run.x.v, portable.segment_starts(run, run.x.state), last, None, states, errors)
+    portable.scan(run, scan_forward, run.x.v, run.x.state, last, run.at_cuts, None, states, errors, None)
     return states, errors
 
 

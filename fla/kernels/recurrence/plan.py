@@ -1,6 +1,6 @@
 """The sizes of one call and of its workspaces."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,14 @@ from fla.kernels.recurrence.tiling import Shape, tiling
 from fla.utils import hardware
 
 SEGMENT_CHUNKS = 32  # a shorter segment saves less than its extra launches cost
+
+
+class Cuts(NamedTuple):
+    """Sequences of more than `longest` chunks are cut after every `span`. There are at most `count` cuts."""
+
+    count: int
+    span: int
+    longest: int
 
 
 class Plan:
@@ -47,23 +55,32 @@ class Plan:
         self.cells = self.slots * self.heads
         self.slices = self.tiling.rows // rows
         self.map_slices = self.slices + ceil_div(width, rows)
-        self.factor_size = self.cells * tiles.FACTORS.value * tiles.PITCH.value
         self.pair_size = self.cells * 2 * sizes["CHUNK"] ** 2
         self.operand_size = self.writes * self.pair_size if erase or x.by_channel else 0
         if x.by_channel:
             self.operand_size += self.cells * (1 + erase + self.writes) * sizes["CHUNK"] * width
 
+        # Packed sequences are planned as one, since any of them may hold nearly all the tokens.
+        chunks = torch.sym_max(ceil_div(self.length, sizes["CHUNK"]), 1)
+        room, most = gpu.sms // (torch.sym_max(batch, 1) * self.heads), chunks // SEGMENT_CHUNKS
         # Finding the segments' maps costs about a scan, so time is split only in three or more.
-        sequences = torch.sym_max(self.sequences, 1)
-        room, most = gpu.sms // (sequences * self.heads), self.slots // (sequences * SEGMENT_CHUNKS)
         parts = torch.sym_min(room // self.slices, most)
         split = torch.sym_min(parts // 3, 1) * int(self.tiling.may_split)
         if self.hopper_heads and erase:  # their programs take a whole head, where a scan's take half
             parts = torch.sym_min(room, most)
-        self.segments: Any = 1 + split * (parts - 1)  # an int, or a symbolic one while tracing
-        self.map_size = split * parts * self.sequences * self.heads * self.map_slices * rows * width
+        span = ceil_div(chunks, 1 + split * (parts - 1))
+        # Beside other sequences, one of up to two spans ends sooner uncut.
+        longest = span if x.cu_seqlens is None else span * torch.sym_min(torch.sym_max(self.sequences, 1), 2)
+        self.cuts = Cuts(split * (torch.sym_max(self.slots - 1, 0) // span), span, longest)
+        self.least_segments = torch.sym_max(self.sequences, ceil_div(batch * chunks, longest))
+        states = self.cuts.count * self.heads
+        factor_size = self.cells * tiles.FACTORS.value * tiles.PITCH.value
+        self.float_sizes = factor_size, states * sizes["V"] * sizes["K"], states * width * width
 
     def workspaces(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        """The forward pass's two: intra-chunk matrices, then any decayed q and k; and factors, then any maps."""
+        """The forward pass's two: intra-chunk matrices, then any decayed q and k; and float32.
+
+        The second holds the factors, then the states at the cuts, then the segments' transitions.
+        """
         pairs = like.new_empty(self.operand_size, dtype=self.tiling.operand)
-        return pairs, like.new_empty(self.factor_size + self.map_size, dtype=torch.float32)
+        return pairs, like.new_empty(sum(self.float_sizes), dtype=torch.float32)

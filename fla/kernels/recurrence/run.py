@@ -21,20 +21,22 @@ class Run:
         self.pairs, self.factors = plan.workspaces(x.q) if pairs is None or factors is None else (pairs, factors)
         self.second_pairs = None if x.direction is None else self.pairs[plan.pair_size :]
         self.scaled = self.pairs[plan.writes * plan.pair_size :] if x.by_channel else None
-        self.maps = self.factors[plan.factor_size :] if plan.segments > 1 else None
+        self.at_cuts: Tensor | None = None
+        self.transitions: Tensor | None = None
+        if plan.cuts.count:
+            _, self.at_cuts, self.transitions = self.factors.split_with_sizes(plan.float_sizes)
 
     @cached_property
     def spans(self) -> tuple[Tensor | None, Tensor | None]:
         return span_tables(self.x.q, self.plan.tiling.sizes["CHUNK"]) if self.x.by_channel else (None, None)
 
-    def ends(self, first: Tensor | None, last: Tensor | None) -> tuple[Tensor, Tensor, int, int]:
+    def ends(self, first: Tensor | None, last: Tensor | None, at_cuts: Tensor | None) -> tuple[Tensor | int, ...]:
         """An absent state is a run-time flag and a stand-in pointer, so that it needs no kernel of its own."""
         pointers = self.factors if first is None else first, self.factors if last is None else last
-        return *pointers, int(first is not None), int(last is not None)
+        return *pointers, int(first is not None), int(last is not None), self.factors if at_cuts is None else at_cuts
 
-    def new_state(self, copies: int = 1) -> Tensor:
-        sequences, *rest = self.x.state_shape(self.options.v_first)
-        return self.factors.new_empty(sequences * copies, *rest)
+    def new_state(self) -> Tensor:
+        return self.factors.new_empty(self.x.state_shape(self.options.v_first))
 
 
 class Scans(NamedTuple):

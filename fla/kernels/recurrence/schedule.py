@@ -28,8 +28,8 @@ class Schedule(NamedTuple):
 
 
 def occupancy(sizes: plan.Plan) -> float:
-    """The fused kernels' programs, one for each sequence, segment and head, over the number of SMs."""
-    return sizes.sequences * sizes.segments * sizes.heads / sizes.sms
+    """The fused kernels' programs, one for each segment and head, over the number of SMs."""
+    return sizes.least_segments * sizes.heads / sizes.sms
 
 
 def schedule(sizes: plan.Plan) -> Schedule:
@@ -38,7 +38,9 @@ def schedule(sizes: plan.Plan) -> Schedule:
     prepare: Literal["hopper", "portable"] = "hopper" if sizes.shape.erase else "portable"
     if not sizes.hopper_heads:
         return Schedule(prepare, "split", "portable")
-    fused_forward = sizes.shape.erase and sizes.segments == 1 and occupancy(sizes) >= FUSED_FORWARD_OCCUPANCY
+    # Sequences that are cut must be prepared beforehand, so only the others gain from the fused forward pass.
+    mostly_whole = sizes.least_segments == sizes.sequences
+    fused_forward = sizes.shape.erase and mostly_whole and occupancy(sizes) >= FUSED_FORWARD_OCCUPANCY
     grouped = sizes.shape.value_heads != sizes.shape.heads  # they would need a sum across programs
     forward: Literal["fused", "split"] = "fused" if fused_forward else "split"
     if not grouped and occupancy(sizes) >= FUSED_BACKWARD_OCCUPANCY:

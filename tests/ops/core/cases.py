@@ -91,11 +91,14 @@ def for_kind(kind, arguments):
 
 
 def count_segments(arguments, erase=True):
-    """Into how many parts the kernels split time."""
+    """Into how many parts the kernels split the longest sequence."""
     from fla.kernels.recurrence.plan import Plan  # needs Triton, which the other helpers do not
 
     q, k, v = (arguments[name] for name in "qkv")
-    return Plan(Inputs(q, k, v, *[None] * 5, arguments.get("cu_seqlens")), erase).segments
+    plan = Plan(Inputs(q, k, v, *[None] * 5, cu_seqlens := arguments.get("cu_seqlens")), erase)
+    tokens = q.shape[1] if cu_seqlens is None else int(cu_seqlens.diff().max())
+    chunks = -(-tokens // plan.tiling.sizes["CHUNK"])
+    return -(-chunks // plan.cuts.span) if plan.cuts.count and chunks > plan.cuts.longest else 1
 
 
 def assert_matches_token_loop(function, arguments, tolerance=None, reference=token_loop):

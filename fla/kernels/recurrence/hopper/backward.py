@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from fla.kernels.common.triton_internals import tma_load
-from fla.kernels.recurrence.hopper.state_io import load_state, locate, store_state
+from fla.kernels.recurrence.hopper.state_io import load_state, locate, state_ends, store_state
 from fla.kernels.recurrence.hopper.tiles import (
     CHUNK,
     NARROW,
@@ -52,6 +52,7 @@ from fla.kernels.recurrence.hopper.tma import (
 )
 from fla.kernels.recurrence.portable import tiles
 from fla.kernels.recurrence.portable.gradients import BETA_TERM, GROUP, READ_TERM, WARPS, WRITE_TERM
+from fla.kernels.recurrence.portable.segments import SEGMENT_SIZES
 from fla.kernels.recurrence.portable.tiles import decay_between
 
 # The barriers. The first four end loads, and the others wait for both groups, but PAIRED only for the first.
@@ -334,19 +335,21 @@ def compute(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["sequences", "length", "segments", "has_first", "has_last"])
+@gluon.jit(do_not_specialize=[*SEGMENT_SIZES, "has_first", "has_last"])
 def fused_backward(
     terms, q, k, v, do, dq, dk, dv, pairs, factors, states, errors, d_states, d_written, cu_seqlens, first_state,
-    last_state, has_first, has_last, scale, sequences, length, segments,
+    last_state, has_first, has_last, at_cuts, scale, sequences, length, cuts, span, longest,
     H: gl.constexpr, HV: gl.constexpr, NORMALIZE: gl.constexpr, V_FIRST: gl.constexpr,
 ):  # fmt: skip
     """Without `d_states` it carries them itself, and then takes no grouped heads."""
     ERASE: gl.constexpr = errors is not None
     FUSED: gl.constexpr = d_states is None
-    head, sequence, segment, start, tokens, slot = locate(cu_seqlens, sequences, length, segments, H)
+    head, run = gl.program_id(0) % H, gl.program_id(0) // H
+    sequence, start, tokens, slot, opening, closing = locate(cu_seqlens, run, sequences, length, cuts, span, longest)
+    if sequence < 0:
+        return
     place = head, start, tokens, slot, gl.cdiv(tokens, CHUNK) * (HV // H)  # and the number of steps
-    run, is_last = (sequence * segments + segment) * H + head, (has_last != 0) & (segment == 0)
-    ends = first_state, run, has_first != 0, last_state, sequence * H + head, is_last
+    ends = state_ends(first_state, last_state, has_first, has_last, at_cuts, sequence, head, closing, opening, H)
     sides = (
         gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, SIZE], TILE),
         gl.allocate_shared_memory(gl.bfloat16, [2, CHUNK, SIZE], TILE),

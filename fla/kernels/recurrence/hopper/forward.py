@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 
 from fla.kernels.common.triton_internals import tma_store
 from fla.kernels.recurrence.hopper.factors import activate_gates, load_gates, new_table, write_factors
-from fla.kernels.recurrence.hopper.state_io import clear_unused, load_state, locate, store_state
+from fla.kernels.recurrence.hopper.state_io import clear_unused, load_state, locate, state_ends, store_state
 from fla.kernels.recurrence.hopper.tiles import (
     CHUNK,
     NARROW,
@@ -45,6 +45,7 @@ from fla.kernels.recurrence.hopper.tma import (
 )
 from fla.kernels.recurrence.hopper.wy_solve import new_blocks, raw_pairs, solve, weigh_pairs
 from fla.kernels.recurrence.portable import tiles
+from fla.kernels.recurrence.portable.segments import SEGMENT_SIZES
 
 STAGES = gl.constexpr(3)
 SLOTS = gl.constexpr(2)  # of pair matrices
@@ -156,18 +157,21 @@ def scan(o, ends, place, memory, outs, barriers, HALF: gl.constexpr, V_FIRST: gl
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["sequences", "length", "has_first", "has_last", "save"])
+@gluon.jit(do_not_specialize=[*SEGMENT_SIZES, "has_first", "has_last", "save"])
 def fused_forward(
     output, q, k, v, o, pairs, g, beta, A_log, dt_bias, cu_seqlens, factors, first_state, last_state, has_first,
-    has_last, scale, lower_bound, sequences, length, save, H: gl.constexpr, HV: gl.constexpr, NORMALIZE: gl.constexpr,
-    GATE: gl.constexpr, BETA_RANGE: gl.constexpr, V_FIRST: gl.constexpr,
+    has_last, at_cuts, scale, lower_bound, sequences, length, cuts, span, longest, save, H: gl.constexpr,
+    HV: gl.constexpr, NORMALIZE: gl.constexpr, GATE: gl.constexpr, BETA_RANGE: gl.constexpr, V_FIRST: gl.constexpr,
 ):  # fmt: skip
     """Writes `output`, which `o` describes, and if `save`, the workspaces."""
-    head, sequence, _, start, tokens, slot = locate(cu_seqlens, sequences, length, 1, HV)
+    head, run = gl.program_id(0) % HV, gl.program_id(0) // HV
+    sequence, start, tokens, slot, opening, closing = locate(cu_seqlens, run, sequences, length, cuts, span, longest)
     if cu_seqlens is not None:
         clear_unused(output, cu_seqlens, sequences, length, HV * SIZE)
-    place, owner = (head, start, tokens, slot), sequence * HV + head
-    ends = first_state, owner, has_first != 0, last_state, owner, has_last != 0
+    if sequence < 0:
+        return
+    place = head, start, tokens, slot
+    ends = state_ends(first_state, last_state, has_first, has_last, at_cuts, sequence, head, opening, closing, HV)
     stages = (
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),

@@ -7,6 +7,7 @@ from fla.kernels.recurrence.hopper.backward import fused_backward
 from fla.kernels.recurrence.hopper.forward import fused_forward
 from fla.kernels.recurrence.hopper.prepare import prepare_pairs
 from fla.kernels.recurrence.hopper.tma import token_descriptor, workspace_descriptor
+from fla.kernels.recurrence.plan import Cuts
 from fla.kernels.recurrence.run import Gradients, Run, Scans
 
 WAVES = 4  # of programs that only take gradients, so that uneven sequences even out
@@ -14,34 +15,38 @@ WAVES = 4  # of programs that only take gradients, so that uneven sequences even
 
 def forward(run: Run, o: Tensor, last: Tensor | None) -> None:
     x, plan, options = run.x, run.plan, run.options
+    first = None if x.state is None else x.state.float()
     launch(
-        fused_forward, plan.sequences * plan.heads, o, *map(token_descriptor, (x.q, x.k, x.v, o)),
+        fused_forward, (plan.cuts.count + plan.sequences) * plan.heads, o, *map(token_descriptor, (x.q, x.k, x.v, o)),
         workspace_descriptor(run.pairs, 64), x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, run.factors,
-        *run.ends(x.state, last), options.scale, options.lower_bound, plan.sequences, plan.length,
-        int(options.keep_work), H=plan.tiling.sizes["H"], HV=plan.heads, NORMALIZE=options.normalize, GATE=options.gate,
-        BETA_RANGE=options.beta_range, V_FIRST=options.v_first,
+        *run.ends(first, last, run.at_cuts), options.scale, options.lower_bound, plan.sequences, plan.length,
+        *plan.cuts, int(options.keep_work), H=plan.tiling.sizes["H"], HV=plan.heads, NORMALIZE=options.normalize,
+        GATE=options.gate, BETA_RANGE=options.beta_range, V_FIRST=options.v_first,
     )  # fmt: skip
 
 
-def prepare(run: Run, o: Tensor | None) -> None:
+def prepare(run: Run, o: Tensor | None, longer_than: int = 0) -> None:
+    """Fills the workspaces of the sequences that have more than `longer_than` chunks."""
     x, plan, options = run.x, run.plan, run.options
     scaled = None if run.scaled is None else workspace_descriptor(run.scaled, 128)
     launch(
         prepare_pairs, plan.cells, run.factors, o, token_descriptor(x.q), token_descriptor(x.k),
         workspace_descriptor(run.pairs, 64), scaled, x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, options.scale,
-        options.lower_bound, plan.sequences, plan.length, H=plan.tiling.sizes["H"], HV=plan.heads,
+        options.lower_bound, plan.sequences, plan.length, longer_than, H=plan.tiling.sizes["H"], HV=plan.heads,
         V=plan.tiling.sizes["V"], NORMALIZE=options.normalize, GATE=options.gate, BETA_RANGE=options.beta_range,
         maxnreg=None if x.by_channel else 128,
     )  # fmt: skip
 
 
-def gradients(run: Run, do: Tensor, scans: Scans, starts: Tensor | None, d: Gradients) -> None:
-    """Fills dq, dk and the terms. Without `scans.d_states` it also scans back from `starts`, for dv and dS."""
+def gradients(
+    run: Run, do: Tensor, scans: Scans, d_last: Tensor | None, d_at_cuts: Tensor | None, d: Gradients
+) -> None:
+    """Fills dq, dk and the terms. Without `scans.d_states` it also scans back from `d_last`, for dv and dS."""
     x, plan, options = run.x, run.plan, run.options
-    heads, segments = plan.tiling.sizes["H"], plan.segments
-    if scans.d_states is not None:
-        segments = max(WAVES * plan.sms // (plan.sequences * heads), 1)
-        segments = min(segments, ceil_div(plan.slots, plan.sequences))
+    heads, cuts = plan.tiling.sizes["H"], plan.cuts
+    if scans.d_states is not None:  # no state passes these cuts, so they cost nothing
+        span = ceil_div(plan.slots * heads, WAVES * plan.sms)
+        cuts = Cuts((plan.slots - 1) // span, span, span)
     stacks = (
         (run.pairs, 64),
         (run.factors, 64),
@@ -53,7 +58,7 @@ def gradients(run: Run, do: Tensor, scans: Scans, starts: Tensor | None, d: Grad
     workspaces = [None if t is None or not t.numel() else workspace_descriptor(t, columns) for t, columns in stacks]
     tokens = map(token_descriptor, (x.q, x.k, x.v, do, d.q, d.k, d.v))
     launch(
-        fused_backward, plan.sequences * segments * heads, d.terms, *tokens, *workspaces, x.cu_seqlens,
-        *run.ends(starts, d.state), options.scale, plan.sequences, plan.length, segments, H=heads, HV=plan.heads,
-        NORMALIZE=options.normalize, V_FIRST=options.v_first,
+        fused_backward, (cuts.count + plan.sequences) * heads, d.terms, *tokens, *workspaces, x.cu_seqlens,
+        *run.ends(d_last, d.state, d_at_cuts), options.scale, plan.sequences, plan.length, *cuts, H=heads,
+        HV=plan.heads, NORMALIZE=options.normalize, V_FIRST=options.v_first,
     )  # fmt: skip

@@ -15,17 +15,17 @@ from fla.kernels.recurrence.hopper.wy_solve import new_blocks, raw_pairs, solve,
 from fla.kernels.recurrence.portable import tiles
 
 
-@gluon.jit(do_not_specialize=["sequences", "length"])
+@gluon.jit(do_not_specialize=["sequences", "length", "longer_than"])
 def prepare_pairs(
     factors, o, q, k, pairs, scaled, g, beta, A_log, dt_bias, cu_seqlens, scale, lower_bound, sequences, length,
-    H: gl.constexpr, HV: gl.constexpr, V: gl.constexpr, NORMALIZE: gl.constexpr, GATE: gl.constexpr,
+    longer_than, H: gl.constexpr, HV: gl.constexpr, V: gl.constexpr, NORMALIZE: gl.constexpr, GATE: gl.constexpr,
     BETA_RANGE: gl.constexpr,
 ):  # fmt: skip
     cell, head = gl.program_id(0), gl.program_id(0) % HV
     if cu_seqlens is not None and o is not None:
         clear_unused(o, cu_seqlens, sequences, length, HV * V)
-    _, start, _, tokens = locate_chunk(cu_seqlens, cell // HV, sequences, length, CHUNK, gl.arange(0, 128, LINE))
-    if tokens <= 0:
+    _, start, before, tokens = locate_chunk(cu_seqlens, cell // HV, sequences, length, CHUNK, gl.arange(0, 128, LINE))
+    if (tokens <= 0) | (gl.cdiv(before + tokens, CHUNK) <= longer_than):
         return
     queries = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SIZE], TILE)
     keys = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SIZE], TILE)

@@ -5,19 +5,19 @@ from triton.experimental.gluon import language as gl
 
 from fla.kernels.common.varlen import read_offset
 from fla.kernels.recurrence.hopper.tiles import CHUNK, NARROW, SIZE, WIDE, indices, opaque_zero
-from fla.kernels.recurrence.portable.scan import locate_segment
+from fla.kernels.recurrence.portable.segments import locate_segment
 
 LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
-def locate(cu_seqlens, sequences, length, segments, HEADS: gl.constexpr):
+def locate(cu_seqlens, run, sequences, length, cuts, span, longest):
     """As `locate_segment`, with a first token of 32 bits, which the TMA unit takes."""
-    places = indices(64, 64, NARROW)
-    _, head, sequence, segment, start, tokens, slot = locate_segment(
-        cu_seqlens, sequences, length, segments, HEADS, 1, CHUNK, places
-    )
-    return head, sequence, segment, start.to(gl.int32), tokens, slot
+    sequence, start, tokens, slot, opening, closing = locate_segment(
+        cu_seqlens, run, sequences, length, cuts, span, longest, CHUNK, False, indices(64, 64, NARROW),
+        gl.arange(0, 128, LINE),
+    )  # fmt: skip
+    return sequence, start.to(gl.int32), tokens, slot, opening, closing
 
 
 @gluon.jit
@@ -43,10 +43,22 @@ def state_pointers(base, index, row, V_FIRST: gl.constexpr):
 
 
 @gluon.jit
+def state_ends(first, last, has_first, has_last, at_cuts, sequence, head, from_cut, to_cut, HEADS: gl.constexpr):
+    """The states that a scan starts from, its index in them and whether there are any; then so for those it ends in.
+
+    Either cut is -1 at an end of the sequence. All the states are float32.
+    """
+    source, index = first, sequence
+    if from_cut >= 0:
+        source, index = at_cuts, from_cut
+    has_source, has_target = (has_first != 0) | (from_cut >= 0), (has_last != 0) & (to_cut < 0)
+    return source, index * HEADS + head, has_source, last, sequence * HEADS + head, has_target
+
+
+@gluon.jit
 def load_state(ends, HALF: gl.constexpr, V_FIRST: gl.constexpr):
-    """`ends` holds the first states, this program's index in them and whether there are any; then so for the last."""
     states, index, exists, _, _, _ = ends
-    return gl.load(state_pointers(states, index, 64 * HALF, V_FIRST), exists, 0).to(gl.float32)
+    return gl.load(state_pointers(states, index, 64 * HALF, V_FIRST), exists, 0)
 
 
 @gluon.jit

@@ -10,7 +10,8 @@ from fla.kernels.common.varlen import count_slots
 from fla.kernels.recurrence.portable.gradients import key_gradients, pair_gradients
 from fla.kernels.recurrence.portable.input_gradients import gate_gradients, norm_gradients
 from fla.kernels.recurrence.portable.prepare import prepare_chunks
-from fla.kernels.recurrence.portable.scan import chain_segments, scan_backward
+from fla.kernels.recurrence.portable.scan import scan_backward, scan_forward
+from fla.kernels.recurrence.portable.segments import chain_segments
 from fla.kernels.recurrence.run import Gradients, Run, Scans
 
 CHAIN_ROWS = 16
@@ -35,38 +36,47 @@ def scan(
     values: Tensor,
     first: Tensor | None,
     last: Tensor | None,
+    at_cuts: Tensor | None,
     *results: Tensor | None,
-    maps: Tensor | None = None,
-    slices: int | None = None,
+    programs: int | None = None,
 ) -> None:
-    """Runs `scan_forward` or `scan_backward` from the state `first` to `last`. `results` are its three outputs."""
+    """Runs `scan_forward` or `scan_backward` from the state `first` to `last`. `results` are its outputs."""
     x, plan = run.x, run.plan
     key, second_key = (x.k, None) if x.direction is None else (x.direction, x.k)
     probe = x.k if x.by_channel and run.options.erase else x.probe  # by channel, only its presence counts
     launch(
-        kernel, plan.sequences * plan.segments * plan.heads * (slices or plan.slices), x.q, key, probe, second_key,
-        values, run.pairs, run.second_pairs, run.scaled, run.factors, x.cu_seqlens, *run.ends(first, last), *results,
-        maps, run.options.scale, plan.sequences, plan.length, plan.segments, **plan.tiling.sizes, **plan.tiling.scan,
+        kernel, programs or (plan.cuts.count + plan.sequences) * plan.heads * plan.slices, x.q, key, probe, second_key,
+        values, run.pairs, run.second_pairs, run.scaled, run.factors, x.cu_seqlens, *run.ends(first, last, at_cuts),
+        *results, run.options.scale, plan.sequences, plan.length, *plan.cuts, **plan.tiling.sizes, **plan.tiling.scan,
         ROWS=plan.tiling.rows, V_FIRST=run.options.v_first,
     )  # fmt: skip
 
 
-def segment_starts(run: Run, first: Tensor | None, do: Tensor | None = None) -> Tensor | None:
-    """The state that each segment starts from; with `do`, the gradient that each starts back from."""
-    if run.maps is None:
-        return first
-    plan, sizes, width = run.plan, run.plan.tiling.sizes, run.plan.tiling.scan["BK"]
-    starts, rows, reverse_maps = run.new_state(plan.segments), plan.tiling.scan["BV"], None
-    if do is not None:
-        reverse_maps = starts.new_empty(starts.shape[0] * plan.heads * plan.tiling.rows * width)
-        scan(run, scan_backward, do, None, None, None, None, None, maps=reverse_maps)
+def find_states_at_cuts(run: Run) -> None:
+    """Fills `run.at_cuts` and `run.transitions`."""
+    x, programs = run.x, run.plan.cuts.count * run.plan.heads * run.plan.map_slices
+    scan(run, scan_forward, x.v, x.state, None, run.at_cuts, None, None, None, run.transitions, programs=programs)
+    _chain(run, run.at_cuts, reverse=False)
+
+
+def gradients_at_cuts(run: Run, do: Tensor, d_last: Tensor | None) -> Tensor | None:
+    """The gradient of the state at each cut, if there are any."""
+    if run.at_cuts is None:
+        return None
+    d_at_cuts, programs = torch.empty_like(run.at_cuts), run.plan.cuts.count * run.plan.heads * run.plan.slices
+    scan(run, scan_backward, do, d_last, None, d_at_cuts, None, None, None, programs=programs)
+    _chain(run, d_at_cuts, reverse=True)
+    return d_at_cuts
+
+
+def _chain(run: Run, at_cuts: Tensor | None, reverse: bool) -> None:
+    plan, sizes = run.plan, run.plan.tiling.sizes
     launch(
-        chain_segments, plan.sequences * plan.heads * ceil_div(sizes["V"], CHAIN_ROWS), run.maps, reverse_maps,
-        starts if first is None else first, starts, plan.segments, int(first is not None), HV=plan.heads, K=sizes["K"],
-        V=sizes["V"], BK=width, BV=CHAIN_ROWS, ROWS=plan.tiling.rows, MAP_ROWS=plan.map_slices * rows,
-        V_FIRST=run.options.v_first, num_warps=8, num_stages=1,
+        chain_segments, plan.cuts.count * plan.heads * ceil_div(sizes["V"], CHAIN_ROWS), at_cuts, run.transitions,
+        run.x.cu_seqlens, plan.sequences, plan.length, plan.cuts.span, plan.cuts.longest, HV=plan.heads, K=sizes["K"],
+        V=sizes["V"], CHUNK=sizes["CHUNK"], BK=plan.tiling.scan["BK"], BV=CHAIN_ROWS, V_FIRST=run.options.v_first,
+        REVERSE=reverse, num_warps=8, num_stages=1,
     )  # fmt: skip
-    return starts
 
 
 def gradients(run: Run, do: Tensor, scans: Scans, d: Gradients) -> None:

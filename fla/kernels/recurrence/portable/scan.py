@@ -1,15 +1,15 @@
 """The passes along time. A program carries BV rows of the transposed state, V x K, in float32 registers.
 
 Transposed, the state is always the left operand of a matmul, so the whole chain stays in registers.
-A long sequence may be cut into segments, which run side by side from states that `chain_segments` works out.
+A long sequence may be cut into segments, which run side by side from the states `at_cuts` (see `segments.py`).
 `p` is a probe apart from k. In the low-rank update, k is the direction, and v is written along `second_k`.
 """
 
 import triton
 import triton.language as tl
 
-from fla.kernels.common.varlen import locate_sequence, longest_first
 from fla.kernels.recurrence.portable import tiles
+from fla.kernels.recurrence.portable.segments import SEGMENT_SIZES, locate_segment
 from fla.kernels.recurrence.portable.tiles import (
     decay_between,
     load_factor,
@@ -21,24 +21,14 @@ from fla.kernels.recurrence.portable.tiles import (
     store_tokens,
 )
 
-RUNTIME = ["sequences", "length", "segments", "has_first", "has_last"]
+RUNTIME = [*SEGMENT_SIZES, "has_first", "has_last"]
 
 
 @triton.jit
-def locate_segment(
-    cu_seqlens, sequences, length, segments, HV: tl.constexpr, SLICES: tl.constexpr, CHUNK: tl.constexpr, places=None
-):
-    """Returns the program's slice, head, sequence and segment, and the segment's first token, size and first slot."""
-    if places is None:
-        places = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+def locate_program(HV: tl.constexpr, SLICES: tl.constexpr, BV: tl.constexpr):
+    """Returns the program's first row of the state, its head, and its run for `locate_segment`."""
     program = tl.program_id(0)
-    part, head, run = program % SLICES, program // SLICES % HV, program // (SLICES * HV)
-    sequence, segment = longest_first(cu_seqlens, run // segments, sequences, length, places), run % segments
-    start, tokens, slot = locate_sequence(cu_seqlens, sequence, length, CHUNK)
-    span = tl.cdiv(tl.cdiv(tokens, CHUNK), segments)
-    skipped = segment * span
-    tokens = tl.maximum(tl.minimum(tokens - skipped * CHUNK, span * CHUNK), 0)
-    return part, head, sequence, segment, start + skipped * CHUNK, tokens, slot + skipped
+    return program % SLICES * BV, program // SLICES % HV, program // (SLICES * HV)
 
 
 @triton.jit
@@ -81,25 +71,30 @@ def additive_reads(queries, keys, factors, cell, scale, PRECISION: tl.constexpr,
 @triton.jit(do_not_specialize=RUNTIME)
 def scan_forward(
     q, k, p, second_k, v, pairs, second_pairs, scaled, factors, cu_seqlens, first_state, last_state, has_first,
-    has_last, o, states, errors, maps, scale, sequences, length, segments,
+    has_last, at_cuts, o, states, errors, transitions, scale, sequences, length, cuts, span, longest,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
     BV: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr, ERASE: tl.constexpr, V_FIRST: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Writes one of three things: `o`; the `states` and `errors` that the gradients need; or each segment's `maps`.
+    """Writes one of three things: `o`; the `states` and `errors` that the gradients need; or the segments' maps.
 
-    A segment takes the state S to S M + N. Run from zero the scan gives N, and from the identity with no values, M.
+    The segment before a cut takes the state S to S M + N. Run from zero the scan gives N, for `at_cuts`, and from the
+    identity with no values M, for `transitions`. A first segment starts from its true state, and needs no M.
     """
     LOW_RANK: tl.constexpr = second_k is not None
-    SLICES: tl.constexpr = (ROWS if maps is None else ROWS + BK + BV - 1) // BV
-    part, head, sequence, segment, start, tokens, slot = locate_segment(
-        cu_seqlens, sequences, length, segments, HV, SLICES, CHUNK
+    MAPS: tl.constexpr = transitions is not None
+    row, head, run = locate_program(HV, (ROWS + BK + BV - 1 if MAPS else ROWS) // BV, BV)
+    sequence, start, tokens, slot, opening, closing = locate_segment(
+        cu_seqlens, run, sequences, length, cuts, span, longest, CHUNK, MAPS
     )
-    row, run = part * BV, (sequence * segments + segment) * HV + head
-    if maps is None:
-        state = load_rows(first_state, run, row, V, K, BV, BK, V_FIRST, has_first != 0).to(tl.float32)
-    else:
+    if (sequence < 0) | ((row >= ROWS) & (opening < 0)):
+        return
+    if opening < 0:
+        state = load_rows(first_state, sequence * HV + head, row, V, K, BV, BK, V_FIRST, has_first != 0).to(tl.float32)
+    elif MAPS:
         state = tl.where(row - ROWS + tl.arange(0, BV)[:, None] == tl.arange(0, BK)[None, :], 1.0, 0.0)
+    else:
+        state = load_rows(at_cuts, opening * HV + head, row, V, K, BV, BK, V_FIRST)
     # Rounded here: from a cast inside the loop, Triton 3.9 would store it to shared memory again in every pass.
     identity = tl.where(tl.arange(0, CHUNK)[:, None] == tl.arange(0, CHUNK)[None, :], 1.0, 0.0).to(tl.bfloat16)
 
@@ -109,7 +104,7 @@ def scan_forward(
         key_head, value_head = (token * H + head // (HV // H)) * K, (token * HV + head) * V
         side = cell * (2 + ERASE + LOW_RANK)
         keys = load_side(k + key_head, scaled, side + 1, left, H, K, CHUNK, BK)
-        with_values = left if maps is None else tl.where(row < V, left, 0)
+        with_values = tl.where(row < V, left, 0) if MAPS else left
         values = tl.trans(load_tokens(v + value_head, with_values, row, HV, V, CHUNK, BV))
 
         operand = state.to(pairs.dtype.element_ty)
@@ -151,35 +146,39 @@ def scan_forward(
             keys = load_side(second_k + key_head, scaled, side + 3, left, H, K, CHUNK, BK)
             state = matmul(weigh(values, scaled, factors, cell, tiles.WRITE), keys, state, PRECISION)
 
-    if maps is not None:
-        store_rows(maps, run, state, row, SLICES * BV, BK)
-    elif has_last != 0 and segment == segments - 1:
+    if MAPS:
+        if row < ROWS:
+            store_rows(at_cuts, closing * HV + head, state, row, V, K, V_FIRST)
+        else:
+            store_rows(transitions, closing * HV + head, state, row - ROWS, BK, BK)
+    elif has_last != 0 and closing < 0:
         store_rows(last_state, sequence * HV + head, state, row, V, K, V_FIRST)
 
 
 @triton.jit(do_not_specialize=RUNTIME)
 def scan_backward(
     q, k, p, second_k, do, pairs, second_pairs, scaled, factors, cu_seqlens, first_state, last_state, has_first,
-    has_last, dv, d_states, d_written, maps, scale, sequences, length, segments,
+    has_last, at_cuts, dv, d_states, d_written, scale, sequences, length, cuts, span, longest,
     H: tl.constexpr, HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BK: tl.constexpr,
     BV: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr, ERASE: tl.constexpr, V_FIRST: tl.constexpr,
     STAGES: tl.constexpr,
 ):  # fmt: skip
     """Carries the state's gradient from the last chunk to the first.
 
-    Writes `dv`, `d_states` and `d_written`, or else only each segment's N into `maps`. Its M is the forward one's
-    transpose.
+    Writes `dv`, `d_states` and `d_written`, or else only the N of the segment after each cut, into `at_cuts`.
     """
     LOW_RANK: tl.constexpr = second_k is not None
-    SLICES: tl.constexpr = ROWS // BV
-    part, head, sequence, segment, start, tokens, slot = locate_segment(
-        cu_seqlens, sequences, length, segments, HV, SLICES, CHUNK
+    MAPS: tl.constexpr = dv is None
+    row, head, run = locate_program(HV, ROWS // BV, BV)
+    sequence, start, tokens, slot, opening, closing = locate_segment(
+        cu_seqlens, run, sequences, length, cuts, span, longest, CHUNK
     )
-    row, run = part * BV, (sequence * segments + segment) * HV + head
-    if maps is None:
-        state = load_rows(first_state, run, row, V, K, BV, BK, V_FIRST, has_first != 0).to(tl.float32)
+    if sequence < 0:
+        return
+    if closing < 0:
+        state = load_rows(first_state, sequence * HV + head, row, V, K, BV, BK, V_FIRST, has_first != 0).to(tl.float32)
     else:
-        state = tl.zeros([BV, BK], tl.float32)
+        state = load_rows(at_cuts, closing * HV + head, row, V, K, BV, BK, V_FIRST, not MAPS)
 
     chunks = tl.cdiv(tokens, CHUNK)
     for done in tl.range(chunks, num_stages=STAGES):
@@ -193,7 +192,7 @@ def scan_backward(
         d_out = tl.trans(load_tokens(do + value_head, left, row, HV, V, CHUNK, BV))
 
         operand = state.to(pairs.dtype.element_ty)
-        if maps is None:
+        if not MAPS:
             store_rows(d_states, cell, operand, row, ROWS, BK)
         if ERASE or scaled is not None:
             reads = load_pairs(pairs, 2 * cell + 1, CHUNK)
@@ -204,10 +203,10 @@ def scan_backward(
         if ERASE:
             beta = load_factor(factors, cell, tiles.BETA, CHUNK)[None, :]
             total = matmul(total * beta, load_pairs(pairs, 2 * cell, CHUNK), total, PRECISION)
-            if maps is None:
+            if not MAPS:
                 store_rows(d_written, cell, total, row, ROWS, CHUNK)
             total *= beta
-        if maps is None:
+        if not MAPS:
             d_values = total
             if LOW_RANK:
                 second_keys = load_side(second_k + key_head, scaled, side + 3, left, H, K, CHUNK, BK)
@@ -222,31 +221,7 @@ def scan_backward(
             state = matmul(weigh(total, scaled, factors, cell, tiles.PROBE), probes, state, PRECISION)
         state = matmul(weigh(d_out, scaled, factors, cell, tiles.READ), queries, state, PRECISION)
 
-    if maps is not None:
-        store_rows(maps, run, state, row, SLICES * BV, BK)
-    elif has_last != 0 and segment == 0:
+    if MAPS:
+        store_rows(at_cuts, opening * HV + head, state, row, V, K, V_FIRST)
+    elif has_last != 0 and opening < 0:
         store_rows(last_state, sequence * HV + head, state, row, V, K, V_FIRST)
-
-
-@triton.jit(do_not_specialize=["segments", "has_first"])
-def chain_segments(
-    maps, reverse_maps, first_state, starts, segments, has_first,
-    HV: tl.constexpr, K: tl.constexpr, V: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    ROWS: tl.constexpr, MAP_ROWS: tl.constexpr, V_FIRST: tl.constexpr,
-):  # fmt: skip
-    """Applies the segments' maps in turn, in full float32, and writes the state that each segment starts from."""
-    SLICES: tl.constexpr = (V + BV - 1) // BV
-    row, owner = tl.program_id(0) % SLICES * BV, tl.program_id(0) // SLICES
-    state = load_rows(first_state, owner, row, V, K, BV, BK, V_FIRST, has_first != 0).to(tl.float32)
-    for step in range(segments):
-        segment = step if reverse_maps is None else segments - 1 - step
-        run = (owner // HV * segments + segment) * HV + owner % HV
-        store_rows(starts, run, state, row, V, K, V_FIRST)
-        if step < segments - 1:
-            transition = load_rows(maps, run, ROWS, MAP_ROWS, BK, BK, BK)
-            if reverse_maps is None:
-                added = load_rows(maps, run, row, MAP_ROWS, BK, BV, BK)
-            else:
-                added = load_rows(reverse_maps, run, row, ROWS, BK, BV, BK)
-                transition = tl.trans(transition)
-            state = matmul(state, transition, added, "tf32x3")
