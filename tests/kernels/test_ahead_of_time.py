@@ -67,5 +67,7 @@ def test_the_hopper_kernels():
     kernels = assert_all_fit("sm_90", "tests.kernels.workload_recurrence:run_hopper", "--gluon")
     assert {"fused_forward", "fused_backward", "prepare_pairs"} == {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["barriers_left"]] == []  # see `retire`
+    # Short of registers, ptxas waits after every matmul instruction, which costs a fifth of their time.
+    assert [kernel for kernel in kernels if kernel["serialized"]] == []
     # Spills that miss the small L1 cache cost a tenth of these kernels' time.
     assert [kernel for kernel in kernels if kernel["stack"] > 200] == []

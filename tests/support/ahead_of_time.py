@@ -89,7 +89,9 @@ def print_resources(kernel, seconds):
     row = {"name": kernel.name, "shared": kernel.metadata.shared, "seconds": round(seconds, 1)}
     row["tensor_memory"] = getattr(kernel.metadata, "tmem_size", None) or 0
     if "wgmma.mma_async" in kernel.asm.get("ptx", ""):
-        row["clobbered"] = clobbered_operands(inspect_cubin(triton.knobs.nvidia.nvdisasm, kernel.asm["cubin"], "-c"))
+        listing = inspect_cubin(triton.knobs.nvidia.nvdisasm, kernel.asm["cubin"], "-c")
+        row["clobbered"] = clobbered_operands(listing)
+        row["serialized"] = listing.count("WARPGROUP.DEPBAR") >= listing.count("HGMMA")
     ptx = kernel.asm.get("ptx", "")
     row["barriers_left"] = ptx.count("mbarrier.init") - ptx.count("mbarrier.inval")
     print(json.dumps(row | (registers_and_stack(kernel.asm["cubin"]) if "cubin" in kernel.asm else {})), flush=True)

@@ -1,6 +1,6 @@
 """The gradients for a decay per head in one kernel: `pair_gradients`, `key_gradients` and, if FUSED, `scan_backward`.
 
-One warp loads, and two groups of four compute. In each step these first scan half of the values each. Then one takes
+One group of four warps loads, and two compute. In each step these first scan half of the values each. Then one takes
 the pairs and dq, and the other dk. Only q, k and the factors have two stages; the rest is loaded again once it is read.
 """
 
@@ -91,6 +91,7 @@ def fetch_matrix(source, cell, barrier, target):
 
 @gluon.jit
 def load(sources, place, buffers, HV: gl.constexpr, MEMBERS: gl.constexpr):
+    """All warps pass a wait before the next load starts, or a late one could miss a whole phase of its barrier."""
     sides, memory, pairs_memory, barriers = buffers
     q, k, v, do, pairs, factors, states, errors, d_states, d_written = sources
     d_out, state, error, d_state, d_target, _ = memory
@@ -105,8 +106,10 @@ def load(sources, place, buffers, HV: gl.constexpr, MEMBERS: gl.constexpr):
         tma_load(factors, [cell * tiles.FACTORS, 0], barrier, table_stages.index(step % 2))
         if d_states is None and errors is not None:
             wait_for(barriers, SCANNED, step - 1)
+            sync()
             fetch_matrix(pairs, cell, expecting(barriers, WITH_PAIRS, step, 2 * SQUARE_BYTES), pairs_memory)
         wait_for(barriers, STATES_READ, step - 1)
+        sync()
         fetch_head(do, token, left, head, expecting(barriers, WITH_D_OUT, step, 2 * SQUARE_BYTES), d_out)
         SQUARES: gl.constexpr = 6 + 4 * (d_states is not None) + 2 * (d_written is not None)
         barrier = expecting(barriers, WITH_STATES, step, SQUARES * SQUARE_BYTES)
@@ -346,8 +349,6 @@ def fused_backward(
     FUSED: gl.constexpr = d_states is None
     head, run = gl.program_id(0) % H, gl.program_id(0) // H
     sequence, start, tokens, slot, opening, closing = locate(cu_seqlens, run, sequences, length, cuts, span, longest)
-    if sequence < 0:
-        return
     place = head, start, tokens, slot, gl.cdiv(tokens, CHUNK) * (HV // H)  # and the number of steps
     ends = state_ends(first_state, last_state, has_first, has_last, at_cuts, sequence, head, closing, opening, H)
     sides = (
@@ -369,14 +370,15 @@ def fused_backward(
     publish()
     sources, targets = (q, k, v, do, pairs, factors, states, errors, d_states, d_written), (dq, dk, terms, dv)
     buffers = sides, memory, spare, barriers
+    # The first partition inherits this function's registers, which the other two have no room for.
     gl.warp_specialize(
         [
+            (load, (sources, place, buffers, HV, HV // H)),
             (compute, (targets, ends, scale, place, buffers, 0, HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST)),
             (compute, (targets, ends, scale, place, buffers, 1, HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST)),
-            (load, (sources, place, buffers, HV, HV // H)),
         ],
-        [4, 1],
-        [240, 24],
+        [4, 4],
+        [240, 240],
     )
     for event in gl.static_range(DONE + 1):
         retire(barriers[event])

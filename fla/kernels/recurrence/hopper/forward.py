@@ -168,8 +168,6 @@ def fused_forward(
     sequence, start, tokens, slot, opening, closing = locate(cu_seqlens, run, sequences, length, cuts, span, longest)
     if cu_seqlens is not None:
         clear_unused(output, cu_seqlens, sequences, length, HV * SIZE)
-    if sequence < 0:
-        return
     place = head, start, tokens, slot
     ends = state_ends(first_state, last_state, has_first, has_last, at_cuts, sequence, head, opening, closing, HV)
     stages = (

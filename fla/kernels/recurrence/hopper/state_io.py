@@ -12,12 +12,15 @@ LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 @gluon.jit
 def locate(cu_seqlens, run, sequences, length, cuts, span, longest):
-    """As `locate_segment`, with a first token of 32 bits, which the TMA unit takes."""
+    """As `locate_segment`, with a first token of 32 bits, which the TMA unit takes.
+
+    A cut that does not exist gets no tokens.
+    """
     sequence, start, tokens, slot, opening, closing = locate_segment(
         cu_seqlens, run, sequences, length, cuts, span, longest, CHUNK, False, indices(64, 64, NARROW),
         gl.arange(0, 128, LINE),
     )  # fmt: skip
-    return sequence, start.to(gl.int32), tokens, slot, opening, closing
+    return sequence, start.to(gl.int32), gl.where(sequence < 0, 0, tokens), slot, opening, closing
 
 
 @gluon.jit
@@ -44,24 +47,25 @@ def state_pointers(base, index, row, V_FIRST: gl.constexpr):
 
 @gluon.jit
 def state_ends(first, last, has_first, has_last, at_cuts, sequence, head, from_cut, to_cut, HEADS: gl.constexpr):
-    """The states that a scan starts from, its index in them and whether there are any; then so for those it ends in.
+    """The states that a scan starts from and its index in them, then those that it ends in and its index there.
 
-    Either cut is -1 at an end of the sequence. All the states are float32.
+    Either cut is -1 at an end of the sequence, and an index is negative where there is no state. States are float32.
     """
     source, index = first, sequence
     if from_cut >= 0:
         source, index = at_cuts, from_cut
     has_source, has_target = (has_first != 0) | (from_cut >= 0), (has_last != 0) & (to_cut < 0)
-    return source, index * HEADS + head, has_source, last, sequence * HEADS + head, has_target
+    source_index = gl.where(has_source & (sequence >= 0), index * HEADS + head, -1)
+    return source, source_index, last, gl.where(has_target, sequence * HEADS + head, -1)
 
 
 @gluon.jit
 def load_state(ends, HALF: gl.constexpr, V_FIRST: gl.constexpr):
-    states, index, exists, _, _, _ = ends
-    return gl.load(state_pointers(states, index, 64 * HALF, V_FIRST), exists, 0)
+    states, index, _, _ = ends
+    return gl.load(state_pointers(states, index, 64 * HALF, V_FIRST), index >= 0, 0)
 
 
 @gluon.jit
 def store_state(ends, state, HALF: gl.constexpr, V_FIRST: gl.constexpr):
-    _, _, _, states, index, is_wanted = ends
-    gl.store(state_pointers(states, index, 64 * HALF, V_FIRST), state, is_wanted)
+    _, _, states, index = ends
+    gl.store(state_pointers(states, index, 64 * HALF, V_FIRST), state, index >= 0)
