@@ -6,6 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fla.ops.core.custom_op import may_be_differentiated
+from fla.utils.hardware import is_on_host
+
 # cuDNN plans anew for every key length, which a growing cache would pay at every token.
 _UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -14,13 +17,18 @@ def fused(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None, causal: bool = False, scale: float | None = None
 ) -> Tensor:
     # Only some kernels take grouped heads, and the fallback holds all scores.
-    k, v = (x if x.shape[2] == q.shape[2] else x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    grouped = is_on_host(q) and k.shape[2] == v.shape[2] < q.shape[2] and not may_be_differentiated(q, k, v)
+    if not grouped:
+        k, v = (x if x.shape[2] == q.shape[2] else x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
     keys, values = q.shape[3], v.shape[3]
     if keys % 8 or values % 8 or (q.is_cpu and keys != values):  # nor do they take every width
         width, scale = -(-max(keys, values) // 8) * 8, keys**-0.5 if scale is None else scale
         q, k, v = (F.pad(x, (0, width - x.shape[3])) for x in (q, k, v))
     q, k, v = ((x if x.stride(3) == 1 else x.contiguous()).transpose(1, 2) for x in (q, k, v))
-    o = F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal, scale=scale).transpose(1, 2)
+    if grouped:  # a CPU is faster where each head's keys lie together
+        k, v = k.contiguous(), v.contiguous()
+    o = F.scaled_dot_product_attention(q, k, v, visible, is_causal=causal, scale=scale, enable_gqa=grouped)
+    o = o.transpose(1, 2)
     return o if o.shape[3] == values else o[..., :values]
 
 
