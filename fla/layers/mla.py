@@ -110,7 +110,8 @@ class MultiheadLatentAttention(SoftmaxMixer):
         down, norm, up = self.kv_proj
         compressed = norm(down(x))[:, :, None]
         latent, rank = torch.cat([compressed, k_rope], -1).to(q.dtype), compressed.shape[3]
-        view = state.kv_view((latent, None), self.window_size, follows_longest=not takes_widths(latent, rank))
+        may_copy_history = state.batch.cu_seqlens is not None or not takes_widths(latent, rank)
+        view = state.kv_view((latent, None), self.window_size, follows_longest=may_copy_history)
         kv = view.kv
         updates = None if kv.keys is latent else token_updates(up)  # None if there is no history, or no way to fold
         # An update belongs to a query's token, so it cannot be applied to a history.
