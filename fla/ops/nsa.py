@@ -12,6 +12,7 @@ from fla.ops.softmax import sparse
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, walk
 from fla.ops.softmax.checks import checked_view
+from fla.ops.softmax.gated_sum import gated_sum
 from fla.ops.softmax.kv import KVView, Mask
 from fla.ops.softmax.topk import best, block_means, chosen_keys, filled
 from fla.ops.softmax.triton_backend import layout_of
@@ -71,7 +72,7 @@ def nsa_rows(
 
 
 def has_nsa_kernels(q: Tensor, k: Tensor, v: Tensor, count: int) -> bool:
-    return sparse.supports(q, k, v) and max(count, q.shape[2] // k.shape[2]) <= sparse.MOST_BLOCKS
+    return sparse.supports(q, k, v) and count <= sparse.MOST_BLOCKS
 
 
 def nsa_on_kernels(
@@ -89,32 +90,22 @@ def nsa_on_kernels(
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`nsa_rows` for keys in any layout. Also returns the indices, in which -1 is none."""
-    kv, scale, is_given, branches = view.kv, resolved_scale(scale, q), indices is not None, []
+    kv, scale, is_given = view.kv, resolved_scale(scale, q), indices is not None
+    compressed = windowed = None
     if g_cmp is not None:
         mean_k, mean_v = (sparse.block_means(x, kv, size) for x in (kv.keys, kv.values))
-        branches.append((g_cmp, sparse.attend_to_means(q, view, mean_k, mean_v, size, scale)))
+        compressed = sparse.attend_to_means(q, view, mean_k, mean_v, size, scale)
     if window and g_swa is not None:
-        branches.append((g_swa, attention(q, kv, Mask(window=window), scale=scale, cu_seqlens=view.cu_seqlens)))
+        windowed = attention(q, kv, Mask(window=window), scale=scale, cu_seqlens=view.cu_seqlens)
     if indices is None:
         indices = sparse.choose_blocks(q, view, mean_k, size, count, scale)
     if quotas is not None:
         indices = indices.where(torch.arange(indices.shape[-1], device=q.device) < quotas[..., None], -1)
     choice = sparse.as_choice(indices, sparse.key_tokens(kv) // size + 1) if is_given else indices
-    o = sparse.attend_to_blocks(q, view, choice, size, scale)
-
-    cu_queries = layout_of(kv, view.cu_seqlens)[0]
-    is_used = None if cu_queries is None else (torch.arange(q.shape[1], device=q.device) < cu_queries[-1])[:, None]
-
-    def weight(gate: Tensor) -> Tensor:
-        """The tokens after the last packed sequence may hold NaN."""
-        return (gate if is_used is None else gate.where(is_used, 0)).to(q.dtype)[..., None]
-
-    o = o if g_slc is None else o * weight(g_slc)
-    for gate, branch in branches:
-        o = o.addcmul(branch, weight(gate))
-    if is_given and is_used is not None:
-        indices = indices.where(is_used[..., None], -1)
-    return o.to(q.dtype), indices
+    selected, cu_queries = sparse.attend_to_blocks(q, view, choice, size, scale), layout_of(kv, view.cu_seqlens)[0]
+    if is_given and cu_queries is not None:
+        indices = indices.where(torch.arange(q.shape[1], device=q.device)[:, None, None] < cu_queries[-1], -1)
+    return gated_sum(selected, compressed, windowed, g_slc, g_cmp, g_swa if window else None, cu_queries), indices
 
 
 def naive_nsa(

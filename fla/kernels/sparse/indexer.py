@@ -12,6 +12,7 @@ from fla.kernels.attention import tiles
 from fla.kernels.attention.indexing import load_rows, locate_keys
 from fla.kernels.common.launch import ceil_div, launch
 from fla.kernels.common.varlen import count_slots, locate_chunk
+from fla.kernels.sparse.problem import FEW_QUERIES
 from fla.kernels.sparse.ranking import sortable
 from fla.utils import hardware
 
@@ -133,7 +134,7 @@ def choose(
     """Fills `indices`, which hold -1: see `fla.ops.softmax.sparse.choose_by_indexer`."""
     gpu, width = hardware.gpu(q.device), tiles.padded(q.shape[3])
     sequences = len(q) if cu_queries is None else len(cu_queries) - 1
-    tokens = 16 if len(q) * q.shape[1] <= 16 * sequences else 64
+    tokens = 16 if len(q) * q.shape[1] <= FEW_QUERIES * sequences else 64
     tokens, keys = (tokens, 64) if 4 * width * (2 * tokens + 64) < gpu.shared_bytes else (16, 16)
     slots = count_slots(len(q), q.shape[1], cu_queries, tokens)
     key_tiles = ceil_div(key_tokens // size + 1, keys)

@@ -19,15 +19,15 @@ from fla.kernels.common.varlen import count_slots
 # "bits": the dense kernels run under a table of bits. It suits blocks that are too small to fill a tile.
 Route = Literal["query", "block", "bits"]
 
-_FEW_QUERIES = 8  # for each sequence
+FEW_QUERIES = 8  # for each sequence
 _SMALLEST_BLOCK = 64  # that fills a tile of keys
 _SMALLEST_TEAM = 8  # that fills enough of a tile of queries
 _MOST_PARTS = 16  # each is a copy of the output
 _BITS_REACH = 32  # keys for each chosen one, up to which a bit for each is no larger than an int32 for each chosen
 
 # By the wider of the padded key and value widths, for Hopper. The rows of the first two follow the team.
-BY_QUERY = {64: Tile(16, 64, 2, 2), 128: Tile(16, 64, 4, 2), 256: Tile(16, 32, 4, 3)}
-BY_QUERY_GRADIENTS = {64: Tile(16, 64, 2, 2), 128: Tile(16, 64, 4, 2), 256: Tile(16, 32, 4, 3)}
+BY_QUERY = {64: Tile(16, 64, 1, 2), 128: Tile(16, 64, 4, 2), 256: Tile(16, 32, 4, 3)}
+BY_QUERY_GRADIENTS = {64: Tile(16, 32, 1, 3), 128: Tile(16, 64, 4, 2), 256: Tile(16, 32, 4, 3)}
 BY_BLOCK = {64: Tile(64, 64, 4, 2), 128: Tile(64, 64, 4, 2), 256: Tile(64, 64, 4, 2)}
 BY_BLOCK_GRADIENTS = {64: Tile(64, 64, 4, 2), 128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 2)}
 KEY_GRADIENTS = {64: Tile(64, 64, 4, 3), 128: Tile(64, 64, 4, 2), 256: Tile(32, 64, 4, 2)}
@@ -61,7 +61,7 @@ class SparseProblem(Problem):
         self.span = size * max(_SMALLEST_BLOCK // size, 1)
         self.key_slots = count_slots(self.sequences, self.key_tokens, cu_keys, self.span)
         self.widths = tiles.padded(self.key_width), tiles.padded(self.value_width)
-        self.has_few_queries = self.all_queries <= _FEW_QUERIES * self.sequences
+        self.has_few_queries = self.all_queries <= FEW_QUERIES * self.sequences
 
     @property
     def route(self) -> Route:

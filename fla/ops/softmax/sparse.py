@@ -18,7 +18,7 @@ from fla.ops.softmax.kv import KV, KVView, PackedKV, PagedKV
 from fla.ops.softmax.triton_backend import blank, layout_of
 from fla.utils.hardware import uses_kernels
 
-MOST_BLOCKS = 128  # that `choose_blocks` keeps in registers; also the most heads of one of its choosers
+MOST_BLOCKS = 128  # that `choose_blocks` keeps in registers
 _WIDEST = 256
 
 

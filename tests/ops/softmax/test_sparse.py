@@ -161,7 +161,7 @@ def check_dsa(device, dtype, lengths, width, **options):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_nsa(kernel_device, dtype):
-    check_nsa(kernel_device, dtype, [1, 0, 30, 7], 3, 24, block_size=4, block_counts=5, window_size=6)
+    check_nsa(kernel_device, dtype, [1, 0, 29, 5], 3, 24, block_size=4, block_counts=5, window_size=6)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
