@@ -55,7 +55,7 @@ class GatedSlotAttention2(MultiHeadMixer):
         use_oja_q_l2norm: Whether the first memory's queries have unit length.
         use_oja_k_l2norm: The same for its keys.
         use_gdn_qk_l2norm_in_kernel: The same for both in the second.
-        oja_lower_bound: The first memory's log decay lies between minus this and 0. None leaves it unbounded.
+        oja_lower_bound: The first memory's log decay lies between minus this and 0.
     """
 
     no_weight_decay = ("A1_log", "dt1_bias", "A2_log", "dt2_bias")
@@ -87,7 +87,7 @@ class GatedSlotAttention2(MultiHeadMixer):
         use_oja_q_l2norm: bool = True,
         use_oja_k_l2norm: bool = True,
         use_gdn_qk_l2norm_in_kernel: bool = True,
-        oja_lower_bound: float | None = 5.0,
+        oja_lower_bound: float = 5.0,
         layer_idx: int | None = None,
         norm_eps: float = 1e-5,
         **kwargs: Any,
@@ -109,7 +109,7 @@ class GatedSlotAttention2(MultiHeadMixer):
         self.oja_scale, self.gdn_scale = oja_scale, gdn_scale
         self.use_oja_q_l2norm, self.use_oja_k_l2norm = use_oja_q_l2norm, use_oja_k_l2norm
         self.use_gdn_qk_l2norm_in_kernel = use_gdn_qk_l2norm_in_kernel
-        self.oja_lower_bound = None if oja_lower_bound is None else check_positive("oja_lower_bound", oja_lower_bound)
+        self.oja_lower_bound = check_positive("oja_lower_bound", oja_lower_bound)
 
         slot_dim, level2_key_dim = self.num_heads * self.num_slots, self.num_v_heads * self.level2_dim
         self.q_proj = nn.Linear(self.hidden_size, self.key_dim, bias=False)
@@ -168,8 +168,7 @@ class GatedSlotAttention2(MultiHeadMixer):
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         w = self.slots(x, state)
-        bound = None if self.oja_lower_bound is None else -self.oja_lower_bound
-        wide = torch.promote_types(x.dtype, torch.float32)
+        bound, wide = -self.oja_lower_bound, torch.promote_types(x.dtype, torch.float32)
         decay = fused_kda_gate(self.oja_gv_proj(x).view_as(w), self.A1_log, self.dt1_bias, bound, wide)
         first = (q, k, w, decay, self.oja_b_proj(x).sigmoid().view_as(w), self.oja_c_proj(x).sigmoid().view_as(k))
         second = (

@@ -38,7 +38,7 @@ class GSA2Config(DecoderConfig):
     use_oja_q_l2norm: bool = True
     use_oja_k_l2norm: bool = True
     use_gdn_qk_l2norm_in_kernel: bool = True
-    oja_lower_bound: float | None = 5.0
+    oja_lower_bound: float = 5.0
 
 
 class GSA2Block(Block):

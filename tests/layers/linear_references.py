@@ -353,7 +353,7 @@ def gsa2(m, x):
     w = w / (w.norm(dim=-1, keepdim=True) + m.w_l2norm_eps) if m.use_w_l2norm else w
     w = w.clamp(-m.w_clip, m.w_clip) if m.w_clip else w
     z, rate = (m.oja_gv_proj(x) + m.dt1_bias).view_as(w), m.A1_log.exp()[:, None]
-    g = -m.oja_lower_bound * sigmoid(rate * z) if m.oja_lower_bound else -rate * F.softplus(z)
+    g = -m.oja_lower_bound * sigmoid(rate * z)
     b, c, state, rows = sigmoid(m.oja_b_proj(x)).view_as(w), sigmoid(m.oja_c_proj(x)).view_as(k), 0, []
     for t in range(len(x)):
         state = state * g[t, :, None].exp()

@@ -139,7 +139,7 @@ TABLE = {
         [
             {"oja_out_act": "none", "w_l2norm_eps": 0.1, "w_scale": 2.0, "use_oja_q_l2norm": False, **CONV},
             {"level2_axis": "slot", "oja_out_act": "softmax", "w_clip": 0.3, **off("use_w_l2norm", "use_short_conv")},
-            {"oja_lower_bound": None, "oja_scale": 2.0, "gdn_scale": 0.7, **off("use_gdn_qk_l2norm_in_kernel")},
+            {"oja_lower_bound": 1.5, "oja_scale": 2.0, "gdn_scale": 0.7, **off("use_gdn_qk_l2norm_in_kernel")},
         ],
     ),
     "MomAttention": (
@@ -292,6 +292,7 @@ def test_cache_layout(name, changes, recurrent, conv):
         ("IsotropicKalmanDeltaNetwork", "r_min", 0.0),
         ("GatedKalmaNet", "num_kv_heads", 3),
         ("GatedSlotAttention2", "use_slot_proj", False),
+        ("GatedSlotAttention2", "oja_lower_bound", None),
         ("MomAttention", "topk", 9),
         ("MomAttention", "use_short_conv", False),
     ],

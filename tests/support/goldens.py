@@ -1,4 +1,4 @@
-"""Tiny checkpoints, whose weights follow from their names, with the logits that upstream FLA 0.6.0 computed."""
+"""Tiny checkpoints, whose weights follow from their names, with the logits that upstream FLA computed."""
 
 import json
 import zlib

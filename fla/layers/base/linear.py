@@ -153,7 +153,7 @@ def check_choice(name: str, value: Choice, choices: Collection[str | None]) -> C
 
 
 def check_positive(name: str, value: float) -> float:
-    if not value > 0:
+    if value is None or not value > 0:
         raise ValueError(f"`{name}` must be positive, got {value}")
     return value
 
