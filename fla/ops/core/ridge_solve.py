@@ -109,7 +109,7 @@ def _backward(d_mixed: Tensor, d_last: Tensor | None, x: Tensor, *inputs: Any) -
     if has_own_kernels(k, k):
         from fla.kernels.families import ridge_gradients
 
-        gradients = ridge_gradients.backward(d_mixed, d_last, x, *inputs)
+        gradients += ridge_gradients.backward(d_mixed, d_last, x, *inputs)
     else:
         dq, y, _ = _solve(d_mixed, k, gk, alpha, first, cu_seqlens, ratio, steps, False)
         y, d_alpha = dq if y is None else alpha[..., None] * y, None
@@ -117,7 +117,7 @@ def _backward(d_mixed: Tensor, d_last: Tensor | None, x: Tensor, *inputs: Any) -
             d_alpha = Sequences(q, cu_seqlens).used(d_mixed * (x - q)).sum(-1)
         multiply = partial(_over_chunks, partial(_multiply_chunk, ratio), x.detach().clone(), cu_seqlens)
         dk, dgk, *d_first = gradients_inside_op(multiply, present((k, gk, first)), (-y.to(x.dtype), d_last))
-        gradients = [dq, dk, dgk, d_alpha, *d_first]
+        gradients += [dq, dk, dgk, d_alpha, *d_first]
     return [dx.to(t.dtype) for t, dx in zip(inputs, gradients, strict=False) if t is not None]
 
 
