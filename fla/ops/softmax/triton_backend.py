@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla._compat.torch_internals import constant_when_compiled
 from fla.ops.core.custom_op import KernelOp, needs_gradient
 from fla.ops.softmax.kv import KV, Mask, PackedKV, PagedKV
+from fla.utils import hardware
 from fla.utils.hardware import uses_kernels
 
 _WIDEST = 256
@@ -32,8 +34,16 @@ def supports(q: Tensor, kv: KV, gate: Tensor | None, sink: Tensor | None) -> boo
 
 def takes_widths(keys: Tensor, value_width: int, is_training: bool = False) -> bool:
     """Whether the kernels take heads as wide as these, in the dtype of `keys`."""
-    widest = (_WIDEST, _WIDEST) if is_training or keys.dtype == torch.float32 else _WIDEST_LATENT
-    return keys.shape[3] <= widest[0] and value_width <= widest[1]
+    if max(keys.shape[3], value_width) <= _WIDEST:
+        return True
+    is_latent = keys.shape[3] <= _WIDEST_LATENT[0] and value_width <= _WIDEST_LATENT[1]
+    return is_latent and not is_training and keys.dtype != torch.float32 and _fits_latents(keys.device)
+
+
+@constant_when_compiled
+def _fits_latents(device: torch.device) -> bool:
+    """Before Ampere, Triton keeps a matmul's operands in float32, and shared memory cannot hold a latent's."""
+    return not 0 < hardware.gpu(device).arch < 80
 
 
 def attend(
