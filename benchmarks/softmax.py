@@ -43,6 +43,8 @@ ROWS: dict[str, Callable[[Draw], Passes]] = {
     "wall_attn": lambda d: passes(parallel("wall_attn"), *d.qkv, d.gk / 16),
     "parallax": lambda d: passes(parallel("parallax"), d.q, d.normal(d.K) / d.K, d.k, d.v),
     "stickbreaking_attn": lambda d: passes(parallel("stickbreaking_attn"), *d.qkv),
+    # Logits near -8 leave most of each stick, so no key can be skipped.
+    "stickbreaking_attn: all keys": lambda d: passes(parallel("stickbreaking_attn"), d.q + 1, d.k - 1, d.v),
 }
 
 

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from fla.layers.base.softmax import SoftmaxMixer, rotary_or_none
 from fla.modules.norm import RMSNorm
-from fla.ops.deltaformer import corrected_values
+from fla.ops.deltaformer import attend_to_corrected, corrected_values
 from fla.state.protocol import MixerState
 
 __all__ = ["DeltaFormerAttention"]
@@ -15,8 +15,6 @@ class DeltaFormerAttention(SoftmaxMixer):
 
     The KV cache holds k and, for every query head, the corrected values. `SoftmaxMixer` describes the arguments.
     """
-
-    replayable = False
 
     def __init__(
         self,
@@ -42,5 +40,6 @@ class DeltaFormerAttention(SoftmaxMixer):
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
         v = v.repeat_interleave(self.num_heads // self.num_kv_heads, 2)
-        u = state.attend_with(corrected_values, (q, self.b_proj(x)), (k, v), append=False)
-        return self.o_proj(state.attend(q, k, u.to(v.dtype)).flatten(-2))
+        u = corrected_values(q, self.b_proj(x), v, state.kv_view((k, v), append=False, gathers_prefill=True))
+        view = state.kv_view((k, u), gathers_prefill=self.num_kv_heads < self.num_heads)
+        return self.o_proj(attend_to_corrected(q, view).flatten(-2))

@@ -1,13 +1,11 @@
 """Forgetting Transformer: Softmax Attention with a Forget Gate (Lin, Nikishin, He and Courville, 2025)."""
 
-from functools import partial
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fla.layers.base.softmax import GroupNormSoftmaxMixer
 from fla.modules.norm import GroupNorm
-from fla.ops.attn import gated_rows
+from fla.ops.forgetting_attn import forgetting_attention
 from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
@@ -20,8 +18,6 @@ class ForgettingAttention(GroupNormSoftmaxMixer):
     A score is lowered by the log gates of the tokens after its key. The KV cache holds k, v and the log gates.
     `SoftmaxMixer` describes the arguments.
     """
-
-    replayable = False
 
     def __init__(
         self,
@@ -50,6 +46,6 @@ class ForgettingAttention(GroupNormSoftmaxMixer):
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
-        cached = (k, v, F.logsigmoid(widen(self.f_proj(x))))
-        o = state.attend_with(partial(gated_rows, window=self.window_size), (q,), cached, self.window_size).flatten(-2)
+        view = state.kv_view((k, v, F.logsigmoid(widen(self.f_proj(x)))), self.window_size, gathers_prefill=True)
+        o = forgetting_attention(q, view, window=self.window_size).flatten(-2)
         return self.o_proj(o * self.g_proj(x).sigmoid() if self.use_output_gate else o)

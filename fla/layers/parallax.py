@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from fla.layers.base.softmax import SoftmaxMixer, rotary_or_none
 from fla.modules.norm import RMSNorm
-from fla.ops.parallax import parallax_rows
+from fla.ops.parallax import parallax_attention
 from fla.state.protocol import MixerState
 
 __all__ = ["Parallax"]
@@ -15,8 +15,6 @@ class Parallax(SoftmaxMixer):
 
     The KV cache holds k and v. `SoftmaxMixer` describes the arguments.
     """
-
-    replayable = False
 
     def __init__(
         self,
@@ -46,5 +44,5 @@ class Parallax(SoftmaxMixer):
         r = self.split_heads(self.r_proj(x), self.r_norm)
         if self.rotary is not None:
             r = self.rotary.rotate(r, r[:, :, :1], state.positions(x))[0]
-        o = state.attend_with(parallax_rows(window=self.window_size), (q, r), (k, v), self.window_size)
-        return self.o_proj(o.flatten(-2))
+        view = state.kv_view((k, v), self.window_size, gathers_prefill=True)
+        return self.o_proj(parallax_attention(q, r, view, window=self.window_size).flatten(-2))

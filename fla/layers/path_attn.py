@@ -7,7 +7,7 @@ from fla.layers.base.softmax import SoftmaxMixer
 from fla.modules.convolution import ShortConvolution
 from fla.modules.l2norm import l2norm
 from fla.modules.norm import RMSNorm
-from fla.ops.path_attn import path_rows
+from fla.ops.path_attn import path_attention
 from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
@@ -30,8 +30,6 @@ class PaTHAttention(SoftmaxMixer):
         conv_size: Kernel size of that convolution.
         conv_bias: Whether it has a bias.
     """
-
-    replayable = False
 
     def __init__(
         self,
@@ -69,5 +67,5 @@ class PaTHAttention(SoftmaxMixer):
         w = state.conv(self.w_conv1d, self.w_proj(x), alone=True) if self.use_w_shortconv else self.w_proj(x)
         w, beta = l2norm(widen(self.split_heads(w))), 2 * widen(self.bt_proj(x)).sigmoid()
         g = F.logsigmoid(widen(self.g_proj(x))) if self.use_forget_gate else None
-        o = state.attend_with(path_rows, (self.maybe_q_norm(q),), (self.maybe_k_norm(k), v, w, beta, g))
-        return self.o_proj(o.flatten(-2))
+        view = state.kv_view((self.maybe_k_norm(k), v, w, beta, g), gathers_prefill=True)
+        return self.o_proj(path_attention(self.maybe_q_norm(q), view).flatten(-2))

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from fla.layers.base.softmax import SoftmaxMixer
 from fla.modules.norm import RMSNorm
-from fla.ops.stickbreaking_attn import stick_rows
+from fla.ops.stickbreaking_attn import stickbreaking_attention
 from fla.state.protocol import MixerState
 
 __all__ = ["StickBreakingAttention"]
@@ -19,8 +19,6 @@ class StickBreakingAttention(SoftmaxMixer):
         attend_current: Whether a token sees its own key.
         norm_eps: Epsilon of the norms of `qk_norm`.
     """
-
-    replayable = False
 
     def __init__(
         self,
@@ -46,6 +44,6 @@ class StickBreakingAttention(SoftmaxMixer):
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
         q, k, v = self.project(x, state)
-        attention = stick_rows(self.attend_current)
-        o = state.attend_with(lambda *tensors, first: attention(*tensors, first=first)[0], (q,), (k, v))
+        view = state.kv_view((k, v), gathers_prefill=True)
+        o, _ = stickbreaking_attention(q, view, attend_current=self.attend_current)
         return self.o_proj(o.flatten(-2))

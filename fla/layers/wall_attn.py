@@ -1,7 +1,5 @@
 """Wall attention (Pai et al., 2026): softmax attention in which each channel of a key decays at a rate of its own."""
 
-from functools import partial
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -9,7 +7,7 @@ from fla.layers.base.linear import constant
 from fla.layers.base.softmax import GroupNormSoftmaxMixer
 from fla.modules import init
 from fla.modules.norm import GroupNorm
-from fla.ops.wall_attn import wall_rows
+from fla.ops.wall_attn import wall_attention
 from fla.state.protocol import MixerState
 from fla.utils.precision import widen
 
@@ -25,8 +23,6 @@ class WallAttention(GroupNormSoftmaxMixer):
         use_scalar_gate: Whether each head also has a forget gate, as in `ForgettingAttention`.
         gate_init_bias: Initial bias of the gates' logits. The default starts them nearly open.
     """
-
-    replayable = False
 
     def __init__(
         self,
@@ -61,6 +57,6 @@ class WallAttention(GroupNormSoftmaxMixer):
         q, k, v = self.project(x, state)
         g = F.logsigmoid(widen(self.split_heads(self.g_proj(x))))
         g_scalar = F.logsigmoid(widen(self.gs_proj(x))) if self.use_scalar_gate else None
-        attention = partial(wall_rows, window=self.window_size)
-        o = state.attend_with(attention, (q,), (k, v, g, g_scalar), self.window_size).flatten(-2)
+        view = state.kv_view((k, v, g, g_scalar), self.window_size, gathers_prefill=True)
+        o = wall_attention(q, view, window=self.window_size).flatten(-2)
         return self.o_proj(o * self.o_gate_proj(x).sigmoid() if self.use_output_gate else o)

@@ -69,5 +69,9 @@ class StickBreakingAttentionForCausalLM(CausalLM):
             check_tensor("cu_seqlens", cu_seqlens, dtypes=INTEGERS)
             starts = torch.isin(torch.arange(labels.shape[1], device=labels.device), cu_seqlens.to(labels.device))
             labels = labels.masked_fill(starts, getattr(self.criterion, "ignore_index", IGNORED))
-        own = {"logits_to_keep": logits_to_keep, "cu_seqlens": cu_seqlens, "num_items_in_batch": num_items_in_batch}
+        if cu_seqlens is not None:  # a decode step with any such keyword would leave its CUDA graph
+            kwargs["cu_seqlens"] = cu_seqlens
+        own = {"logits_to_keep": logits_to_keep, "num_items_in_batch": num_items_in_batch}
         return super().forward(labels=labels, **own, **kwargs)  # type: ignore[arg-type]
+
+    forward_for_labels = staticmethod(forward)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
+from fla.ops.forgetting_attn import parallel_forgetting_attn
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, Mask, PackedKV
 from fla.ops.softmax.torch_backend import attend_padded
@@ -94,6 +95,8 @@ def parallel_attn(
             return parallel_attn(q, k, v, g, scale, window_size, cu_seqlens, sink_bias=sink_bias)
     if _sees_only_sink(window_size, sink_bias):
         return _zeroed(parallel_attn(q, k, v, g, scale, 1, cu_seqlens, sink_bias=sink_bias))
+    if g is not None and sink_bias is None:
+        return parallel_forgetting_attn(q, k, v, g, scale, window_size, cu_seqlens)
     of_queries = None
     if isinstance(cu_seqlens, tuple | list) and len(cu_seqlens) == 2:
         of_queries, cu_seqlens = cu_seqlens

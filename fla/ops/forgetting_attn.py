@@ -2,11 +2,26 @@
 
 from torch import Tensor
 
-from fla.ops.attn import parallel_attn
 from fla.ops.core.arguments import check_head_first
-from fla.utils.checks import check_tensor
+from fla.ops.softmax.attention import attention
+from fla.ops.softmax.kv import KVView, Mask
+from fla.ops.softmax.variants import forgetting as kernels
+from fla.ops.softmax.variants.decoding import decode, decodes
+from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.varlen import checked_heads, resolved_scale
+from fla.utils.checks import check_counts, check_tensor
 
 __all__ = ["naive_forgetting_attn", "parallel_forgetting_attn"]
+
+
+def forgetting_attention(q: Tensor, view: KVView, scale: float | None = None, window: int | None = None) -> Tensor:
+    """`parallel_forgetting_attn` on keys in any layout. The view's one extra is g."""
+    (g,), scale = view.extras, resolved_scale(scale, q)
+    if decodes(q, view):
+        return decode(q, view, scale, window, gate=g)[0]
+    if operands := block_operands(q, view):
+        return kernels.attend(*operands, g, layout_of(view), scale, window)
+    return attention(q, view.kv, Mask(window=window), scale=scale, gate=g, cu_seqlens=view.cu_seqlens)
 
 
 def parallel_forgetting_attn(
@@ -22,8 +37,10 @@ def parallel_forgetting_attn(
 ) -> Tensor:
     """`parallel_attn` with the log forget gate g [B, T, H]."""
     check_head_first(head_first)
-    check_tensor("g", g)
-    return parallel_attn(q, k, v, g, scale, window_size, cu_seqlens)
+    q, k, v = checked_heads(q, k, v)
+    check_tensor("g", g, (*k.shape[:2], q.shape[2]), q.device)
+    check_counts(window_size=window_size)
+    return forgetting_attention(q, checked_view(q, k, v, (g,), cu_seqlens), scale, window_size)
 
 
 def naive_forgetting_attn(

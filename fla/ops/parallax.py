@@ -1,12 +1,16 @@
 """Parallax: softmax attention with a first-order correction along a second query."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, grouped_matmul, rows_of
-from fla.ops.softmax.varlen import RowFunction, checked_heads, run
+from fla.ops.softmax.kv import DenseKV, KVView
+from fla.ops.softmax.torch_backend import on_layout
+from fla.ops.softmax.variants import parallax as kernels
+from fla.ops.softmax.variants.decoding import decode, decodes
+from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.varlen import checked_heads, resolved_scale, run
 from fla.utils.checks import INTEGERS, check_counts, check_tensor
 from fla.utils.precision import widen
 
@@ -19,15 +23,23 @@ def _formula(block: Block, q: Tensor, r: Tensor, k: Tensor, v: Tensor) -> Tensor
     return (1 + tilted.sum(-1, keepdim=True)) * grouped_matmul(weights, v) - grouped_matmul(tilted, v)
 
 
-def parallax_rows(**options: Any) -> RowFunction:
-    return rows_of(_formula, 2, **options)
+def parallax_attention(
+    q: Tensor, r: Tensor, view: KVView, scale: float | None = None, window: int | None = None
+) -> Tensor:
+    """`parallel_parallax` on keys in any layout."""
+    scale = resolved_scale(scale, q)
+    if decodes(q, view, r):
+        return decode(q, view, scale, window, r=r)[0]
+    if operands := block_operands(q, view):
+        return kernels.attend(*operands, r, layout_of(view), scale, window)
+    return on_layout(rows_of(_formula, 2, scale=scale, window=window), (q, r), view, window)
 
 
-def _checked(q: Tensor, r: Tensor, k: Tensor, v: Tensor, window_size: int | None) -> tuple[Any, Any]:
+def _checked(q: Tensor, r: Tensor, k: Tensor, v: Tensor, window_size: int | None) -> tuple[Tensor, ...]:
     q, k, v = checked_heads(q, k, v)
     check_tensor("r", r, q.shape, q.device)
     check_counts(window_size=window_size)
-    return (q, r), (k, v)
+    return q, k, v
 
 
 def parallel_parallax(
@@ -38,10 +50,13 @@ def parallel_parallax(
     scale: float | None = None,
     window_size: int | None = None,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> Tensor:
     """The sum of p_s (1 + mean(a) - a_s) v_s, where p is the attention of q, a_s = r . k_s, and p weighs the mean."""
-    rows = parallax_rows(scale=scale, window=window_size)
-    return run(rows, *_checked(q, r, k, v, window_size), cu_seqlens)
+    check_head_first(head_first)
+    q, k, v = _checked(q, r, k, v, window_size)
+    return parallax_attention(q, r, checked_view(q, k, v, (), cu_seqlens), scale, window_size)
 
 
 def naive_parallax(
@@ -54,8 +69,8 @@ def naive_parallax(
     causal: bool = True,
 ) -> Tensor:
     """Without `causal` there is no window either."""
-    rows = parallax_rows(scale=scale, window=window_size, causal=causal)
-    return run(rows, *_checked(q, r, k, v, window_size))
+    q, k, v = _checked(q, r, k, v, window_size)
+    return run(rows_of(_formula, 2, scale=scale, window=window_size, causal=causal), (q, r), (k, v))
 
 
 def parallax_decode(
@@ -68,14 +83,15 @@ def parallax_decode(
     cache_start: Tensor | None = None,
 ) -> Tensor:
     """For the last queries of rows whose keys begin at column `cache_start` [B]. A query before that gives 0."""
-    queries, entries = _checked(q, r, k, v, window_size)
-    rows = parallax_rows(scale=scale, window=window_size)
-    if cache_start is None:
-        return run(rows, queries, entries)
-    check_tensor("cache_start", cache_start, (len(q),), q.device, INTEGERS)
-    real = (torch.arange(k.shape[1], device=q.device) >= cache_start[:, None])[..., None, None]
-    entries = [x.where(real, 0) for x in entries]
-    return run(lambda *tensors, first: rows(*tensors, first=cache_start if q.numel() else None), queries, entries)
+    q, k, v = _checked(q, r, k, v, window_size)
+    view = checked_view(q, k, v, (), None)
+    if cache_start is not None:
+        check_tensor("cache_start", cache_start, (len(q),), q.device, INTEGERS)
+        if not decodes(q, view, r):  # which reads no padding
+            real = (torch.arange(k.shape[1], device=q.device) >= cache_start[:, None])[..., None, None]
+            k, v = k.where(real, 0), v.where(real, 0)
+        view = KVView(DenseKV(k, v, (k.shape[1] - cache_start).clamp_min(0)))
+    return parallax_attention(q, r, view, scale, window_size)
 
 
 parallax_decode_one_step = parallax_decode

@@ -12,7 +12,12 @@ from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, average, grouped_matmul, walk
-from fla.ops.softmax.varlen import checked_heads, run
+from fla.ops.softmax.kv import KVView
+from fla.ops.softmax.torch_backend import on_layout
+from fla.ops.softmax.variants import carried
+from fla.ops.softmax.variants.decoding import decode, decodes
+from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.varlen import checked_heads, resolved_scale, run
 from fla.utils.checks import check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
 
@@ -57,7 +62,7 @@ def _formula(block: Block, q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Ten
     return average(block.masked(scores), v)
 
 
-def path_rows(
+def _rows(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -68,6 +73,17 @@ def path_rows(
     scale: float | None = None,
 ) -> Tensor:
     return walk(_formula, (q,), (k, v, w, beta, g), first, scale)
+
+
+def path_attention(q: Tensor, view: KVView, scale: float | None = None) -> Tensor:
+    """The output of `parallel_path_attn` on keys in any layout. The view's extras are w, beta and g."""
+    (w, beta, g), scale = view.extras, resolved_scale(scale, q)
+    if decodes(q, view):
+        return decode(q, view, scale, w=w, beta=beta, gate=g, gate_scale=scale)[0]
+    if operands := block_operands(q, view):
+        gate = None if g is None else widen(g) * scale
+        return carried.attend(*operands, layout_of(view), scale, w=w, beta=beta, gate=gate)
+    return on_layout(partial(_rows, scale=scale), (q,), view)
 
 
 def _final_keys(k: Tensor, w: Tensor, beta: Tensor, first: None) -> Tensor:
@@ -98,7 +114,7 @@ def parallel_path_attn(
     check_tensor("w", w, k.shape, q.device)
     check_tensor("beta", beta, k.shape[:3], q.device)
     check_optional("g", g, (*k.shape[:2], q.shape[2]), q.device)
-    o = run(partial(path_rows, scale=scale), (q,), (k, v, w, beta, g), cu_seqlens)
+    o = path_attention(q, checked_view(q, k, v, (w, beta, g), cu_seqlens), scale)
     return o, run(_final_keys, (k,), (w, beta), cu_seqlens) if use_cache else None
 
 

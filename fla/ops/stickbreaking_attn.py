@@ -6,8 +6,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, rows_of
-from fla.ops.softmax.varlen import RowFunction, checked_heads, run
+from fla.ops.softmax.kv import KVView
+from fla.ops.softmax.torch_backend import on_layout
+from fla.ops.softmax.variants import stickbreaking as kernels
+from fla.ops.softmax.variants.decoding import decode, decodes
+from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.varlen import checked_heads, resolved_scale
 
 __all__ = ["naive_stickbreaking_attn", "parallel_stickbreaking_attn", "parallel_stickbreaking_attn_decoding"]
 
@@ -18,8 +24,16 @@ def _formula(block: Block, q: Tensor, k: Tensor, v: Tensor, own: bool) -> tuple[
     return grouped_matmul((logits + left).exp(), v.flip(2)), left[..., -1].exp().to(q.dtype)
 
 
-def stick_rows(attend_current: bool, scale: float | None = None) -> RowFunction:
-    return rows_of(partial(_formula, own=attend_current), 1, scale=scale)
+def stickbreaking_attention(
+    q: Tensor, view: KVView, scale: float | None = None, attend_current: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`parallel_stickbreaking_attn` on keys in any layout."""
+    scale, attend_current = resolved_scale(scale, q), bool(attend_current)
+    if decodes(q, view):
+        return decode(q, view, scale, sees_own_key=attend_current, breaks_stick=True)
+    if operands := block_operands(q, view):
+        return kernels.attend(*operands, layout_of(view), scale, attend_current)
+    return on_layout(rows_of(partial(_formula, own=attend_current), 1, scale=scale), (q,), view)
 
 
 def parallel_stickbreaking_attn(
@@ -29,13 +43,16 @@ def parallel_stickbreaking_attn(
     scale: float | None = None,
     attend_current: bool = False,
     cu_seqlens: Tensor | None = None,
+    *,
+    head_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """From the newest to the oldest, each key takes the share sigmoid(scale * q . k) of the weight that is left.
 
     Returns the output and the weight that no key took, [B, T, H]. With `attend_current` a token's own key is first.
     """
+    check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)
-    return run(stick_rows(attend_current, scale), (q,), (k, v), cu_seqlens)
+    return stickbreaking_attention(q, checked_view(q, k, v, (), cu_seqlens), scale, attend_current)
 
 
 def naive_stickbreaking_attn(

@@ -8,8 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, average, rows_of, sums_after, walk, with_sink
-from fla.ops.softmax.varlen import checked_heads, run
+from fla.ops.softmax.kv import KVView
+from fla.ops.softmax.torch_backend import on_layout
+from fla.ops.softmax.variants import carried
+from fla.ops.softmax.variants.decoding import decode, decodes
+from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.varlen import checked_heads, resolved_scale, run
 from fla.utils.checks import check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
 
@@ -42,7 +48,7 @@ def _within(q: Tensor, k: Tensor, g: Tensor) -> Tensor:
     return scores[:, :, 0, :length, :length]
 
 
-def wall_rows(
+def _rows(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -64,6 +70,18 @@ def wall_rows(
     return walk(formula, (q,), (k, v, g, g_scalar), first, scale, window)
 
 
+def wall_attention(
+    q: Tensor, view: KVView, scale: float | None = None, window: int | None = None, sink: Tensor | None = None
+) -> Tensor:
+    """`parallel_wall_attn` on keys in any layout. The view's extras are g and `g_scalar`."""
+    (g, g_scalar), scale = view.extras, resolved_scale(scale, q)
+    if decodes(q, view, sink):
+        return decode(q, view, scale, window, channel_gate=g, gate=g_scalar, sink=sink)[0]
+    if operands := block_operands(q, view):
+        return carried.attend(*operands, layout_of(view), scale, window, channel_gate=g, gate=g_scalar, sink=sink)
+    return on_layout(partial(_rows, scale=scale, window=window, sink_bias=sink), (q,), view, window)
+
+
 def parallel_wall_attn(
     q: Tensor,
     k: Tensor,
@@ -75,18 +93,19 @@ def parallel_wall_attn(
     scale: float | None = None,
     window_size: int | None = None,
     cu_seqlens: Tensor | None = None,
+    head_first: bool = False,
 ) -> Tensor:
     """`parallel_attn` with the gate `g_scalar`, on keys that are multiplied by exp(g_{s+1} + ... + g_t).
 
     g is a log decay for each query head and channel, [B, T, H, K].
     """
+    check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)
     check_tensor("g", g, (*k.shape[:2], *q.shape[2:]), q.device)
     check_optional("g_scalar", g_scalar, g.shape[:3], q.device)
     check_optional("sink_bias", sink_bias, (q.shape[2],), q.device)
     check_counts(window_size=window_size)
-    rows = partial(wall_rows, scale=scale, window=window_size, sink_bias=sink_bias)
-    return run(rows, (q,), (k, v, g, g_scalar), cu_seqlens)
+    return wall_attention(q, checked_view(q, k, v, (g, g_scalar), cu_seqlens), scale, window_size, sink_bias)
 
 
 def naive_wall_attn(

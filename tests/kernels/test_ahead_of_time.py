@@ -23,6 +23,8 @@ EACH_VARIANT = {
     "small families": "tests.kernels.workload_cells:run",
     "update rules": "tests.kernels.workload_recurrence:run_grid",
     "sizes and dtypes": "tests.kernels.workload_recurrence:run_rest",
+    "attention variants": "tests.kernels.workload_attention_variants:run",
+    "wide attention variants": "tests.kernels.workload_attention_variants:run_rest",
     "attention": "tests.kernels.workload_attention:run_rest",
     "sparse attention": "tests.kernels.workload_attention:run_sparse",
 }

@@ -1,10 +1,6 @@
 from tests.models.case import Case
 
-LACKS = {
-    "graph": "its attention works on a copy of the history, in PyTorch",
-    "compile": "it loops over blocks of queries, whose number follows the length",
-}
-LOOPS = {"compile": LACKS["compile"]}
+LOOPS = {"compile": "its PyTorch path loops over blocks of queries, whose number follows the length"}
 GROUPED = {"num_heads": 4, "num_kv_heads": 2}
 NORMED = GROUPED | {"qkv_bias": True, "qk_norm": True}
 CACHED = {"use_cache": True}  # these two configs default to no cache
@@ -14,7 +10,7 @@ MOBA = {"moba_chunk_size": 4, "moba_topk": 3}
 
 
 def case(model_type, variant="", changes=None, **fields):
-    return Case(model_type, variant, changes or {}, **{"lacks": LACKS} | fields)
+    return Case(model_type, variant, changes or {}, **{"lacks": LOOPS} | fields)
 
 
 CASES = [
@@ -23,12 +19,12 @@ CASES = [
     case("path_attn"),
     case("path_attn", "gated", GROUPED | {"use_forget_gate": True, "use_low_rank_w": False}, length=75),
     case("path_attn", "plain", {"use_w_shortconv": False}),
-    case("nsa", changes=NSA | {"block_counts": 32}, lacks=LOOPS),
-    case("nsa", "sparse", NSA, lacks=LOOPS),
-    case("nsa", "no-window", NSA | {"window_size": None, "qkv_bias": True}, lacks=LOOPS),
-    case("moba", changes=MOBA | {"moba_topk": 32}, lacks=LOOPS),
-    case("moba", "sparse", MOBA | NORMED | {"use_output_gate": True}, lacks=LOOPS),
-    case("deltaformer", changes=CACHED, lacks=LACKS | {"hybrid": "its checkpoints were trained without `attn`"}),
+    case("nsa", changes=NSA | {"block_counts": 32}),
+    case("nsa", "sparse", NSA),
+    case("nsa", "no-window", NSA | {"window_size": None, "qkv_bias": True}),
+    case("moba", changes=MOBA | {"moba_topk": 32}),
+    case("moba", "sparse", MOBA | NORMED | {"use_output_gate": True}),
+    case("deltaformer", changes=CACHED, lacks=LOOPS | {"hybrid": "its checkpoints were trained without `attn`"}),
     case("deltaformer", "options", NORMED),
     case("wall_transformer", changes={"gate_init_bias": 2.0}),
     case(

@@ -30,6 +30,7 @@ class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
 
     auto_name = "AutoModelForCausalLM"
     trains_without_logits: ClassVar[bool] = False  # whether `fuse_cross_entropy` selects the fused head in training
+    forward_for_labels: ClassVar[Any] = None  # a subclass's `forward` that changes only calls with labels
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -193,8 +194,8 @@ class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
 
     def _has_plain_forward(self) -> bool:
         """A graph runs `Decoder.run_tokens`, so it would miss whatever a subclass adds to either `forward`."""
-        forwards = (original(type(model).forward) for model in (self, self.get_decoder()))
-        return tuple(forwards) == (CausalLM.forward, Decoder.forward)
+        is_plain = original(type(self).forward) in (CausalLM.forward, self.forward_for_labels)
+        return is_plain and original(type(self.get_decoder()).forward) is Decoder.forward
 
     def runs_bare_steps(self) -> bool:
         """Whether a step of `generate` is `Decoder.run_tokens` and the head, with nothing that a subclass adds."""

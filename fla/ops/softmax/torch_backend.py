@@ -60,7 +60,7 @@ def on_layout(function: RowFunction, queries: Tensors, view: KVView, window: int
         queries = each(partial(_unpack, cu_seqlens=cu_seqlens), queries)
     if isinstance(kv, PagedKV):
         counts = tokens if cu_seqlens is None else cu_seqlens.diff()[:, None]
-        kv, extras = _gather_pages(kv, extras, counts, queries[0].shape[1], window)
+        kv, extras = gather_pages(kv, extras, counts, queries[0].shape[1], window)
     key_count = kv.keys.shape[1]
     queries = each(lambda x: x[:, -key_count:], queries)
     first = None if kv.lengths is None else (key_count - kv.lengths).clamp_min(0)
@@ -182,7 +182,7 @@ def _pack(o: Tensor, cu_seqlens: Tensor, tokens: int) -> Tensor:
     return o[sequence, column.clamp(0, o.shape[1] - 1)][None].where(_over_heads(is_real[None], o), 0)
 
 
-def _gather_pages(
+def gather_pages(
     kv: PagedKV, extras: Tensors, counts: Tensor | int, longest: int, window: int | None
 ) -> tuple[DenseKV, tuple[Any, ...]]:
     """Copies the keys, values and `extras` that the queries may see out of their pages.

@@ -63,6 +63,12 @@ def layout_of(kv: KV, cu_seqlens: Tensor | None) -> tuple[Tensor | None, ...]:
     return cu_seqlens, None, kv.lengths, kv.page_table if isinstance(kv, PagedKV) else None
 
 
+def sink_gradient(sink: Tensor, log_sums: Tensor, deltas: Tensor) -> Tensor:
+    """From each query's log2 of its softmax denominator and its dO . O, both [H, N, T]."""
+    share = (sink.float()[:, None, None] - log_sums * math.log(2)).clamp_max(0).exp()
+    return -(share * deltas).sum((1, 2)).to(sink.dtype)
+
+
 def blank(like: Tensor, shape: tuple[int, ...], cu_seqlens: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
     """The kernels do not write the tokens after the last packed sequence."""
     return like.new_empty(shape, dtype=dtype) if cu_seqlens is None else like.new_zeros(shape, dtype=dtype)
@@ -118,10 +124,7 @@ def _differentiate(ctx: Any, do: Tensor | None, _: Tensor | None) -> tuple[Tenso
     q, k, v, totals, sink, *layout, o, log_sums = ctx.saved_tensors
     dq, dk, dv, deltas, sums = _BACKWARD(q, k, v, totals, *layout, o, log_sums, do, *ctx.settings)
     d_totals = None if totals is None else sums[0].double() - sums[1]
-    d_sink = None
-    if sink is not None:
-        share = (sink.float()[:, None, None] - log_sums * math.log(2)).clamp_max(0).exp()
-        d_sink = -(share * deltas).sum((1, 2)).to(sink.dtype)
+    d_sink = None if sink is None else sink_gradient(sink, log_sums, deltas)
     return dq, dk, dv, d_totals, d_sink
 
 

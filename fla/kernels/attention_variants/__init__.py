@@ -1,0 +1,1 @@
+"""Kernels of forgetting, wall, parallax, stick-breaking, PaTH and DeltaFormer attention."""
