@@ -52,6 +52,7 @@ nav:
       - training.md
       - distributed.md
       - generation.md
+      - decoding.md
       - serving.md
       - server.md
       - evals.md

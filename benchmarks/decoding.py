@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.meters import describe, floor_ms, wall_ms
 from fla.runtime.cuda_graph import StepResult, capture
 from fla.utils.tree import tensors_in
 from tests.decoding.real_sizes import EXPERTS, SIZES, real_model
@@ -21,25 +22,6 @@ from tests.support.pooled import PooledDecoder
 
 CONTEXT, LAYERS = 192, 24
 CASES = ["qwen:1x1", "qwen:1x5", "qwen:8x1", "qwen:64x1", *(f"{name}:1x1" for name in SIZES if name != "qwen")]
-
-
-def microseconds(function: Callable[[], Any], repeats: int = 20) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    function()
-    function()
-    start.record()
-    for _ in range(repeats):
-        function()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / repeats * 1e3
-
-
-def bytes_per_microsecond() -> float:
-    """The copy bandwidth, with reads and writes counted."""
-    source = torch.empty(2**30, dtype=torch.uint8, device="cuda")
-    target = torch.empty_like(source)
-    return 2 * source.nbytes / microseconds(lambda: target.copy_(source))
 
 
 @lru_cache(1)
@@ -87,19 +69,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--timeline", action="store_true", help="print where the fused step's time goes")
-    arguments, bandwidth = parser.parse_args(), bytes_per_microsecond()
-    print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e6:.2f} TB/s")
+    arguments = parser.parse_args()
+    print(describe("cuda"))
     for case in arguments.cases:
         name, shape = case.split(":")
         steps = {}
         for setting in "01":
             os.environ["FLA_FUSED_STEP"] = setting
             steps[setting], moved = captured_step(model_of(name), *map(int, shape.split("x")))
-        unfused, fused = (microseconds(step) for step in steps.values())
-        print(
-            f"{case}: {fused:.0f} us, {moved / bandwidth / fused:.0%} of the limit; unfused {unfused:.0f} us",
-            flush=True,
-        )
+        unfused, fused = (wall_ms(step, repeats=3) for step in steps.values())
+        share = floor_ms(int(moved)) / fused
+        print(f"{case}: {fused:.3f} ms, {share:.0%} of the limit; unfused {unfused:.3f} ms", flush=True)
         if arguments.timeline:
             print_timeline(steps["1"])
 

@@ -20,6 +20,8 @@ def can_fuse(call: Any, x: Tensor) -> bool:
     """Whether the provider `call` is a decode step on a pool, and the kernels suit its hidden states `x`."""
     if not (isinstance(call, SlotStates) and call.is_decode and call.batch.length <= LONGEST_STEP):
         return False
+    if not all(indices is None or indices.is_contiguous() for indices in (call.where.seen, call.where.targets)):
+        return False
     if x.dtype not in DTYPES or type(x) is not Tensor or not hardware.uses_kernels(x) or not is_enabled():
         return False
     is_cast = torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != x.dtype

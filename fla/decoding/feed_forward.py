@@ -25,7 +25,7 @@ def gated_mlp(mlp: GatedMLP, step: Step) -> Tensor | None:
 def ungated_mlp(mlp: UngatedMLP, step: Step) -> Tensor | None:
     if mlp.hidden_act not in projection.ACTIVATIONS:
         return None
-    return step.project_output(mlp.down_proj, *step.project_input(mlp.up_proj, activations=[mlp.hidden_act]))
+    return step.project_output(mlp.down_proj, step.project_input(mlp.up_proj, activations=[mlp.hidden_act])[0])
 
 
 def mixture(moe: MoE, step: Step) -> Tensor | None:

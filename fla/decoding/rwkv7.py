@@ -45,7 +45,7 @@ def channel_mix(layer: RWKV7FeedForward, step: Step) -> Tensor | None:
     if layer.act_fn is not layer.activations["sqrelu"] or not are_readable(step.x, layer.x_k):
         return None
     (x,) = step.advance(shift, step.x, step.norm, [layer.x_k], step.state.old["ffn_state"])
-    return step.project_output(layer.value, *step.project(Linear(layer.key, x, "sqrelu")))
+    return step.project_output(layer.value, step.project(Linear(layer.key, x, "sqrelu"))[0])
 
 
 def _is_known(low_rank: LoRA) -> bool:

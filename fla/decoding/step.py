@@ -81,7 +81,7 @@ class Step:
         if len(parts) < len(linears):
             x = normalize(self.x, self.norm)
             outputs = self.project(*(linear._replace(x=x) for linear in linears))
-        elif self.tile(parts).folds and self.tile(parts).convolves and not self.state.call.is_tentative:
+        elif self.tile(parts).convolves and not self.state.call.is_tentative:
             return self._launch(parts, self.norm, convolutions=convolutions, slots=self.slots)
         else:
             outputs = self._launch(parts, self.norm)
@@ -129,7 +129,7 @@ class Step:
     def _launch(self, parts: list[Part], norm: Norm, **options: Any) -> list[Tensor]:
         """With a `norm`, all parts have the same input."""
         tile = self.tile(parts)
-        if norm is not NO_NORM and not (tile.folds and projection.can_fold(norm, parts[0].x.shape[1], tile)):
+        if norm is not NO_NORM and not projection.can_fold(norm, parts[0].x.shape[1], tile):
             x, norm = normalize(parts[0].x, norm), NO_NORM
             parts = [part._replace(x=x) for part in parts]
         return projection.project(parts, tile, norm, **options)

@@ -91,7 +91,7 @@ class SlotStates:
         self.host_reason: str | None = None
         self.gathers_history = False
         self._has_counted = False
-        self._replays: list[Callable[[Tensor], None]] = []
+        self._replays: list[Callable[[Tensor], object]] = []
         self._token_cells: dict[int | None, Tensor] = {}
         self._history_cells: dict[tuple[int | None, int | None], HistoryCells] = {}
         self._ring_cells: dict[tuple[int | None, int], RingCells] = {}
@@ -99,7 +99,7 @@ class SlotStates:
     def open_layer(self, layer_idx: int, batch: Batch, keep: bool) -> "SlotState":
         return SlotState(self, layer_idx)
 
-    def on_acceptance(self, replay: Callable[[Tensor], None]) -> None:
+    def on_acceptance(self, replay: Callable[[Tensor], object]) -> None:
         """Has `finish` call `replay(accepted)`, which writes a state that a tentative step has left alone."""
         self._replays.append(replay)
 

@@ -8,9 +8,9 @@ import torch
 from fla.runtime.cuda_graph import StepResult, capture
 from fla.utils.tree import tensors_in
 from tests.decoding.real_sizes import EXPERTS, SIZES, real_model
-from tests.support.compare import relative_error
-from tests.support.pooled import PooledDecoder
-from tests.support.tolerances import MODEL_BFLOAT16
+from tests.support.compare import assert_near, relative_error
+from tests.support.pooled import PooledDecoder, without_kernels
+from tests.support.tolerances import MODEL_BFLOAT16, OP_TOLERANCE
 
 pytestmark = pytest.mark.gpu
 STEPS = 1000
@@ -36,10 +36,14 @@ def decode(model, ids, length=1, state_dtype=None):
 @pytest.mark.parametrize(
     ("name", "rows", "length"),
     [
-        *((name, rows, 1) for rows in (1, 8) for name in SIZES),
-        *((name, 1, 5) for name in SIZES),
-        ("qwen", 16, 1),
-        ("qwen", 64, 1),
+        *((name, 1, 1) for name in SIZES),
+        *(("qwen", *shape) for shape in ((8, 1), (1, 5), (16, 1), (64, 1))),
+        *(
+            pytest.param(name, *shape, marks=pytest.mark.slow)
+            for name in SIZES
+            for shape in ((8, 1), (1, 5))
+            if name != "qwen"
+        ),
     ],
 )
 def test_a_thousand_steps_are_as_accurate_as_unfused_ones(name, rows, length, monkeypatch, fused):
@@ -76,3 +80,13 @@ def test_states_in_16_bits_stay_near_over_a_thousand_steps(dtype, tolerance, fus
     errors = relative_error(logits[-100:], exact[-100:]), relative_error(state, exact_state)
     print(f"\n{dtype}: last 100 logits {errors[0]:.5f}, final state {errors[1]:.5f}")
     assert min(errors) > 0 and max(errors) < tolerance
+
+
+@pytest.mark.parametrize("rows", [1, 8, 40])
+def test_weights_that_exceed_the_l2_cache(rows, fused):
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_v_heads": 32, "moe": None}
+    model, ids = real_model("experts", "cuda", layers=1, **sizes), torch.randint(0, 1024, (rows, 4), device="cuda")
+    logits = PooledDecoder(model, rows, 4).steps(ids)
+    assert set(fused) == {"GatedDeltaNet", "GatedMLP"}
+    with without_kernels():
+        assert_near(logits, PooledDecoder(model.float(), rows, 4).steps(ids), OP_TOLERANCE[torch.bfloat16])

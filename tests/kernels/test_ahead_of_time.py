@@ -59,6 +59,12 @@ def test_every_model_type_at_its_default_heads(target):
     assert_all_fit(target, "tests.kernels.workload_models:run")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90", "sm_100"])
+def test_the_fused_decode_step(target):
+    assert_all_fit(target, "tests.kernels.workload_decoding:run")
+
+
 def test_the_widest_heads_fit_tensor_memory():
     kernels = assert_all_fit("sm_100", "tests.kernels.workload_models:run_widest")
     assert any(kernel["tensor_memory"] for kernel in kernels)

@@ -17,11 +17,6 @@ def step(name, *shapes):
 
 
 def run():
-    step("qwen", (1, 1), (1, 3))
-    step("experts", (1, 1))
-    step("rwkv7", (1, 1))
-
-
-def run_rest():
     for name in SIZES:
-        step(name, (1, 1), (8, 1), (1, 5), (32, 1), (64, 1))
+        step(name, (1, 1))
+    step("qwen", (1, 3), (64, 1))

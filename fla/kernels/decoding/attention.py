@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fla.kernels.common.chain import launch_chained, wait_for_inputs
 from fla.kernels.common.launch import power_of_two
-from fla.kernels.decoding.indexing import slot_of
 from fla.kernels.decoding.norm import Norm, load_gain
+from fla.kernels.decoding.updates import slot_of
 
 
 class Rotary(NamedTuple):

@@ -8,11 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla.kernels.common.chain import launch_chained, wait_for_inputs
+from fla.kernels.common.chain import launch_chained
 from fla.kernels.common.launch import ceil_div, power_of_two
-from fla.kernels.decoding.indexing import find_part, pick, slot_of
-
-_CHANNELS = 128
+from fla.kernels.decoding.indexing import find_part, pick
+from fla.kernels.decoding.updates import begin_update, end_update, slot_of
 
 
 class Convolution(NamedTuple):
@@ -32,10 +31,17 @@ def pointers(convolutions: Sequence[Convolution]) -> tuple[tuple[Tensor, ...] | 
 
 
 @triton.jit
-def convolved(window, taps, bias):
-    """The last axis of `window` and `taps` is time."""
-    y = tl.sum(window.to(tl.float32) * taps.to(tl.float32), len(window.shape) - 1) + bias
-    return y * tl.sigmoid(y)
+def silu(x):
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def _pushed(window, x, tap, W: tl.constexpr):
+    """`window` [channels, taps] without its oldest input, and with `x` [channels, 1] as its newest."""
+    pushed = tl.broadcast_to(x, window.shape)
+    for place in tl.static_range(W - 1):
+        pushed = tl.where(tap == place, tl.sum(tl.where(tap == place + 1, window, 0), 1, keep_dims=True), pushed)
+    return pushed
 
 
 @triton.jit
@@ -44,29 +50,28 @@ def convolve_kernel(
     FIRST_PROGRAMS: tl.constexpr, BLOCKS: tl.constexpr, T: tl.constexpr, W: tl.constexpr, BW: tl.constexpr,
     BC: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    """A program takes the W inputs that end at one token: for its output, or with `accepted` for the new state."""
+    """A program takes BC channels of one sequence."""
     part, block = find_part(tl.program_id(0) % BLOCKS, FIRST_PROGRAMS)
-    row = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    sequence = row // T if accepted is None else row
-    width, channel, tap = pick(WIDTHS, part), block * BC + tl.arange(0, BC), tl.arange(0, BW)[None, :]
-    mask = (channel < width)[:, None] & (tap < W)
-    state = pick(pools, part) + (slot_of(slots, sequence) * width + channel[:, None]) * W
+    sequence, width = (tl.program_id(0) // BLOCKS).to(tl.int64), pick(WIDTHS, part)
+    # Without the hint, the inputs would be spread over the threads otherwise than the windows.
+    channel, tap = tl.max_contiguous(block * BC + tl.arange(0, BC), 1)[:, None], tl.arange(0, BW)[None, :]
+    mask = (channel < width) & (tap < W)
+    state = pick(pools, part) + (slot_of(slots, sequence) * width + channel) * W + tap
+    window = tl.load(state, mask, 0).to(tl.float32)
     if accepted is None:
-        weights = tl.load(pick(taps, part) + channel[:, None] * W + tap, mask, 0)
+        weights = tl.load(pick(taps, part) + channel * W + tap, mask, 0)
         bias = 0.0 if biases is None else tl.load(pick(biases, part) + channel, channel < width, 0).to(tl.float32)
-        place = tap + row % T + 1  # in the state, which the new tokens continue
-        old = tl.load(state + place, mask & (place < W), 0)
-    wait_for_inputs(CHAINED)
-    if accepted is not None:
-        place = tap + tl.minimum(tl.maximum(tl.load(accepted + sequence), 0), T)
-        old = tl.load(state + place, mask & (place < W), 0)
-    x = pick(inputs, part) + (sequence * T + place - W) * pick(STRIDES, part) + channel[:, None]
-    window = tl.where(place < W, old, tl.load(x, mask & (place >= W), 0))
-    if accepted is None:
-        tl.store(pick(outputs, part) + row * width + channel, convolved(window, weights, bias), channel < width)
-    if accepted is not None or T == 1:
-        tl.debug_barrier()  # other threads read the places that this one writes
-        tl.store(state + tap, window, mask)
+    count = begin_update(accepted, sequence, T, CHAINED)
+    loaded = ()  # type: tuple
+    for index in tl.static_range(T):
+        x = pick(inputs, part) + (sequence * T + index) * pick(STRIDES, part) + channel
+        loaded += (tl.load(x, channel < width, 0).to(tl.float32),)
+    for index in tl.static_range(T):
+        window = tl.where(index < count, _pushed(window, loaded[index], tap, W), window)
+        if accepted is None:
+            y = pick(outputs, part) + (sequence * T + index) * width + channel
+            tl.store(y, silu(tl.sum(window * weights, 1, keep_dims=True) + bias), channel < width)
+    end_update(state, window, mask, accepted, T, CHAINED)
 
 
 def convolve(
@@ -81,12 +86,14 @@ def convolve(
     With `accepted` [N] there are no outputs, and the pools advance by that many tokens.
     """
     widths, size = tuple(x.shape[1] for x in inputs), convolutions[0].taps.shape[2]
-    *firsts, blocks = accumulate((ceil_div(width, _CHANNELS) for width in widths), initial=0)
+    sequences = len(inputs[0]) // length
+    channels = 128 if sequences <= 8 else 512
+    *firsts, blocks = accumulate((ceil_div(width, channels) for width in widths), initial=0)
     outputs = [x.new_empty(x.shape) for x in inputs] if accepted is None else []
     launch_chained(
-        convolve_kernel, len(inputs[0] if accepted is None else accepted) * blocks, inputs[0], tuple(inputs),
+        convolve_kernel, sequences * blocks, inputs[0], tuple(inputs),
         tuple(outputs) or None, *pointers(convolutions), slots, accepted, STRIDES=tuple(x.stride(0) for x in inputs),
         WIDTHS=widths, FIRST_PROGRAMS=tuple(firsts), BLOCKS=blocks, T=length, W=size, BW=power_of_two(size),
-        BC=_CHANNELS, num_warps=4,
+        BC=channels, num_warps=4,
     )  # fmt: skip
     return outputs

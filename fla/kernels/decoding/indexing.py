@@ -1,4 +1,4 @@
-"""Device functions that find a program's part of a joined launch, and a sequence's slot."""
+"""Device functions that find a program's part of a joined launch."""
 
 import triton
 import triton.language as tl
@@ -20,11 +20,3 @@ def find_part(program, FIRST_PROGRAMS: tl.constexpr):
     for later in tl.static_range(1, len(FIRST_PROGRAMS)):
         part += (program >= FIRST_PROGRAMS[later]).to(tl.int32)
     return part, program - pick(FIRST_PROGRAMS, part)
-
-
-@triton.jit
-def slot_of(slots, sequence):
-    """Without `slots`, sequence n has slot n."""
-    if slots is not None:
-        sequence = tl.load(slots + sequence)
-    return sequence.to(tl.int64)

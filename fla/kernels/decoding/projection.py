@@ -14,10 +14,11 @@ from torch import Tensor
 
 from fla.kernels.common.chain import launch_chained, overlaps, prefetch, wait_for_inputs
 from fla.kernels.common.launch import ceil_div, power_of_two
-from fla.kernels.decoding.convolution import Convolution, convolved, pointers
-from fla.kernels.decoding.indexing import find_part, pick, slot_of
+from fla.kernels.decoding.convolution import Convolution, pointers, silu
+from fla.kernels.decoding.indexing import find_part, pick
 from fla.kernels.decoding.norm import NO_NORM, Norm, finish_norm, load_gain, load_input
 from fla.kernels.decoding.tiles import Tile
+from fla.kernels.decoding.updates import slot_of
 
 ACTIVATIONS = (None, "silu", "sigmoid", "tanh", "sqrelu")
 
@@ -40,7 +41,7 @@ class Part(NamedTuple):
 def activate(y, kind):
     """`kind` is an index into `ACTIVATIONS`."""
     if kind == 1:
-        y *= tl.sigmoid(y)
+        y = silu(y)
     elif kind == 2:
         y = tl.sigmoid(y)
     elif kind == 3:
@@ -61,28 +62,41 @@ def _row_offsets(row, part, depth, BLOCK_ROWS: tl.constexpr, BLOCK_STRIDES: tl.c
 
 
 @triton.jit
-def _sum_columns(tile):
-    """The sum for each token, in a shape that broadcasts against the tile."""
-    total = tl.sum(tile, len(tile.shape) - 1, keep_dims=True)
-    if len(tile.shape) == 3:
-        total = tl.sum(total, 0, keep_dims=True)
-    return total
+def _tile_indices(ROWS: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr):
+    """The rows and columns of a tile. A plain one is [ROWS, BK]; a sliced one [ROWS / 8 * BK / 32 * SLICES * 8, 32].
+
+    Triton spreads the load of that shape over threads as a tensor core wants its operands, with a slice for each warp.
+    So a sliced tile waits in registers, and leaves shared memory to the other kernels.
+    """
+    if SLICES:
+        line = tl.arange(0, ROWS * BK * SLICES // 32)[:, None]
+        rows = line // (BK * SLICES // 4) * 8 + line % 8
+        columns = line // 8 % SLICES * BK + line // (8 * SLICES) % (BK // 32) * 32 + tl.arange(0, 32)[None, :]
+    else:
+        rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, BK)[None, :]
+    return rows, columns
 
 
 @triton.jit
-def _statistics(x, gate, column, is_real, eps, D: tl.constexpr, NORM: tl.constexpr, GATING: tl.constexpr):
-    """Each token's mean, if the norm removes it, and reciprocal deviation."""
-    STEP: tl.constexpr = column.numel
+def _as_operand(tile, SLICES: tl.constexpr, ROWS: tl.constexpr):
+    """A sliced tile as [SLICES, ROWS, BK]. Its columns are reordered, in both operands alike, so no data moves."""
+    BK: tl.constexpr = tile.shape[0] * 32 // (SLICES * ROWS)
+    parts = tl.permute(tl.reshape(tile, [ROWS // 8, BK // 32, SLICES, 8, 4, 4, 2]), 2, 0, 3, 1, 5, 4, 6)
+    return tl.reshape(parts, [SLICES, ROWS, BK])
+
+
+@triton.jit
+def _statistics(x, gate, column, eps, D: tl.constexpr, NORM: tl.constexpr, GATING: tl.constexpr):
+    """One token's mean, if the norm removes it, and reciprocal deviation."""
     mean, squares = 0.0, 0.0
     if NORM == "layer":
-        for start in tl.static_range(0, D, STEP):
-            mean += load_input(x, gate, start + column, is_real & (start + column < D), GATING)
-        mean = _sum_columns(mean) / D
-    for start in tl.static_range(0, D, STEP):
-        tile = load_input(x, gate, start + column, is_real & (start + column < D), GATING)
-        tile = tl.where(start + column < D, tile - mean, 0)
+        for start in tl.static_range(0, D, column.numel):
+            mean += load_input(x, gate, start + column, start + column < D, GATING)
+        mean = tl.sum(mean, 1, keep_dims=True) / D
+    for start in tl.static_range(0, D, column.numel):
+        tile = tl.where(start + column < D, load_input(x, gate, start + column, start + column < D, GATING) - mean, 0)
         squares += tile * tile
-    return mean, tl.rsqrt(_sum_columns(squares) / D + eps)
+    return mean, tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / D + eps)
 
 
 @triton.jit
@@ -106,8 +120,9 @@ def _input_tile(
 @triton.jit
 def multiply_add(total, weights, tile):
     """One token is multiplied without tensor cores, and its sum over the columns is left for the end."""
-    if len(tile.shape) == 3:
-        total = tl.dot(weights, tl.permute(tile, 0, 2, 1), total, input_precision="ieee")
+    if len(total.shape) == 3:
+        inputs = tl.permute(_as_operand(tile, total.shape[0], total.shape[2]), 0, 2, 1)
+        total = tl.dot(_as_operand(weights, total.shape[0], total.shape[1]), inputs, total, input_precision="ieee")
     elif tile.shape[0] > 1:
         total = tl.dot(weights, tl.trans(tile), total, input_precision="ieee")
     else:
@@ -134,29 +149,29 @@ def project_kernel(
     BLOCK_ROWS: tl.constexpr, BLOCK_STRIDES: tl.constexpr, HAS_BIAS: tl.constexpr, ACTIVATION: tl.constexpr,
     NORM: tl.constexpr, GROUP: tl.constexpr, PERIOD: tl.constexpr, GATING: tl.constexpr, W: tl.constexpr,
     BW: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr, HELD: tl.constexpr,
-    UNROLL: tl.constexpr, PREFETCHERS: tl.constexpr, CHAINED: tl.constexpr,
+    PREFETCHERS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """`Tile` describes the sizes from BM on. D is the largest of `DEPTHS`."""
-    STEP: tl.constexpr = SLICES * BK
+    STEP: tl.constexpr = max(SLICES, 1) * BK
     token_blocks = tl.cdiv(tokens, BM)
     part, block = find_part(tl.program_id(0) // token_blocks, FIRST_PROGRAMS)
     width, depth, weight = pick(WIDTHS, part), pick(DEPTHS, part), pick(weights, part)
-    token, row = tl.program_id(0) % token_blocks * BM + tl.arange(0, BM), block * BN + tl.arange(0, BN)
+    first_token = tl.program_id(0) % token_blocks * BM
+    token, row = first_token + tl.arange(0, BM), block * BN + tl.arange(0, BN)
     is_stored = (row < width)[:, None] & (token < tokens)[None, :]
-    column = tl.arange(0, BK)[None, :]
-    if SLICES > 1:
-        column = tl.arange(0, SLICES)[:, None, None] * BK + column
-    rows = _row_offsets(tl.minimum(row, width - 1), part, depth, BLOCK_ROWS, BLOCK_STRIDES)[:, None]
+    tile_row, column = _tile_indices(BN, BK, SLICES)
+    tile_token, x_column = _tile_indices(BM, BK, SLICES)
+    rows = _row_offsets(tl.minimum(block * BN + tile_row, width - 1), part, depth, BLOCK_ROWS, BLOCK_STRIDES)
 
-    held, held_up, gains = (), (), ()
+    held, held_up, gains = (), (), ()  # type: tuple, tuple, tuple
     for start in tl.static_range(0, HELD * STEP, STEP):
         held += (tl.load(weight + rows + start + column, start + column < depth, 0, eviction_policy="evict_first"),)
         if up is not None:
             held_up += (tl.load(up + rows + start + column, start + column < depth, 0, eviction_policy="evict_first"),)
-        gains += (load_gain(norm_weight, start + column, NORM, PERIOD),)
+        gains += (load_gain(norm_weight, start + x_column, NORM, PERIOD),)
     if PREFETCHERS and HELD * STEP < D:
         thread = tl.arange(0, PREFETCHERS)
-        is_asked = (thread < BN) & (block * BN + thread < width) & (tl.program_id(0) % token_blocks == 0)
+        is_asked = (thread < BN) & (block * BN + thread < width) & (first_token == 0)
         rest = _row_offsets(block * BN + thread, part, depth, BLOCK_ROWS, BLOCK_STRIDES) + HELD * STEP
         size = tl.where(is_asked, (depth - HELD * STEP) * (weight.dtype.element_ty.primitive_bitwidth // 8), 0)
         prefetch(weight + rest, size)
@@ -175,33 +190,34 @@ def project_kernel(
         tap_bias = 0.0 if tap_biases is None else tl.load(pick(tap_biases, part) + row, has_taps, 0)[:, None]
     wait_for_inputs(CHAINED)
 
-    x, is_real = pick(inputs, part) + token[:, None].to(tl.int64) * x_stride, (token < tokens)[:, None]
+    tile_token += first_token
+    x, is_real = pick(inputs, part) + tile_token.to(tl.int64) * x_stride, tile_token < tokens
     if gate is not None:
-        gate += token[:, None].to(tl.int64) * gate_stride
+        gate += tile_token.to(tl.int64) * gate_stride
     if residual is not None:
         stream = tl.load(residual + token[None, :].to(tl.int64) * width + row[:, None], is_stored, 0)
     mean, factor = 0.0, 1.0
     if NORM != "none" and GROUP == D:
-        mean, factor = _statistics(x, gate, column, is_real, eps, D, NORM, GATING)
-    if SLICES > 1:
+        mean, factor = _statistics(x, gate, x_column, eps, D, NORM, GATING)
+    if SLICES:
         total = tl.zeros([SLICES, BN, BM], tl.float32)
     else:
         total = tl.zeros([BN, BM if BM > 1 else BK // 8], tl.float32)
     total_up = total
     for index in tl.static_range(HELD):
-        at = index * STEP + column
+        at = index * STEP + x_column
         tile = _input_tile(x, gate, gains[index], norm_bias, at, is_real & (at < depth), mean, factor, eps, D, NORM,
                            GROUP, PERIOD, GATING)  # fmt: skip
         total = multiply_add(total, held[index], tile)
         if up is not None:
             total_up = multiply_add(total_up, held_up[index], tile)
-    for first in tl.range(HELD * STEP, D, STEP, loop_unroll_factor=UNROLL):
-        later = first + column
+    for first in range(HELD * STEP, D, STEP):
+        later, x_later = first + column, first + x_column
         streamed = tl.load(weight + rows + later, later < depth, 0)
         if up is not None:
             streamed_up = tl.load(up + rows + later, later < depth, 0)
-        piece = _input_tile(x, gate, load_gain(norm_weight, later, NORM, PERIOD), norm_bias, later,
-                            is_real & (later < depth), mean, factor, eps, D, NORM, GROUP, PERIOD, GATING)  # fmt: skip
+        piece = _input_tile(x, gate, load_gain(norm_weight, x_later, NORM, PERIOD), norm_bias, x_later,
+                            is_real & (x_later < depth), mean, factor, eps, D, NORM, GROUP, PERIOD, GATING)  # fmt: skip
         total = multiply_add(total, streamed, piece)
         if up is not None:
             total_up = multiply_add(total_up, streamed_up, piece)
@@ -217,15 +233,19 @@ def project_kernel(
         window = tl.where(tap == W - 1, result[:, :, None].to(window.dtype), window)
         tl.debug_barrier()  # other threads read the places that this one writes
         tl.store(state, window, in_window)
-        result = tl.where(is_convolved, convolved(window, tap_weights, tap_bias), result)
+        result = tl.where(is_convolved, silu(tl.sum(window.to(tl.float32) * tap_weights, 2) + tap_bias), result)
     if residual is not None:
         result = stream + scale * result
     tl.store(y + token[None, :].to(tl.int64) * y_stride + pick(OFFSETS, part) + row[:, None], result, is_stored)
 
 
 def can_fold(norm: Norm, width: int, tile: Tile) -> bool:
-    """Whether `project` can apply `norm` itself: a group must be the whole row, or lie within a tile's columns."""
-    return norm.group in (None, width) or (tile.depth % norm.group == 0 and norm.kind != "layer")
+    """Whether `project` should apply `norm` itself. Every program repeats it, which pays only for one token.
+
+    A group must be the whole row, or lie within a tile's columns.
+    """
+    is_whole = norm.group in (None, width) or (tile.depth % norm.group == 0 and norm.kind != "layer")
+    return tile.tokens == 1 and is_whole
 
 
 def project(
@@ -270,7 +290,7 @@ def project(
         BLOCK_STRIDES=tuple(weight.stride(0) for weight in weights) if has_blocks else None, HAS_BIAS=has_bias,
         ACTIVATION=activations if any(activations) else None, **norm.constants(max(depths)), W=size,
         BW=power_of_two(size), BM=tile.tokens, BN=tile.rows, BK=tile.depth, SLICES=tile.slices, HELD=tile.held,
-        UNROLL=tile.unroll, PREFETCHERS=32 * tile.warps if tile.prefetches and is_aligned and overlaps(x) else 0,
+        PREFETCHERS=32 * tile.warps if tile.prefetches and is_aligned and overlaps(x) else 0,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return [y[:, offset : offset + width] for offset, width in zip(offsets, widths, strict=True)]

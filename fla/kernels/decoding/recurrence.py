@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla.kernels.common.chain import launch_chained, wait_for_inputs
+from fla.kernels.common.chain import launch_chained
 from fla.kernels.common.gates import NORM_EPS, softplus, write_strength
 from fla.kernels.common.launch import ceil_div, power_of_two
 from fla.kernels.decoding import tiles
-from fla.kernels.decoding.indexing import slot_of
+from fla.kernels.decoding.updates import begin_update, end_update, slot_of
 
 
 class Update(NamedTuple):
@@ -61,9 +61,10 @@ def advance_kernel(
     bias = 0.0 if dt_bias is None else tl.load(dt_bias + channel, has_decay, 0).to(tl.float32)
     if skip is not None:
         passed = tl.load(skip + head * SKIP_WIDTH + row % SKIP_WIDTH).to(tl.float32)
-    wait_for_inputs(CHAINED)
+    count = begin_update(accepted, sequence, T, CHAINED)
 
-    loaded = ()  # all tokens at once, so that their latencies overlap
+    # All tokens are loaded at once, so that their latencies overlap.
+    loaded = ()  # type: tuple
     for index in tl.static_range(T):
         token = sequence * T + index
         loaded += ((
@@ -73,8 +74,6 @@ def advance_kernel(
             tl.load(g + token * g_stride + channel, has_decay, 0),
             0.0 if beta is None else tl.load(beta + token * beta_stride + head),
         ),)  # fmt: skip
-    if accepted is not None:
-        count = tl.load(accepted + sequence)
     for index in tl.static_range(T):
         query, key, value, raw, strength = loaded[index]
         query, key, value, raw = query.to(tl.float32), key.to(tl.float32), value.to(tl.float32), raw.to(tl.float32)
@@ -101,9 +100,7 @@ def advance_kernel(
             tl.store(o + ((sequence * T + index) * H + head) * V + row, output, row < V)
         else:
             state = tl.where(index < count, new, state)
-    if accepted is not None or T == 1:
-        tl.debug_barrier()  # several threads may hold one element of a small state
-        tl.store(places, state, (row < V) & (column < K))
+    end_update(places, state, (row < V) & (column < K), accepted, T, CHAINED)
 
 
 def advance(x: Update, pool: Tensor, slots: Tensor | None, length: int, accepted: Tensor | None = None) -> Tensor:
@@ -113,7 +110,7 @@ def advance(x: Update, pool: Tensor, slots: Tensor | None, length: int, accepted
     """
     (_, heads, values, keys), sequences = pool.shape, len(x.q) // length
     o = x.v.new_empty(len(x.v) if accepted is None else 0, heads * values)
-    rows = tiles.state_rows(sequences, heads, values, keys)
+    rows = tiles.state_rows(sequences * heads * values * keys, keys, length)
     strides = (0 if t is None else t.stride(0) for t in (x.q, x.k, x.v, x.g, x.beta))
     launch_chained(
         advance_kernel, sequences * heads * ceil_div(values, rows), pool, o if accepted is None else None, x.q, x.k,

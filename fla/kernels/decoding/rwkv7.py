@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fla.kernels.common.chain import launch_chained, wait_for_inputs
+from fla.kernels.common.chain import launch_chained
 from fla.kernels.common.gates import NORM_EPS
 from fla.kernels.common.launch import power_of_two
-from fla.kernels.decoding.indexing import slot_of
 from fla.kernels.decoding.norm import Norm, finish_norm, load_gain, standardize
+from fla.kernels.decoding.updates import begin_update, end_update, slot_of
 
 _FASTEST_DECAY = tl.constexpr(-0.6065306597126334)  # -exp(-1/2)
 
@@ -24,11 +24,10 @@ def shift_kernel(
     sequence, column = tl.program_id(0).to(tl.int64), tl.arange(0, BD)
     mask, state = column < D, pool + slot_of(slots, sequence) * D + column
     previous, gain = tl.load(state, mask, 0).to(tl.float32), load_gain(weight, column, NORM, D)
-    loaded = ()
+    loaded = ()  # type: tuple
     for part in tl.static_range(len(shares)):
         loaded += (tl.load(shares[part] + column, mask, 0),)
-    wait_for_inputs(CHAINED)
-    for index in range(T if accepted is None else tl.minimum(tl.load(accepted + sequence), T).to(tl.int32)):
+    for index in range(begin_update(accepted, sequence, T, CHAINED)):
         token = sequence * T + index
         row = standardize(tl.load(x + token * x_stride + column, mask, 0).to(tl.float32), mask, eps, D, NORM)
         row = finish_norm(row, gain, bias, None, column, mask, D, "").to(x.dtype.element_ty).to(tl.float32)
@@ -36,9 +35,7 @@ def shift_kernel(
             for each in tl.static_range(len(shares)):
                 tl.store(y + (token * len(shares) + each) * D + column, row + (previous - row) * loaded[each], mask)
         previous = row
-    if accepted is not None or T == 1:
-        tl.debug_barrier()  # several threads may hold one channel
-        tl.store(state, previous, mask)
+    end_update(state, previous, mask, accepted, T, CHAINED)
 
 
 def shift(
@@ -106,8 +103,7 @@ def rwkv7_kernel(
     state = tl.load(places, is_key & is_value, 0).to(tl.float32)
     erased_share, rate_share = _load(k_k, 0, 0, keys, is_key), _load(k_a, 0, 0, keys, is_key)
     bonus_share, gain = _load(r_k, 0, 0, keys, is_key), load_gain(weight, values, "layer", H * V)
-    wait_for_inputs(CHAINED)
-    for index in range(T if accepted is None else tl.minimum(tl.load(accepted + sequence), T).to(tl.int32)):
+    for index in range(begin_update(accepted, sequence, T, CHAINED)):
         token = sequence * T + index
         query, decay = _load(r, STRIDES[0], token, keys, is_key), _load(w, STRIDES[1], token, keys, is_key)
         key, value = _load(k, STRIDES[2], token, keys, is_key), _load(v, STRIDES[3], token, values, is_value)
@@ -126,9 +122,7 @@ def rwkv7_kernel(
             y = standardize(tl.sum(state * query, 0, keep_dims=True), is_value, eps, V, "layer")
             y = finish_norm(y, gain, bias, None, values, is_value, H * V, "")
             tl.store(o + token * (H * V) + values, (y + tl.sum(query * key * bonus_share) * value) * opening, is_value)
-    if accepted is not None or T == 1:
-        tl.debug_barrier()  # several threads may hold one element of a small state
-        tl.store(places, state, is_key & is_value)
+    end_update(places, state, is_key & is_value, accepted, T, CHAINED)
 
 
 def advance(
