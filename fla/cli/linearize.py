@@ -1,7 +1,6 @@
 """`fla linearize`."""
 
 import argparse
-import json
 import math
 import shutil
 from importlib import import_module
@@ -19,6 +18,7 @@ from fla.cli.loading import choose_device, load_model
 from fla.evals.inputs import documents
 from fla.linearization.recipe import split_budget, train_hybrid
 from fla.linearization.report import SHORTEST_CONTEXT, measure, table, write_report
+from fla.linearization.resuming import holds_run, record_run
 from fla.linearization.student import kept_layers
 from fla.linearization.teacher import as_teacher
 from fla.linearization.text import text_rows, written_rows
@@ -39,7 +39,9 @@ def run(arguments: argparse.Namespace) -> None:
     settings = {name: str(value) if isinstance(value, Path) else value for name, value in vars(arguments).items()}
     settings = {name: value for name, value in settings.items() if name not in _FREE_ON_RESUMING}
     settings["processes"] = processes.num_processes
-    resumes = _is_resumable(output, checkpoints / "settings.json", settings)
+    settings_file, text_file = checkpoints / "settings.json", checkpoints / "text.safetensors"
+    if not holds_run(settings_file, settings) and output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise ValueError(f"{output} exists and is not an empty folder")
 
     teacher, tokenizer = load_model(argparse.Namespace(**vars(arguments) | {"device": str(processes.device)}))
     keep = arguments.keep if arguments.layers is None else arguments.layers
@@ -50,18 +52,17 @@ def run(arguments: argparse.Namespace) -> None:
     context = arguments.context or max(min(longest, _LONG_CONTEXT), SHORTEST_CONTEXT)
     check_counts(SHORTEST_CONTEXT, context=context)
 
-    if resumes:
+    if text_file.exists():
         processes.print(f"Resuming from {checkpoints}")
-        text = load_file(checkpoints / "text.safetensors")
+        text = load_file(text_file)
     else:
         set_seed(arguments.seed + processes.process_index)
         text = _gather_text(arguments, teacher, tokenizer, processes)
         processes.wait_for_everyone()  # all have seen the empty folder
         if processes.is_main_process:
-            checkpoints.mkdir(parents=True, exist_ok=True)
-            save_file(text, checkpoints / "text.safetensors")
-            with atomic_write(checkpoints / "settings.json") as draft:
-                draft.write_text(json.dumps(settings))
+            record_run(settings_file, settings)
+            with atomic_write(text_file) as draft:
+                save_file(text, draft)
     processes.print(
         f"Training on {processes.device} for {arguments.tokens:,} tokens, "
         f"with {text['training'].numel():,} of text and {text['held_out'].numel():,} held out."
@@ -93,21 +94,6 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{table(scores)}\nSaved to {output}. Its softmax layers are {scores['hybrid']['softmax_layers']}.")
 
 
-def _is_resumable(output: Path, file: Path, settings: dict[str, Any]) -> bool:
-    """Whether `output` holds an interrupted run with these settings. Raises if it holds anything else."""
-    if file.exists():
-        earlier = json.loads(file.read_text())
-        if name := next((name for name in settings if settings[name] != earlier.get(name)), None):
-            raise ValueError(
-                f"{output} holds an interrupted run whose {name} was {earlier.get(name)}, not {settings[name]}. "
-                "Repeat its command to resume it, or choose another --output"
-            )
-        return True
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise ValueError(f"{output} exists and is not an empty folder")
-    return False
-
-
 def _gather_text(arguments: argparse.Namespace, teacher: CausalLM, tokenizer: Any, processes: Any) -> dict[str, Tensor]:
     """Returns the `training` rows and the `held_out` ones, which end the given text, or else the teacher's."""
     length, has_text = arguments.length, arguments.text is not None or arguments.dataset is not None
@@ -122,6 +108,7 @@ def _gather_text(arguments: argparse.Namespace, teacher: CausalLM, tokenizer: An
     held_out = min(_HELD_OUT_ROWS, math.ceil((len(given) or to_write) / 10))
     planned = torch.empty(to_write + len(given) - held_out, length, device="meta")
     split_budget(planned, arguments.tokens, arguments.batch_size)  # before the teacher spends time on writing
+    arguments.output.mkdir(parents=True, exist_ok=True)  # likewise
     written = []
     if to_write:
         written = gather_object(

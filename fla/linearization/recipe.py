@@ -1,7 +1,8 @@
 """The three stages in order, on one budget."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 from torch import Tensor
 
+from fla.linearization.resuming import record_run
 from fla.linearization.stages import align, choose_layers, distill
 from fla.linearization.student import Keep, kept_layers, linearize, restore_layers
 from fla.linearization.teacher import as_teacher, check_rows
@@ -59,14 +61,14 @@ def train_hybrid(
 
     shared: dict[str, Any] = {"batch_size": batch_size, "callbacks": callbacks}
     student = linearize(teacher, mixer, kept if share is None else 0, start=start, sample=sample[::2])
+    if checkpoints is not None:  # what the stages cannot see for themselves
+        settings = {"mixer": mixer, "start": start, "keep": kept if share is None else share}
+        record_run(Path(checkpoints, "recipe.json"), settings)
     align(student, teacher, rows[:, :_ALIGN_LENGTH], align_tokens, checkpoints=place("align"), **shared)
     if share is not None:
         student = restore_layers(student, teacher, _chosen_once(student, teacher, sample, share, place("layers.json")))
-    if gradient_checkpointing:
-        student.gradient_checkpointing_enable({"use_reentrant": False})
-    distill(student, teacher, rows, distill_tokens, checkpoints=place("distill"), **shared)
-    if gradient_checkpointing:
-        student.gradient_checkpointing_disable()
+    with _recomputing(student) if gradient_checkpointing else nullcontext():
+        distill(student, teacher, rows, distill_tokens, checkpoints=place("distill"), **shared)
     dtypes = {name: parameter.dtype for name, parameter in teacher.named_parameters()}  # a hybrid's decays are float32
     for name, parameter in student.named_parameters():
         parameter.data = parameter.data.to(dtypes.get(name, teacher.dtype))
@@ -80,6 +82,22 @@ def split_budget(rows: Tensor, tokens: int, batch_size: int) -> tuple[int, int]:
     aligning = count_steps(short, int(_ALIGN_SHARE * tokens), batch_size) * tokens_in_a_step(short, batch_size)
     count_steps(rows, tokens - aligning, batch_size)
     return aligning, tokens - aligning
+
+
+@contextmanager
+def _recomputing(student: Any) -> Iterator[None]:
+    """Turns gradient checkpointing on, which newer releases of transformers call activation checkpointing."""
+    if hasattr(student, "activation_checkpointing_enable"):
+        enable, disable = student.activation_checkpointing_enable, student.activation_checkpointing_disable
+    else:
+        enable, disable = student.gradient_checkpointing_enable, student.gradient_checkpointing_disable
+    enable({"use_reentrant": False})
+    with suppress(AttributeError):  # older releases have added no hook
+        student.disable_input_require_grads()  # only the reentrant kind needs it, and `disable` would leave it behind
+    try:
+        yield
+    finally:
+        disable()
 
 
 def _chosen_once(student: CausalLM, teacher: CausalLM, rows: Tensor, keep: float, file: Path | None) -> list[int]:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from fla.linearization.resuming import record_run
 from fla.linearization.student import kept_layers
 from fla.linearization.teacher import (
     as_teacher,
@@ -54,12 +55,11 @@ def align(
         tokens: The budget, over all processes. It is rounded down to whole steps.
         batch_size: Rows in a step, for each process.
         rate: The peak learning rate. For matrices it is multiplied by the RMS of the teacher's.
-        checkpoints: A folder to save progress in. The same call resumes from it.
+        checkpoints: A folder to save progress in. The same call resumes from it, and another is refused.
         callbacks: For `Trainer`.
     """
     teacher = as_teacher(teacher)
-    check_rows("rows", rows, teacher)
-    steps = count_steps(rows, tokens, batch_size)
+    steps = _begin("align", student, teacher, rows, tokens, batch_size, rate, checkpoints)
     mixers = {layer: mixer_of(student, layer) for layer in replaced_layers(student, teacher)}
 
     def loss(input_ids: Tensor) -> Tensor:
@@ -129,8 +129,7 @@ def distill(
     head stay as they are. `align` describes the arguments.
     """
     teacher = as_teacher(teacher)
-    check_rows("rows", rows, teacher)
-    steps = count_steps(rows, tokens, batch_size)
+    steps = _begin("distill", student, teacher, rows, tokens, batch_size, rate, checkpoints)
     mixers = nn.ModuleList(mixer_of(student, layer) for layer in replaced_layers(student, teacher))
     blocks, matrix_rms = student.get_decoder().layers, _matrix_rms(teacher)
     with _training(student), _frozen({*student.parameters()} - {*blocks.parameters()}):
@@ -146,6 +145,36 @@ def divergence(student: CausalLM, teacher: CausalLM, input_ids: Tensor) -> Tenso
         target = hidden_states(teacher, input_ids)
     heads = (student.lm_head.weight, teacher.lm_head.weight.detach())
     return fused_kl_div_loss(hidden_states(student, input_ids), target, *heads)
+
+
+def _begin(
+    stage: str,
+    student: CausalLM,
+    teacher: CausalLM,
+    rows: Tensor,
+    tokens: int,
+    batch_size: int,
+    rate: float,
+    checkpoints: str | Path | None,
+) -> int:
+    """Checks the arguments before the student changes, records them in any `checkpoints`, and counts the steps."""
+    check_rows("rows", rows, teacher)
+    steps, layers = count_steps(rows, tokens, batch_size), replaced_layers(student, teacher)
+    if not 0 < rate < math.inf:
+        raise ValueError(f"`rate` must be a positive number, got {rate}")
+    if not any(x.requires_grad for layer in layers for x in mixer_of(student, layer).parameters()):
+        raise ValueError("the new mixers of `student` are frozen, so there is nothing to train")
+    if checkpoints is not None:
+        settings = {
+            "stage": stage,
+            "mixers": {str(layer): type(mixer_of(student, layer)).__name__ for layer in layers},
+            "rows": {"shape": list(rows.shape), "sum": int(rows.sum())},
+            "steps": steps,
+            "batch_size": batch_size,
+            "rate": float(rate),
+        }
+        record_run(Path(checkpoints, "stage.json"), settings)
+    return steps
 
 
 @torch.no_grad()

@@ -83,12 +83,15 @@ def linearize(
 def restore_layers(student: CausalLM, teacher: Any, layers: Sequence[int]) -> CausalLM:
     """Returns a copy of `student` in which `layers` have the softmax attention of `teacher` again."""
     teacher = as_teacher(teacher)
+    if not isinstance(layers, Sequence):
+        raise TypeError(f"`layers` must be a list of layers, got {layers!r}")
     restored = kept_layers(teacher, layers)
     options = {}
     for layer in sorted({*replaced_layers(student, teacher)} - {*restored}):
         spec = student.config.layer_spec(layer).mixer
         options[layer] = {"type": spec.module.__name__, **spec.options}
-    mixers = {layer: copy.deepcopy(mixer_of(teacher, layer)).to(student.dtype) for layer in restored}
+    # Teachers are often frozen, but the copies are to be trained.
+    mixers = {layer: copy.deepcopy(mixer_of(teacher, layer)).to(student.dtype).requires_grad_() for layer in restored}
     return _rebuilt(student, _config_with(teacher, options), mixers)
 
 

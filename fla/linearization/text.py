@@ -38,6 +38,8 @@ def text_rows(documents: Iterable[str], tokenizer: Any, length: int = 2048, max_
         Token ids [N, length].
     """
     check_counts(2, length=length)
+    if max_tokens is not None:
+        check_counts(max_tokens=max_tokens)
     if isinstance(documents, str):
         raise TypeError("`documents` must be several texts: put a single one in a list")
     start = torch.tensor(first_tokens(tokenizer), dtype=torch.int32)

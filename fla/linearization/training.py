@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
 from fla.evals.training import has_bfloat16
+from fla.linearization.resuming import latest_checkpoint
 from fla.training.optimizers import parameter_groups
 from fla.utils.checks import check_counts
 
@@ -59,8 +60,6 @@ def count_steps(rows: Tensor, tokens: int, batch_size: int) -> int:
 
 def rate_groups(module: nn.Module, rate: float, matrix_rms: float) -> list[dict[str, Any]]:
     """Groups for AdamW, whose steps have the size of its learning rate: `rate` times that of the weights."""
-    if not 0 < rate < math.inf:
-        raise ValueError(f"`rate` must be a positive number, got {rate}")
     groups = parameter_groups(module)  # it gives weight decay to the matrices alone
     return [{"params": group["params"], "lr": rate * (matrix_rms if group["weight_decay"] else 1)} for group in groups]
 
@@ -77,9 +76,10 @@ def train(
     """Minimises `loss` of batches of `rows`. It resumes from the latest of any `checkpoints`."""
     parameters = [parameter for group in groups for parameter in group["params"]]
     objective, device = _Objective(loss, parameters), parameters[0].device
-    done, latest = (0, None) if checkpoints is None else _latest_checkpoint(Path(checkpoints))
+    done, latest = (0, None) if checkpoints is None else latest_checkpoint(Path(checkpoints))
     if latest is not None and done >= steps:
         objective.load_state_dict(load_file(latest / "model.safetensors"))
+        _check_finite(parameters)  # the last step is saved even if it has diverged
         return
     with tempfile.TemporaryDirectory() if checkpoints is None else nullcontext(checkpoints) as folder:
         settings = _OneGPUEach(
@@ -92,7 +92,7 @@ def train(
             bf16=has_bfloat16(device),
             dataloader_drop_last=True,
             dataloader_pin_memory=device.type == "cuda",
-            accelerator_config={"non_blocking": True},
+            accelerator_config={"non_blocking": device.type == "cuda"},
             logging_nan_inf_filter=False,  # it waits for the GPU in every step
             logging_steps=math.ceil(steps / 10),
             save_strategy="no" if checkpoints is None else "steps",
@@ -109,15 +109,13 @@ def train(
         optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0, fused=True)
         trainer = Trainer(objective, settings, _collate, rows, callbacks=list(callbacks), optimizers=(optimizer, None))
         result = trainer.train(None if latest is None else str(latest))
-    if not math.isfinite(result.training_loss):
-        raise ValueError("training diverged: lower `rate`")
+    _check_finite([torch.tensor(result.training_loss), *parameters])
+
+
+def _check_finite(tensors: Sequence[Tensor]) -> None:
+    if not all(x.isfinite().all() for x in tensors):
+        raise ValueError("training diverged: start again with a lower `rate`")
 
 
 def _collate(rows: list[Tensor]) -> dict[str, Tensor]:
     return {"input_ids": torch.stack(rows).long()}
-
-
-def _latest_checkpoint(folder: Path) -> tuple[int, Path | None]:
-    """Returns its step and its folder. `Trainer` writes its state last, so a checkpoint without it was cut short."""
-    whole = [file.parent for file in folder.glob("checkpoint-*/trainer_state.json")]
-    return max(((int(path.name.removeprefix("checkpoint-")), path) for path in whole), default=(0, None))

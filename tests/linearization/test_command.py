@@ -78,6 +78,23 @@ def test_bad_input_is_refused_before_any_work(options, message):
     assert not Path("out").exists()
 
 
+def test_a_folder_that_cannot_be_made_is_refused_before_the_teacher_writes(monkeypatch):
+    monkeypatch.setattr(linearize, "written_rows", lambda *args: pytest.fail("the teacher wrote"))
+    with pytest.raises(SystemExit, match="Not a directory"):
+        main(f"{SMALL} --output book.txt/out".split())
+
+
+def test_a_run_that_was_stopped_while_it_saved_its_text_starts_again(monkeypatch):
+    def interrupt(text, file):
+        Path(file).write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(linearize, "save_file", interrupt)
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="130"):
+            main(f"{SMALL} --text book.txt".split())
+
+
 @pytest.mark.slow
 def test_two_processes_share_the_budget_and_the_teachers_writing(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")

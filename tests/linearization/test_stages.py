@@ -74,6 +74,7 @@ def test_choosing_keeps_the_layers_that_are_replaced_worst(teacher, rows):
     assert softmax_layers(teacher) == [0, 1, 2, 3]
 
 
+@pytest.mark.filterwarnings("error:.*checkpointing:FutureWarning")
 def test_an_interrupted_run_resumes_to_the_same_weights(teacher, rows, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "_FEWEST_STEPS_BETWEEN_CHECKPOINTS", 3)
 
@@ -87,6 +88,23 @@ def test_an_interrupted_run_resumes_to_the_same_weights(teacher, rows, tmp_path,
     resumed = run(steps := Steps(), checkpoints=tmp_path, gradient_checkpointing=True)
     assert steps.count == 5
     torch.testing.assert_close(resumed.state_dict(), run(Steps()).state_dict())
+    assert not resumed.requires_grad_(False).get_input_embeddings()(rows[:1]).requires_grad  # no hook is left
+    for change in ({"keep": 0.5}, {"start": "copy"}, {"batch_size": 4}):
+        with pytest.raises(ValueError, match="holds a run whose"):
+            run(Steps(), checkpoints=tmp_path, **change)
+
+
+def test_a_stage_resumes_neither_another_run_nor_one_that_diverged(teacher, rows, tmp_path):
+    def run(stage=align, keep=(1, 2, 3), text=rows, rate=1e30):
+        stage(fla.linearize(teacher, keep=keep, sample=rows), teacher, text, 3 * STEP, rate=rate, checkpoints=tmp_path)
+
+    for _ in range(2):
+        with pytest.raises(ValueError, match="diverged"):
+            run()
+    changes = {"stage": {"stage": distill}, "mixers": {"keep": [0, 2, 3]}, "rows": {"text": rows // 2}}
+    for name, change in (changes | {"rate": {"rate": 0.01}}).items():
+        with pytest.raises(ValueError, match=f"holds a run whose {name} was"):
+            run(**change)
 
 
 def test_the_manuals_page(tmp_path, monkeypatch):
@@ -103,7 +121,7 @@ def test_likelihood_equals_the_formulas(teacher, rows):
 
 
 def test_bad_arguments_are_refused_before_training(teacher, rows):
-    student = fla.linearize(teacher, sample=rows)
+    student = fla.linearize(teacher.bfloat16(), sample=rows)
     with pytest.raises(ValueError, match="too little text"):
         train_hybrid(teacher, rows[:8], 100 * STEP)
     with pytest.raises(ValueError, match="one step takes 256"):
@@ -114,7 +132,11 @@ def test_bad_arguments_are_refused_before_training(teacher, rows):
         align(teacher, teacher, rows, STEP)
     with pytest.raises(ValueError, match="more than `keep=0`"):
         choose_layers(student, teacher, rows, 0)
-    assert all(parameter.requires_grad for parameter in student.parameters())
+    assert all(x.requires_grad and x.dtype == torch.bfloat16 for x in student.parameters())
+    with pytest.raises(ValueError, match="are frozen"):
+        align(student.requires_grad_(False), teacher, rows, STEP)
+    with pytest.raises(ValueError, match="`max_tokens`"):
+        text_rows(["text"], chat_tokenizer(), max_tokens=-1)
 
 
 def test_rows_hold_the_documents_in_order_behind_a_start_token(text):

@@ -101,6 +101,13 @@ def test_each_teacher_loses_only_its_attention(name, tmp_path):
     assert torch.equal(uncached(restored, ids), uncached(teacher, ids))
 
 
+def test_restored_layers_of_a_frozen_teacher_can_be_trained(teacher, rows):
+    student = fla.linearize(teacher.requires_grad_(False), keep=0, sample=rows)
+    assert all(x.requires_grad for x in restore_layers(student, teacher, [1]).parameters())
+    with pytest.raises(TypeError, match="`layers` must be a list"):
+        restore_layers(student, teacher, 0)
+
+
 @pytest.mark.parametrize("name", ["mamba2", "falcon_h1"])
 def test_a_teacher_without_attention_layers_is_refused(name):
     with pytest.raises(ValueError, match="no layer whose mixer is softmax attention"):
