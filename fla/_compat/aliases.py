@@ -9,6 +9,7 @@ from typing import Any
 
 from fla._catalog import ALIASES, AUTOGRAD_CLASSES
 from fla._compat.hf_auto import SHARED_CONFIG_MODULES, claim_shared_type, offer_models
+from fla._compat.kernel_stages import REGISTRIES, missing_registry, missing_stage
 from fla._compat.lazy import Package, make_package
 from fla._compat.peft_defaults import PEFT_CONSTANTS, PEFT_TUNERS, offer_experts, offer_targets
 from fla._compat.upstream_names import ADDED_NAMES
@@ -49,17 +50,16 @@ class Alias(Package):
 
 
 class Finder:
-    """Serves the aliases, explains missing kernel stages, and runs `IMPORT_HOOKS`."""
+    """Serves the aliases, explains missing kernel stages and backends, and runs `IMPORT_HOOKS`."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name in ALIASES:
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-        if name == "fla.ops.common" or (path == [] and name.startswith(("fla.ops.", "fla.modules."))):
+        is_stage = name == "fla.ops.common" or (path == [] and name.startswith(("fla.ops.", "fla.modules.")))
+        if is_stage or name in REGISTRIES:
             if sys._getframe(2).f_globals["__name__"] == "importlib.util":  # its `find_spec` asks, and imports nothing
                 return None
-            from fla._compat.kernel_stages import missing_stage
-
-            raise missing_stage(name)
+            raise missing_stage(name) if is_stage else missing_registry(name)
         if name not in IMPORT_HOOKS and name not in EXTENDED:
             return None
         # The finders behind this one may be hooks of other libraries that wait for the same module.

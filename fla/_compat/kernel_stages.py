@@ -1,14 +1,26 @@
-"""The error for code that imports a stage of upstream FLA's kernels. Standard library only."""
+"""The errors for code that imports upstream FLA's kernel stages or its registry of backends. Standard library only."""
 
 from fla._catalog import ALIASES, MODULES, OPS
 
+REGISTRIES = ("fla.backends", "fla.ops.backends")
 _MAIN_OPS = ("chunk_gated_delta_rule", "chunk_kda", "chunk_gla", "chunk_simple_gla")
+
+
+def missing_registry(path: str) -> ModuleNotFoundError:
+    """`path` is one of `REGISTRIES`."""
+    return ModuleNotFoundError(
+        f"fla has no `{path}`. Upstream FLA's registry of backends is left out, with its `register`: each op runs "
+        "this library's kernels on a GPU, and PyTorch elsewhere. Call another implementation directly",
+        name=path.rpartition(".")[0],  # as in `missing_stage`
+    )
 
 
 def missing_stage(path: str) -> ModuleNotFoundError:
     """`path` is a module or a function below a file of `fla.ops` or `fla.modules`, or is `fla.ops.common`."""
     _, folder, file = path.split(".")[:3]
-    home = ALIASES.get(f"fla.{folder}.{file}", f"fla.{folder}.{file}")
+    home = f"fla.{folder}.{file}"
+    if ALIASES.get(home, "").startswith(f"fla.{folder}."):  # some lead to private files
+        home = ALIASES[home]
     if folder == "ops" and file not in OPS:
         home, names = "fla.ops", list(_MAIN_OPS)
     else:

@@ -60,6 +60,11 @@ def test_nothing_here_loads_the_added_names_and_star_imports_need_no_triton():
         ("import fla.ops.generalized_delta_rule.dplr.chunk_A_fwd", "chunk_dplr_delta_rule"),
         ("from fla.modules.layernorm import layer_norm_fwd", "`fla.modules.norm`: .*RMSNorm"),
         ("from fla.modules.convolution import causal_conv1d_fwd", "ShortConvolution"),
+        ("from fla.modules.grpo import grpo_fwd_kernel", "`fla.modules.grpo`$"),
+        *(
+            (f"from fla.ops.{file}.fused_recurrent import fused_recurrent_{file}_fwd", f"fused_recurrent_{file}")
+            for file in ("delta_rule", "gated_delta_rule", "precond_gated_delta_rule", "comba")
+        ),
     ],
 )
 def test_a_kernel_stage_is_refused_with_the_name_of_the_public_op(line, public):
@@ -67,7 +72,16 @@ def test_a_kernel_stage_is_refused_with_the_name_of_the_public_op(line, public):
         exec(line, {})
 
 
+@pytest.mark.parametrize(
+    "line", ["from fla.backends import register", "from fla import backends", "import fla.ops.backends"]
+)
+def test_the_registry_of_backends_is_refused_by_name(line):
+    with pytest.raises(ImportError, match="registry of backends is left out"):
+        exec(line, {})
+
+
 def test_asking_whether_a_stage_exists_raises_nothing():
+    assert importlib.util.find_spec("fla.backends") is None and not hasattr(fla, "backends")
     assert importlib.util.find_spec("fla.ops.common") is importlib.util.find_spec("fla.ops.kda.wy_fast") is None
     assert not hasattr(fla.ops, "common") and not hasattr(fla.ops.gla.chunk, "chunk_gla_fwd")
 
