@@ -174,7 +174,7 @@ def _norm_over_ranks(norm: Any, group: Any, x: Tensor, gate: Tensor | None = Non
     if gate is not None and not norm.norm_before_gate:
         y, gate = y * F.silu(widen(gate)), None
     mean_square = total([group], y.square().mean(-1, keepdim=True)) / group.size()
-    y = y * (mean_square + norm.eps).rsqrt() * norm.weight
+    y = y * (mean_square + norm.eps).rsqrt() * (norm.gain() if isinstance(norm, RMSNorm) else norm.weight)
     return (y if gate is None else y * F.silu(widen(gate))).to(x.dtype)
 
 

@@ -28,7 +28,6 @@ __all__ = [
 ]
 
 
-@any_value_dtype
 def chunk_momentum_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -73,6 +72,34 @@ def chunk_momentum_delta_rule(
         `(o, final_state)`: o is [B, T, H, V], and the state [2, N, H, K, V], or None unless `output_final_state`.
     """
     check_head_first(head_first)
+    flags = (use_qk_l2norm_in_kernel, use_p_times_alpha)
+    o, state = _run(q, k, v, log_alpha, log_mu, p, beta, eta, scale, initial_state, cu_seqlens, flags, chunk_size)
+    if not inplace_final_state:
+        return into_out(out, (o, state.contiguous() if output_final_state else None))
+    if initial_state is None:
+        raise ValueError("`inplace_final_state` needs an `initial_state` to overwrite")
+    check_buffer("initial_state", initial_state, state)
+    results = into_out(out, (o, initial_state))  # first, so that a bad `out` leaves the state as it was
+    initial_state.copy_(state)
+    return results
+
+
+@any_value_dtype
+def _run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_alpha: Tensor,
+    log_mu: Tensor,
+    p: Tensor | None,
+    beta: Tensor | None,
+    eta: Tensor | None,
+    scale: float | None,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    flags: tuple[bool, bool],
+    chunk_size: int,
+) -> tuple[Tensor, Tensor]:
     q, k, v = autocast(q, k, v)
     check_qkv(q, k, v, square=False)
     p = k if p is None else p
@@ -85,18 +112,10 @@ def chunk_momentum_delta_rule(
     shape = (2, check_cu_seqlens(cu_seqlens, q), *q.shape[2:], v.shape[3])
     state = state_or_zeros("initial_state", initial_state, shape, q)
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    advance = partial(_advance, scale, use_qk_l2norm_in_kernel, use_p_times_alpha)
+    advance = partial(_advance, scale, *flags)
     tensors = (q, k, v, p, *(rate[..., None] for rate in rates.values()))
     o, state = scan(advance, tensors, state.transpose(0, 1), cu_seqlens, chunk_size)
-    state = state.transpose(0, 1)
-    if not inplace_final_state:
-        return into_out(out, (o, state.contiguous() if output_final_state else None))
-    if initial_state is None:
-        raise ValueError("`inplace_final_state` needs an `initial_state` to overwrite")
-    check_buffer("initial_state", initial_state, state)
-    results = into_out(out, (o, initial_state))  # first, so that a bad `out` leaves the state as it was
-    initial_state.copy_(state)
-    return results
+    return o, state.transpose(0, 1)
 
 
 def chunk_momentum_delta_rule_ref(

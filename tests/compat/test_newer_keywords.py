@@ -34,6 +34,8 @@ def test_out_receives_the_output(family):
     for bad in (out[:, :2], out.half(), out.mT.contiguous().mT):
         with pytest.raises((TypeError, ValueError), match="`out`"):
             op(**given, out=bad)
+    narrow, out_narrow = given | {"v": given["v"].half()}, torch.zeros_like(out).half()
+    assert op(**narrow, out=out_narrow)[0] is out_narrow and torch.equal(out_narrow, op(**narrow)[0])
     given["v"].requires_grad_()
     with pytest.raises(ValueError, match="`out` has no gradient"):
         op(**given, out=out)

@@ -7,7 +7,7 @@ from torch import nn
 
 from fla.distributed import context, tensor
 from fla.layers import Attention, GatedDeltaNet, Mixer, TensorParallelPlan
-from fla.modules import ShortConvolution
+from fla.modules import RMSNorm, ShortConvolution
 from fla.modules.fused_bitlinear import FusedBitLinear
 from fla.ops.gated_oja_rule import GATED_OJA_RULE
 from fla.ops.generalized_delta_rule import DPLR_DELTA_RULE, IPLR_DELTA_RULE
@@ -71,6 +71,14 @@ class OnKVView(Fade):
         return g[..., None] * attention(q, view.kv, Mask(), cu_seqlens=view.cu_seqlens)
 
 
+class ZeroCentered(Attention):
+    tp_plan = Attention.tp_plan
+
+    def __init__(self):
+        super().__init__(WIDTH, 2, layer_idx=0, qk_norm=True, qk_norm_kind="all_heads")
+        self.q_norm = RMSNorm(WIDTH, zero_centered_weight=True)
+
+
 class Preset(GatedDeltaNet):
     def __init__(self):
         super().__init__(WIDTH, head_dim=16, num_heads=2, layer_idx=0)
@@ -115,7 +123,7 @@ def compare_mixers(sizes, mixers):
 @pytest.mark.parametrize(
     ("ranks", "sizes", "mixers"),
     [
-        pytest.param(2, {"tp": 2}, [Fade, Preset, Declared, Restated], id="tp"),
+        pytest.param(2, {"tp": 2}, [Fade, Preset, Declared, Restated, ZeroCentered], id="tp"),
         pytest.param(2, {"cp": 2}, [Fade, Preset, Declared, ThreeRecurrences, OnKVView], id="cp"),
         pytest.param(4, {"cp": 2, "tp": 2}, [Fade, Declared], id="both", marks=pytest.mark.slow),
         pytest.param(4, {"cp": 4}, [ThreeRecurrences], id="cp4", marks=pytest.mark.slow),
