@@ -76,9 +76,14 @@ def accept_byte_order_marks(reader: Any) -> None:
                 config = json.load(file)
             if not isinstance(config, dict) or config.get("model_type") not in MODEL_TYPES:
                 raise
-            return getattr(cls, "_decode_special_floats", dict)(config)
+            return with_special_floats(cls, config)
 
     reader._dict_from_json_file = classmethod(read)
+
+
+def with_special_floats(reader: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """Decodes the infinities and NaNs that transformers 5 writes as objects."""
+    return getattr(reader, "_decode_special_floats", dict)(config)
 
 
 class LazyConfigs(MutableMapping[str, type]):

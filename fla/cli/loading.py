@@ -29,7 +29,7 @@ def is_ours(folder: Path) -> bool:
 
 def load_tokenizer(folder: Path) -> Any:
     """None if the folder has none."""
-    return AutoTokenizer.from_pretrained(folder) if any(folder.glob("tokenizer*")) else None
+    return AutoTokenizer.from_pretrained(folder, config=read_config(folder)) if any(folder.glob("tokenizer*")) else None
 
 
 def load_model(arguments: argparse.Namespace) -> tuple[CausalLM, Any]:

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -101,6 +102,16 @@ def test_eval_hands_on_its_options(folder, tmp_path):
         ["eval", "perplexity", folder, "--text", str(tmp_path / "text.txt"), "--length", "32", "--output", str(output)]
     )
     assert json.loads(output.read_text())["settings"]["length"] == 32
+
+
+def test_a_config_with_a_byte_order_mark_gives_the_same_text(folder, tmp_path, capsys):
+    file = shutil.copytree(folder, tmp_path / "marked") / "config.json"
+    file.write_text(file.read_text(), "utf-8-sig")
+    printed = []
+    for model in (folder, str(file.parent)):
+        main(["generate", model, "--prompt", "Hi", *FEW])
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] != ""
 
 
 def test_train_then_generate(tmp_path, capsys):

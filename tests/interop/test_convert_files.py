@@ -50,6 +50,22 @@ def test_a_multimodal_model_gives_its_text_model_and_keeps_its_mtp_head(kind, tm
     assert not hasattr(fla.from_transformers(tmp_path / "back", keep_mtp=False), "mtp")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it_converts(encoding, tmp_path):
+    model, file, ids = original("mamba2"), tmp_path / "config.json", tokens(1, 5)  # its config holds an infinity
+    model.save_pretrained(tmp_path)
+    file.write_text(file.read_text(), encoding, newline="\r\n")
+    assert torch.equal(uncached(fla.from_transformers(tmp_path), ids), uncached(fla.from_transformers(model), ids))
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "model.safetensors.index.json"])
+@pytest.mark.parametrize("text", ['{"cut": ', "[]"])
+def test_a_damaged_json_file_is_named(folder, name, text):
+    (folder / name).write_text(text)
+    with pytest.raises(ValueError, match=f"^{name} of .* JSON"):
+        fla.from_transformers(folder)
+
+
 def test_float32_decays_stay_so_unless_a_dtype_is_given(tmp_path):
     original("qwen3_next").bfloat16().save_pretrained(tmp_path)
     precise = {"A_log": torch.rand(6), "norm.weight": torch.rand(20)}

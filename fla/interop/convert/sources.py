@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import GenerationConfig, PretrainedConfig
 
+from fla._compat.hf_auto import with_special_floats
 from fla.interop.convert.configs import check_model_type, config_from_dict
 
 HEAD = "lm_head.weight"
@@ -81,7 +82,7 @@ class Checkpoint:
         self.is_local = isinstance(name, os.PathLike) or os.path.exists(name)
         if self.is_local and revision is not None:
             raise ValueError(f"`revision` applies to a name on the hub, but {self.name} is a path")
-        settings, _ = PretrainedConfig.get_config_dict(self._file("config.json"))
+        settings = with_special_floats(PretrainedConfig, self._json("config.json"))
         if any(key.startswith("fuse_") for key in settings):
             raise ValueError(f"{self.name} holds a model of this library already: load it with `from_pretrained`")
         _refuse_quantisation(settings.get("quantization_config"))
@@ -135,9 +136,19 @@ class Checkpoint:
         except SafetensorError as error:
             raise ValueError(f"{name} of {self.name} is cut short, or is no safetensors file: {error}") from None
 
-    def _optional_json(self, name: str) -> Any:
+    def _json(self, name: str) -> dict[str, Any]:
+        data = Path(self._file(name)).read_bytes()  # as bytes, it may have a byte-order mark
         try:
-            return json.loads(Path(self._file(name)).read_bytes())
+            fields = json.loads(data)
+        except ValueError as error:
+            raise ValueError(f"{name} of {self.name} is not valid JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise ValueError(f"{name} of {self.name} must hold a JSON object")
+        return fields
+
+    def _optional_json(self, name: str) -> dict[str, Any] | None:
+        try:
+            return self._json(name)
         except FileNotFoundError:
             return None
 
