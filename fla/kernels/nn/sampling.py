@@ -1,7 +1,8 @@
 """Chooses a token from each row of logits, without a sort. A program takes one block of a row, whatever the batch.
 
-Top-k and top-p each keep the logits from some cutoff on. A search finds four bits of it in each launch: every block
-sums its tokens' counts or weights above 16 thresholds, and the next launch continues between two of them.
+Top-k and top-p each keep the logits from some cutoff on. A search finds four bits of it in each round: every block sums
+its tokens' counts or weights above 16 thresholds, and the next round continues between two of them. A row's cutoff is
+four float64 numbers: its rank, the sum that it must reach, the sum from it on, and that from the next threshold on.
 """
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from fla.kernels.common.launch import ceil_div, launch, power_of_two
 
-_BLOCK = 4096
+_BLOCK = 1024  # for one warp, whose sums need no barrier
 _THRESHOLDS = tl.constexpr(16)
 _ROUNDS = {torch.bfloat16: 4, torch.float16: 5, torch.float32: 8}  # that tell all of a dtype's values apart
 
@@ -45,54 +46,34 @@ def _ranks(x):
 
 
 @triton.jit
-def _cutoff(sums, row, rounds, blocks, wanted, IS_SHARE: tl.constexpr, BLOCKS: tl.constexpr, ROUNDS: tl.constexpr):
-    """Follows a search's first `rounds` to the highest rank from which the sum reaches `wanted`.
-
-    Returns that rank, the goal, the sum from that rank on, and the sum from the next threshold on.
-    """
-    block, threshold = tl.arange(0, BLOCKS)[:, None], tl.arange(0, _THRESHOLDS)
-    rank, goal = tl.full([], -(2**31), tl.int64), wanted.to(tl.float32)
-    reached, above = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
-    for done in range(rounds):
-        place = ((row * ROUNDS + done) * blocks + block) * _THRESHOLDS + threshold[None, :]
-        totals = tl.sum(tl.load(sums + place, block < blocks, 0.0), 0)
-        if IS_SHARE:  # the largest weight is 1, and always stays
-            goal = tl.where(done == 0, tl.maximum(goal * tl.max(totals, 0), 1.0), goal)
-        last = tl.max(tl.where(totals >= goal, threshold, 0), 0)
-        reached = tl.sum(tl.where(threshold == last, totals, 0.0), 0)
-        above = tl.where(last == _THRESHOLDS - 1, above, tl.sum(tl.where(threshold == last + 1, totals, 0.0), 0))
-        rank += last.to(tl.int64) << (28 - 4 * done)
-    return rank, goal, reached, above
-
-
-@triton.jit
-def _weights(
-    x, peak, settings, counts, masses, row, blocks, vocabulary,
-    MIN_P: tl.constexpr, BLOCKS: tl.constexpr, ROUNDS: tl.constexpr,
-):  # fmt: skip
-    """The tokens' weights after the temperature, the searches that are given, and maybe min-p."""
-    temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
-    weights = tl.exp((x - peak) / tl.minimum(tl.maximum(temperature.to(tl.float32), 1e-30), 1e30))
-    if MIN_P:
-        weights = tl.where(weights >= tl.load(settings + 3).to(tl.float32), weights, 0.0)
-    if counts is not None:  # noqa: SIM102 (decided when compiling)
-        if top_k < vocabulary:
-            lowest = _cutoff(counts, row, ROUNDS, blocks, top_k, False, BLOCKS, ROUNDS)[0]
-            weights = tl.where(_ranks(x) >= lowest.to(tl.int32), weights, 0.0)
-    if masses is not None:  # noqa: SIM102
-        if top_p < 1:
-            rank, goal, reached, above = _cutoff(masses, row, ROUNDS, blocks, top_p, True, BLOCKS, ROUNDS)
-            each = tl.maximum(weights, 1e-30)
-            ties = tl.maximum(tl.floor((reached - above) / each + 0.5), 1.0)
-            kept = tl.minimum(tl.maximum(tl.ceil((goal - above) / each), 1.0), ties)
-            offset = _ranks(x).to(tl.int64) - rank
-            weights *= tl.where(offset < 0, 0.0, tl.where(offset >> (32 - 4 * ROUNDS) == 0, kept / ties, 1.0))
-    return weights
+def _lowest_rank(cutoff, is_known):
+    return tl.where(is_known, tl.load(cutoff, is_known, 0.0).to(tl.int64), -(2**31))
 
 
 @triton.jit
 def _is_sampled(settings, peak):
     return (tl.load(settings) > 0) & (tl.abs(peak) < float("inf"))
+
+
+@triton.jit
+def _weights(x, peak, settings, by_count, by_weight, row, vocabulary, MIN_P: tl.constexpr, ROUNDS: tl.constexpr):
+    """The tokens' weights after the temperature, the cutoffs that are given, and maybe min-p."""
+    weights = tl.exp((x - peak) / tl.minimum(tl.maximum(tl.load(settings).to(tl.float32), 1e-30), 1e30))
+    if MIN_P:
+        weights = tl.where(weights >= tl.load(settings + 3).to(tl.float32), weights, 0.0)
+    if by_count is not None:
+        lowest = _lowest_rank(by_count + row * 4, tl.load(settings + 1) < vocabulary)
+        weights = tl.where(_ranks(x) >= lowest.to(tl.int32), weights, 0.0)
+    if by_weight is not None:  # noqa: SIM102 (decided when compiling)
+        if tl.load(settings + 2) < 1:
+            cutoff, each = by_weight + row * 4, tl.maximum(weights, 1e-30)
+            first = tl.load(cutoff).to(tl.int32)
+            goal, reached, above = tl.load(cutoff + 1), tl.load(cutoff + 2), tl.load(cutoff + 3)
+            ties = tl.maximum(tl.floor((reached - above).to(tl.float32) / each + 0.5), 1.0)
+            kept = tl.minimum(tl.maximum(tl.ceil((goal - above).to(tl.float32) / each), 1.0), ties)
+            ranks, last = _ranks(x), first + ((1 << (32 - 4 * ROUNDS)) - 1)
+            weights *= tl.where(ranks < first, 0.0, tl.where(ranks <= last, kept / ties, 1.0))
+    return weights
 
 
 @triton.jit
@@ -106,35 +87,63 @@ def find_peaks(logits, peaks, best, stride, vocabulary, blocks, BLOCK: tl.conste
 
 
 @triton.jit(do_not_specialize=["done"])
-def search_cutoff(
-    logits, settings, peaks, best, counts, masses, stride, vocabulary, blocks, done,
-    BLOCK: tl.constexpr, BLOCKS: tl.constexpr, ROUNDS: tl.constexpr,
+def sum_above_thresholds(
+    logits, settings, peaks, best, by_count, by_weight, sums, stride, vocabulary, blocks, done,
+    BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """The round after `done` others: of the search for top-p if `masses` is given, and else for top-k."""
+    """The round after `done` others: of the search for top-p if `by_weight` is given, and else for top-k."""
     row, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
     settings += row * 5
-    if masses is None:
-        sums, wanted, everything = counts, tl.load(settings + 1), vocabulary
+    if by_weight is None:
+        is_wanted = tl.load(settings + 1) < vocabulary
+        rank = _lowest_rank(by_count + row * 4, is_wanted & (done > 0))
+        lowest = rank
     else:
-        sums, wanted, everything = masses, tl.load(settings + 2), 1
-    peak, _ = _row_peak(peaks, best, row, blocks, BLOCKS)
-    if _is_sampled(settings, peak) & (wanted < everything):
+        is_wanted = tl.load(settings + 2) < 1
+        rank = _lowest_rank(by_weight + row * 4, is_wanted & (done > 0))
+        lowest = rank
+        if by_count is not None:
+            lowest = tl.maximum(rank, _lowest_rank(by_count + row * 4, tl.load(settings + 1) < vocabulary))
+    thresholds, totals = tl.arange(0, _THRESHOLDS), tl.zeros([_THRESHOLDS], tl.float32)
+    if is_wanted & (_ranks(tl.load(peaks + tl.program_id(0))) >= lowest):  # soon few blocks reach that high
         token, x = _load_block(logits + row * stride, block, vocabulary, BLOCK)
-        if masses is None:
+        if by_weight is None:
             terms = (token < vocabulary).to(tl.float32)
         else:
-            terms = _weights(x, peak, settings, counts, None, row, blocks, vocabulary, False, BLOCKS, ROUNDS)
-        rank = _cutoff(sums, row, done, blocks, wanted, masses is not None, BLOCKS, ROUNDS)[0]
+            peak, _ = _row_peak(peaks, best, row, blocks, BLOCKS)
+            terms = _weights(x, peak, settings, by_count, None, row, vocabulary, False, 0)
         ranks, step = _ranks(x), tl.full([], 1, tl.int64) << (28 - 4 * done)
-        own = sums + ((row * ROUNDS + done) * blocks + block) * _THRESHOLDS
-        for threshold in tl.static_range(_THRESHOLDS):
-            lowest = (rank + threshold * step).to(tl.int32)
-            tl.store(own + threshold, tl.sum(tl.where(ranks >= lowest, terms, 0.0), 0))
+        for index in tl.static_range(_THRESHOLDS):
+            total = tl.sum(tl.where(ranks >= (rank + index * step).to(tl.int32), terms, 0.0), 0)
+            totals = tl.where(thresholds == index, total, totals)
+    tl.store(sums + tl.program_id(0).to(tl.int64) * _THRESHOLDS + thresholds, totals)
+
+
+@triton.jit(do_not_specialize=["done"])
+def narrow_cutoff(sums, settings, cutoffs, blocks, done, IS_SHARE: tl.constexpr, BLOCKS: tl.constexpr):
+    """Moves a row's cutoff up to the highest of the round's thresholds from which the sum reaches its goal."""
+    row, block, threshold = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)[:, None], tl.arange(0, _THRESHOLDS)
+    cutoff = cutoffs + row * 4
+    totals = tl.sum(tl.load(sums + (row * blocks + block) * _THRESHOLDS + threshold[None, :], block < blocks, 0.0), 0)
+    rank, above = _lowest_rank(cutoff, done > 0), tl.load(cutoff + 3, done > 0, 0.0).to(tl.float32)
+    if IS_SHARE:  # the largest weight is 1, and always stays
+        goal = tl.maximum(tl.load(settings + row * 5 + 2).to(tl.float32) * tl.max(totals, 0), 1.0)
+    else:
+        goal = tl.load(settings + row * 5 + 1).to(tl.float32)
+    goal = tl.where(done > 0, tl.load(cutoff + 1, done > 0, 0.0).to(tl.float32), goal)
+    last = tl.max(tl.where(totals >= goal, threshold, 0), 0)
+    reached = tl.sum(tl.where(threshold == last, totals, 0.0), 0)
+    above = tl.where(last == _THRESHOLDS - 1, above, tl.sum(tl.where(threshold == last + 1, totals, 0.0), 0))
+    tl.debug_barrier()  # all threads have read the old cutoff
+    tl.store(cutoff, (rank + (last.to(tl.int64) << (28 - 4 * done))).to(tl.float64))
+    tl.store(cutoff + 1, goal.to(tl.float64))
+    tl.store(cutoff + 2, reached.to(tl.float64))
+    tl.store(cutoff + 3, above.to(tl.float64))
 
 
 @triton.jit
 def weigh_blocks(
-    logits, settings, noise, peaks, best, counts, masses, totals, winners, stride, vocabulary, blocks,
+    logits, settings, noise, peaks, best, by_count, by_weight, totals, winners, stride, vocabulary, blocks,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr, ROUNDS: tl.constexpr,
 ):  # fmt: skip
     """Each block's sum of weights, or with `noise` its largest weight over noise and the token of that."""
@@ -143,13 +152,12 @@ def weigh_blocks(
     peak, _ = _row_peak(peaks, best, row, blocks, BLOCKS)
     if _is_sampled(settings, peak):
         token, x = _load_block(logits + row * stride, block, vocabulary, BLOCK)
-        weights = _weights(x, peak, settings, counts, masses, row, blocks, vocabulary, True, BLOCKS, ROUNDS)
+        weights = _weights(x, peak, settings, by_count, by_weight, row, vocabulary, True, ROUNDS)
         if noise is None:
             total = tl.sum(weights, 0)
         else:
-            total, winner = _largest(
-                weights / tl.load(noise + row * vocabulary + token, token < vocabulary, 1.0), token
-            )
+            waits = tl.load(noise + row * vocabulary + token, token < vocabulary, 1.0)
+            total, winner = _largest(weights / waits, token)
             tl.store(winners + tl.program_id(0), winner)
         tl.store(totals + tl.program_id(0), total)
 
@@ -169,7 +177,7 @@ def _invert(weights, places, draw):
 
 @triton.jit
 def pick_tokens(
-    logits, settings, peaks, best, counts, masses, totals, winners, tokens, checked, stride, vocabulary, blocks,
+    logits, settings, peaks, best, by_count, by_weight, totals, winners, tokens, checked, stride, vocabulary, blocks,
     BLOCK: tl.constexpr, BLOCKS: tl.constexpr, ROUNDS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -179,11 +187,10 @@ def pick_tokens(
         if _is_sampled(own, peak):
             if winners is None:
                 places = tl.arange(0, BLOCKS)
-                block, draw = _invert(
-                    tl.load(totals + row * blocks + places, places < blocks, 0.0), places, tl.load(own + 4)
-                )
+                block_weights = tl.load(totals + row * blocks + places, places < blocks, 0.0)
+                block, draw = _invert(block_weights, places, tl.load(own + 4))
                 token, x = _load_block(logits + row * stride, block, vocabulary, BLOCK)
-                weights = _weights(x, peak, own, counts, masses, row, blocks, vocabulary, True, BLOCKS, ROUNDS)
+                weights = _weights(x, peak, own, by_count, by_weight, row, vocabulary, True, ROUNDS)
                 chosen = _invert(weights, token, draw)[0]
             else:
                 chosen = _row_peak(totals, winners, row, blocks, BLOCKS)[1]
@@ -203,25 +210,29 @@ def choose(
     """Fills `tokens` and `checked`: see `fla.ops.nn.sampling`."""
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     rows, vocabulary = logits.shape
-    block = min(max(power_of_two(vocabulary), 32), _BLOCK)
-    blocks, rounds = ceil_div(vocabulary, block), _ROUNDS[logits.dtype]
-    sizes = (logits.stride(0), vocabulary, blocks)
-    tiles = {"BLOCK": block, "BLOCKS": max(power_of_two(blocks), 2), "ROUNDS": rounds, "num_warps": 8}
+    blocks, rounds = ceil_div(vocabulary, _BLOCK), _ROUNDS[logits.dtype]
+    sizes, tiles = (logits.stride(0), vocabulary, blocks), {"BLOCK": _BLOCK, "BLOCKS": max(power_of_two(blocks), 2)}
     peaks = logits.new_empty(rows, blocks, dtype=torch.float32)
     best = torch.empty_like(peaks, dtype=torch.int32)
-    launch(find_peaks, rows * blocks, logits, peaks, best, *sizes, BLOCK=block, num_warps=8)
-    counts = masses = totals = winners = None
+    launch(find_peaks, rows * blocks, logits, peaks, best, *sizes, BLOCK=_BLOCK, num_warps=1)
+
+    def search(settings: Tensor, by_count: Tensor | None, is_share: bool) -> Tensor:
+        cutoffs, sums = settings.new_empty(rows, 4), peaks.new_empty(rows, blocks, _THRESHOLDS.value)
+        known = (by_count, cutoffs) if is_share else (cutoffs, None)
+        for done in range(rounds):
+            launch(sum_above_thresholds, rows * blocks, logits, settings, peaks, best, *known, sums, *sizes, done,
+                   **tiles, num_warps=1)  # fmt: skip
+            launch(narrow_cutoff, rows, sums, settings, cutoffs, blocks, done, IS_SHARE=is_share,
+                   BLOCKS=tiles["BLOCKS"])  # fmt: skip
+        return cutoffs
+
+    by_count = by_weight = totals = winners = None
     if settings is not None:
-        settings = settings.contiguous()
-        counts = peaks.new_empty(rows, rounds, blocks, _THRESHOLDS.value) if has_top_k else None
-        for done in range(rounds if has_top_k else 0):
-            launch(search_cutoff, rows * blocks, logits, settings, peaks, best, counts, None, *sizes, done, **tiles)
-        masses = peaks.new_empty(rows, rounds, blocks, _THRESHOLDS.value) if has_top_p else None
-        for done in range(rounds if has_top_p else 0):
-            launch(search_cutoff, rows * blocks, logits, settings, peaks, best, counts, masses, *sizes, done, **tiles)
+        settings, noise = settings.contiguous(), None if noise is None else noise.contiguous()
+        by_count = search(settings, None, is_share=False) if has_top_k else None
+        by_weight = search(settings, by_count, is_share=True) if has_top_p else None
         totals, winners = torch.empty_like(peaks), None if noise is None else torch.empty_like(best)
-        noise = None if noise is None else noise.contiguous()
-        launch(weigh_blocks, rows * blocks, logits, settings, noise, peaks, best, counts, masses, totals, winners,
-               *sizes, **tiles)  # fmt: skip
-    launch(pick_tokens, rows, logits, settings, peaks, best, counts, masses, totals, winners, tokens, checked, *sizes,
-           **tiles)  # fmt: skip
+        launch(weigh_blocks, rows * blocks, logits, settings, noise, peaks, best, by_count, by_weight, totals, winners,
+               *sizes, **tiles, ROUNDS=rounds, num_warps=2)  # fmt: skip
+    launch(pick_tokens, rows, logits, settings, peaks, best, by_count, by_weight, totals, winners, tokens, checked,
+           *sizes, **tiles, ROUNDS=rounds)  # fmt: skip
