@@ -20,12 +20,12 @@ def default_prefill_chunk(device: torch.device) -> int:
     return _LARGE_CHUNK if is_roomy else _DEFAULT_CHUNK
 
 
-def _default_running(device: torch.device, slot_bytes: int, memory_bytes: int | None) -> int:
-    """On a GPU, as many as fit in half of the engine's memory."""
-    if device.type != "cuda":
+def _default_running(device: torch.device, slot_bytes: int, memory_bytes: int | None, prefix_bytes: int | None) -> int:
+    """As many as fit in a quarter of a GPU's free memory. More slots never take pages from a given `memory_bytes`."""
+    if device.type != "cuda" or memory_bytes is not None:
         return _DEFAULT_RUNNING
-    budget = torch.cuda.mem_get_info(device)[0] // 2 if memory_bytes is None else memory_bytes
-    return min(max(budget // 2 // slot_bytes, 1), _MOST_RUNNING_ON_A_GPU)
+    free = torch.cuda.mem_get_info(device)[0] - (prefix_bytes or 0)
+    return min(max(free // 4 // slot_bytes, 1), _MOST_RUNNING_ON_A_GPU)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Capacity:
     ) -> "Capacity":
         """Divides `memory_bytes` among slots, snapshots and pages. A size of None is chosen for the device."""
         slot, page = _TOKEN_ID_BYTES + layout.slot_bytes, page_size * layout.paged_token_bytes
-        running = running or _default_running(device, slot, memory_bytes)
+        running = running or _default_running(device, slot, memory_bytes, prefix_bytes)
         least, most_pages = cls(running, slot, 0, 0, 1, page_size, page).bytes, memory_bytes
         if memory_bytes is None:
             most_pages = max(_DEFAULT_TOKENS // page_size, running)

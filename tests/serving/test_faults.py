@@ -148,7 +148,7 @@ def test_an_interrupt_at_any_line_corrupts_no_request(everywhere):
     stop = Letters().decode(answers[1][1:2])
     answers[1] = answers[1][: answers[1].index(answers[1][1]) + 1]
     engine = Engine(model, Letters(), **SMALL)
-    names = ("engine", "results", "outputs")
+    names = ("engine", "stepper", "results", "outputs")
     names += ("scheduler", "prefix_cache", "pages", "prompts", "model_watch") if everywhere else ()
     files = {engine_file.__file__.replace("engine.py", f"{name}.py") for name in names}
 

@@ -116,6 +116,7 @@ def test_a_gpus_defaults_follow_its_free_memory(monkeypatch):
         capacity = Capacity.plan(layout, gpu, running=None, page_size=64, memory_bytes=None, prefix_bytes=None)
         assert (capacity.running, default_prefill_chunk(gpu)) == (running, chunk)
         assert capacity.bytes < 0.7 * gibibytes * 2**30
+    assert Capacity.plan(layout, gpu, running=None, page_size=64, memory_bytes=2**35, prefix_bytes=None).running == 64
     engine = Engine(HYBRID.model())
     assert (engine.max_running, engine.prefill_chunk) == (64, 2048)
 
