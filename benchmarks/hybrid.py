@@ -1,6 +1,8 @@
 """A model with the shape of Qwen3.5-0.8B and random weights, and a mixed load of requests for it."""
 
 import random
+import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,3 +48,11 @@ def mixed(
         {"prompt": torch.randint(3, vocabulary, (length,)).tolist(), "max_new_tokens": reply, "ignore_eos": True}
         for length, reply in sizes
     ]
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start

@@ -12,7 +12,9 @@ from fla.runtime import token_loop
 from fla.runtime.drafters import LookupDrafter
 from fla.state.batch import Batch
 from fla.state.store import StateStore
+from tests.models import case as zoo
 from tests.support.compare import assert_near
+from tests.support.cuda_graphs import rerun_python, watch_graphs
 from tests.support.drafters import draft_of, qwen_with_mtp
 from tests.support.tiny_models import OLD_CACHE_KEYWORD, left_mask, tiny_model, uncached
 from tests.support.tolerances import EXACT
@@ -169,6 +171,18 @@ def test_a_stop_token_among_right_drafts_and_a_filled_cache(graphs, steps):
         assert steps.count("_receive") == 1 + -(-(len(ours.logits) - 1) // 5)  # four drafts a step, all right
         assert_same_outputs(model, ours, model.generate(prompt, disable_compile=True, **options))
     assert graphs.captures == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [case for case in zoo.table() if not case.variant], ids=lambda case: case.name)
+def test_every_type_speculates(case, monkeypatch):
+    """One that has no graph, or a `forward` of its own, does so in transformers' loop."""
+    graphs = watch_graphs(monkeypatch, stand_in=rerun_python)
+    model, prompt = case.model(), case.tokens(1)
+    options = {"max_new_tokens": 9, "use_cache": True, "eos_token_id": zoo.VOCABULARY}
+    wanted = model.generate(prompt, disable_compile=True, **options)
+    assert torch.equal(model.generate(prompt, assistant_model=draft_of(model, 2), **options), wanted)
+    assert graphs.replays > 0 or "graph" in case.lacks or not model.runs_bare_steps()
 
 
 def test_a_replaced_draft_model_gets_a_new_graph(graphs):

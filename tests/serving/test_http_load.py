@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from fla.serving import Engine
-from fla.serving.http import Limits
+from fla.serving.http import Limits, engine_thread
 from fla.serving.request import Request
 from tests.serving.http_support import fetch, metric, send, serving, wait_until
 from tests.serving.support import HYBRID, RECURRENT, chat_tokenizer, check_accounts, draw, greedy
@@ -70,6 +70,17 @@ def test_every_request_ends_once_and_right_and_nothing_leaks(clients, count):
         check_accounts(engine)
         engine.clear_prefix_cache()
         assert engine.stats.used_pages == 0 and live_requests() - before <= 2 * 16  # the last steps' spans remain
+
+
+def test_under_load_a_stream_gets_the_same_text_in_larger_pieces(monkeypatch):
+    texts = []
+    with serving(small_engine()) as client:
+        for seconds in (0, 1000):
+            monkeypatch.setattr(engine_thread, "_SECONDS_PER_EVENT", seconds)
+            body = ENDLESS | {"max_tokens": 30, "temperature": 0, "logprobs": 0, "stream": True}
+            choices = [json.loads(part)["choices"][0] for part in events(fetch(client, PATH, body)[1])[:-1]]
+            texts.append("".join(choice["text"] for choice in choices))
+    assert [len(choice["logprobs"]["tokens"]) for choice in choices] in ([1, 29], [30]) and texts[0] == texts[1]
 
 
 def test_a_full_server_refuses_at_once_and_a_client_that_stalls_holds_up_nobody():

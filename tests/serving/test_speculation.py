@@ -51,6 +51,21 @@ def test_tokens_and_scores_are_unchanged_cold_and_warm(drafter, where, monkeypat
     assert graphs.replays > 10 and not graphs.refusals
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("drafter", ["model", "mtp"])
+def test_drafters_on_the_fused_step(drafter, kernel_device, tmp_path):
+    model, (prompt,) = qwen_with_mtp(tmp_path)[0].to(kernel_device, torch.float16), [[5, 6, 7]]
+    engine = Engine(
+        model, speculation=Speculation(draft_of(model) if drafter == "model" else drafter, 2), max_running=1
+    )
+    (result,) = engine.generate([prompt], max_new_tokens=7, logprobs=True, progress=False)
+    ids = torch.tensor([prompt + result.token_ids])
+    logprobs = model.cpu().double()(ids).logits[0, 2:-1].log_softmax(1)
+    for wanted in (logprobs.gather(1, ids[0, 3:, None])[:, 0], logprobs.amax(1)):
+        assert result.logprobs == pytest.approx(wanted.tolist(), abs=0.02)
+    assert engine.stats.accepted_drafts > 0 or drafter == "mtp"
+
+
 @each(zoo.table(), lambda case: case.name not in ("mamba2", "rwkv7"))
 def test_every_type_verifies_and_drafts(case):
     model, prompts = case.model(), draw(13, 2)

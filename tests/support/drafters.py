@@ -41,7 +41,9 @@ class TheirHead(torch.nn.Module):
     def forward(self, model, ids, hidden_before):
         embedded = self.pre_fc_norm_embedding(model.model.embed_tokens(ids))
         x = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden_before)], -1))
-        rotary = model.model.rotary_emb(x, torch.arange(ids.shape[1])[None])
+        positions = torch.arange(ids.shape[1])[None]
+        is_multimodal = model.config.model_type != "qwen3_next"  # then a position has three axes
+        rotary = model.model.rotary_emb(x, positions.expand(3, 1, -1) if is_multimodal else positions)
         mask = torch.full((ids.shape[1],) * 2, -torch.inf).triu(1)[None, None]
         return self.norm(self.layers[0](x, position_embeddings=rotary, attention_mask=mask))
 
