@@ -22,7 +22,7 @@ def forward(x: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor,
     o = torch.empty_like(run.x.v)
     last = run.new_state() if options.keep_state else None
     if run.schedule.forward == "fused":
-        if run.plan.cuts.count:
+        if run.plan.cuts.number:
             _hopper().prepare(run, None, longer_than=run.plan.cuts.longest)
             portable.find_states_at_cuts(run)
         _hopper().forward(run, o, last)
@@ -73,7 +73,7 @@ def prepare(run: Run, o: Tensor | None) -> None:
         _hopper().prepare(run, o)
     else:
         portable.prepare(run, o)
-    if run.plan.cuts.count:
+    if run.plan.cuts.number:
         portable.find_states_at_cuts(run)
 
 

@@ -1,6 +1,6 @@
 """The sizes of one call and of its workspaces."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +17,9 @@ SEGMENT_CHUNKS = 32  # a shorter segment saves less than its extra launches cost
 
 
 class Cuts(NamedTuple):
-    """Sequences of more than `longest` chunks are cut after every `span`. There are at most `count` cuts."""
+    """Sequences of more than `longest` chunks are cut after every `span`. There are at most `number` cuts."""
 
-    count: int
+    number: int
     span: int
     longest: int
 
@@ -60,20 +60,21 @@ class Plan:
         if x.by_channel:
             self.operand_size += self.cells * (1 + erase + self.writes) * sizes["CHUNK"] * width
 
-        # Packed sequences are planned as one, since any of them may hold nearly all the tokens.
-        chunks = torch.sym_max(ceil_div(self.length, sizes["CHUNK"]), 1)
+        # Packed sequences are planned as one, since any of them may hold nearly all the tokens. While tracing, these
+        # integers are symbolic.
+        chunks: Any = torch.sym_max(ceil_div(self.length, sizes["CHUNK"]), 1)
         room, most = gpu.sms // (torch.sym_max(batch, 1) * self.heads), chunks // SEGMENT_CHUNKS
         # Finding the segments' maps costs about a scan, so time is split only in three or more.
-        parts = torch.sym_min(room // self.slices, most)
-        split = torch.sym_min(parts // 3, 1) * int(self.tiling.may_split)
+        parts: Any = torch.sym_min(room // self.slices, most)
+        split: Any = torch.sym_min(parts // 3, 1) * int(self.tiling.may_split)
         if self.hopper_heads and erase:  # their programs take a whole head, where a scan's take half
             parts = torch.sym_min(room, most)
         span = ceil_div(chunks, 1 + split * (parts - 1))
         # Beside other sequences, one of up to two spans ends sooner uncut.
-        longest = span if x.cu_seqlens is None else span * torch.sym_min(torch.sym_max(self.sequences, 1), 2)
+        longest: Any = span if x.cu_seqlens is None else span * torch.sym_min(torch.sym_max(self.sequences, 1), 2)
         self.cuts = Cuts(split * (torch.sym_max(self.slots - 1, 0) // span), span, longest)
-        self.least_segments = torch.sym_max(self.sequences, ceil_div(batch * chunks, longest))
-        states = self.cuts.count * self.heads
+        self.least_segments: Any = torch.sym_max(self.sequences, ceil_div(batch * chunks, longest))
+        states = self.cuts.number * self.heads
         factor_size = self.cells * tiles.FACTORS.value * tiles.PITCH.value
         self.float_sizes = factor_size, states * sizes["V"] * sizes["K"], states * width * width
 

@@ -23,7 +23,7 @@ class Run:
         self.scaled = self.pairs[plan.writes * plan.pair_size :] if x.by_channel else None
         self.at_cuts: Tensor | None = None
         self.transitions: Tensor | None = None
-        if plan.cuts.count:
+        if plan.cuts.number:
             _, self.at_cuts, self.transitions = self.factors.split_with_sizes(plan.float_sizes)
 
     @cached_property

@@ -98,7 +98,7 @@ def count_segments(arguments, erase=True):
     plan = Plan(Inputs(q, k, v, *[None] * 5, cu_seqlens := arguments.get("cu_seqlens")), erase)
     tokens = q.shape[1] if cu_seqlens is None else int(cu_seqlens.diff().max())
     chunks = -(-tokens // plan.tiling.sizes["CHUNK"])
-    return -(-chunks // plan.cuts.span) if plan.cuts.count and chunks > plan.cuts.longest else 1
+    return -(-chunks // plan.cuts.span) if plan.cuts.number and chunks > plan.cuts.longest else 1
 
 
 def assert_matches_token_loop(function, arguments, tolerance=None, reference=token_loop):

@@ -17,7 +17,7 @@ def forward(run: Run, o: Tensor, last: Tensor | None) -> None:
     x, plan, options = run.x, run.plan, run.options
     first = None if x.state is None else x.state.float()
     launch(
-        fused_forward, (plan.cuts.count + plan.sequences) * plan.heads, o, *map(token_descriptor, (x.q, x.k, x.v, o)),
+        fused_forward, (plan.cuts.number + plan.sequences) * plan.heads, o, *map(token_descriptor, (x.q, x.k, x.v, o)),
         workspace_descriptor(run.pairs, 64), x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, run.factors,
         *run.ends(first, last, run.at_cuts), options.scale, options.lower_bound, plan.sequences, plan.length,
         *plan.cuts, int(options.keep_work), H=plan.tiling.sizes["H"], HV=plan.heads, NORMALIZE=options.normalize,
@@ -58,7 +58,7 @@ def gradients(
     workspaces = [None if t is None or not t.numel() else workspace_descriptor(t, columns) for t, columns in stacks]
     tokens = map(token_descriptor, (x.q, x.k, x.v, do, d.q, d.k, d.v))
     launch(
-        fused_backward, (cuts.count + plan.sequences) * heads, d.terms, *tokens, *workspaces, x.cu_seqlens,
+        fused_backward, (cuts.number + plan.sequences) * heads, d.terms, *tokens, *workspaces, x.cu_seqlens,
         *run.ends(d_last, d.state, d_at_cuts), options.scale, plan.sequences, plan.length, *cuts, H=heads,
         HV=plan.heads, NORMALIZE=options.normalize, V_FIRST=options.v_first,
     )  # fmt: skip

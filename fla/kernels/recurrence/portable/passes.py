@@ -45,7 +45,7 @@ def scan(
     key, second_key = (x.k, None) if x.direction is None else (x.direction, x.k)
     probe = x.k if x.by_channel and run.options.erase else x.probe  # by channel, only its presence counts
     launch(
-        kernel, programs or (plan.cuts.count + plan.sequences) * plan.heads * plan.slices, x.q, key, probe, second_key,
+        kernel, programs or (plan.cuts.number + plan.sequences) * plan.heads * plan.slices, x.q, key, probe, second_key,
         values, run.pairs, run.second_pairs, run.scaled, run.factors, x.cu_seqlens, *run.ends(first, last, at_cuts),
         *results, run.options.scale, plan.sequences, plan.length, *plan.cuts, **plan.tiling.sizes, **plan.tiling.scan,
         ROWS=plan.tiling.rows, V_FIRST=run.options.v_first,
@@ -54,7 +54,7 @@ def scan(
 
 def find_states_at_cuts(run: Run) -> None:
     """Fills `run.at_cuts` and `run.transitions`."""
-    x, programs = run.x, run.plan.cuts.count * run.plan.heads * run.plan.map_slices
+    x, programs = run.x, run.plan.cuts.number * run.plan.heads * run.plan.map_slices
     scan(run, scan_forward, x.v, x.state, None, run.at_cuts, None, None, None, run.transitions, programs=programs)
     _chain(run, run.at_cuts, reverse=False)
 
@@ -63,7 +63,7 @@ def gradients_at_cuts(run: Run, do: Tensor, d_last: Tensor | None) -> Tensor | N
     """The gradient of the state at each cut, if there are any."""
     if run.at_cuts is None:
         return None
-    d_at_cuts, programs = torch.empty_like(run.at_cuts), run.plan.cuts.count * run.plan.heads * run.plan.slices
+    d_at_cuts, programs = torch.empty_like(run.at_cuts), run.plan.cuts.number * run.plan.heads * run.plan.slices
     scan(run, scan_backward, do, d_last, None, d_at_cuts, None, None, None, programs=programs)
     _chain(run, d_at_cuts, reverse=True)
     return d_at_cuts
@@ -72,7 +72,7 @@ def gradients_at_cuts(run: Run, do: Tensor, d_last: Tensor | None) -> Tensor | N
 def _chain(run: Run, at_cuts: Tensor | None, reverse: bool) -> None:
     plan, sizes = run.plan, run.plan.tiling.sizes
     launch(
-        chain_segments, plan.cuts.count * plan.heads * ceil_div(sizes["V"], CHAIN_ROWS), at_cuts, run.transitions,
+        chain_segments, plan.cuts.number * plan.heads * ceil_div(sizes["V"], CHAIN_ROWS), at_cuts, run.transitions,
         run.x.cu_seqlens, plan.sequences, plan.length, plan.cuts.span, plan.cuts.longest, HV=plan.heads, K=sizes["K"],
         V=sizes["V"], CHUNK=sizes["CHUNK"], BK=plan.tiling.scan["BK"], BV=CHAIN_ROWS, V_FIRST=run.options.v_first,
         REVERSE=reverse, num_warps=8, num_stages=1,
