@@ -9,12 +9,12 @@ from typing import Any
 
 from fla._catalog import ALIASES, AUTOGRAD_CLASSES
 from fla._compat.hf_auto import SHARED_CONFIG_MODULES, claim_shared_type, offer_models
-from fla._compat.kernel_stages import REGISTRIES, missing_registry, missing_stage
 from fla._compat.lazy import Package, make_package
 from fla._compat.peft_defaults import PEFT_CONSTANTS, PEFT_TUNERS, offer_experts, offer_targets
 from fla._compat.upstream_names import ADDED_NAMES
 
 AUTO_CONFIG = "transformers.models.auto.configuration_auto"
+REGISTRIES = ("fla.backends", "fla.ops.backends")  # upstream FLA's, of backends
 # Our modules that act as packages: below them lie aliases, added names or kernel stages.
 EXTENDED = {*(alias.rpartition(".")[0] for alias in ALIASES), *ADDED_NAMES, "fla.modules.convolution"}
 # Modules of transformers and PEFT, and what runs once each has been imported.
@@ -59,6 +59,8 @@ class Finder:
         if is_stage or name in REGISTRIES:
             if sys._getframe(2).f_globals["__name__"] == "importlib.util":  # its `find_spec` asks, and imports nothing
                 return None
+            from fla._compat.kernel_stages import missing_registry, missing_stage
+
             raise missing_stage(name) if is_stage else missing_registry(name)
         if name not in IMPORT_HOOKS and name not in EXTENDED:
             return None

@@ -2,12 +2,11 @@
 
 from fla._catalog import ALIASES, MODULES, OPS
 
-REGISTRIES = ("fla.backends", "fla.ops.backends")
 _MAIN_OPS = ("chunk_gated_delta_rule", "chunk_kda", "chunk_gla", "chunk_simple_gla")
 
 
 def missing_registry(path: str) -> ModuleNotFoundError:
-    """`path` is one of `REGISTRIES`."""
+    """`path` is where upstream FLA has its registry."""
     return ModuleNotFoundError(
         f"fla has no `{path}`. Upstream FLA's registry of backends is left out, with its `register`: each op runs "
         "this library's kernels on a GPU, and PyTorch elsewhere. Call another implementation directly",
