@@ -76,10 +76,17 @@ def deltaformer_attn(
     *,
     head_first: bool = False,
 ) -> Tensor:
-    """Attention to u_t = v_t - beta_t * (the attention of q_t to the u before t).
+    """Computes attention to u_t = v_t - beta_t * (the attention of q_t to the u before t).
 
-    beta is [B, T, H], or 1. The pads of `attention_mask` [B, T] are left out and give 0; `cu_seqlens` overrides it.
-    The PyTorch path solves `C` tokens at a time, and no result depends on that.
+    `parallel_attn` describes the other arguments. There must be as many queries as keys.
+
+    Args:
+        beta: [B, T, H]. None means 1.
+        attention_mask: [B, T]. Its pads are left out and give 0. `cu_seqlens` overrides it.
+        C: Tokens that the PyTorch path solves at a time. No result depends on it.
+
+    Returns:
+        o [B, T, H, V].
     """
     check_head_first(head_first)
     q, k, v = checked_heads(q, k, v, history=False)
@@ -98,4 +105,5 @@ def deltaformer_attn(
 
 
 def naive_deltaformer_attn(q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None = None) -> Tensor:
+    """Computes `deltaformer_attn`, under upstream FLA's name for its reference."""
     return deltaformer_attn(q, k, v, beta)

@@ -46,4 +46,5 @@ def parallel_forgetting_attn(
 def naive_forgetting_attn(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, scale: float | None = None, window_size: int | None = None
 ) -> Tensor:
+    """Computes `parallel_forgetting_attn`, under upstream FLA's name for its reference."""
     return parallel_forgetting_attn(q, k, v, g, scale, window_size)

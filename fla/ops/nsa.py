@@ -125,7 +125,10 @@ def naive_nsa(
     *,
     head_first: bool = False,
 ) -> Any:
-    """`parallel_nsa`, which can also return the chosen blocks: [B, T, H_kv, count], best first and then -1."""
+    """Computes `parallel_nsa`.
+
+    With `return_block_indices` it also returns the chosen blocks: [B, T, H_kv, count], best first and then -1.
+    """
     check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)
     check_optional("g_cmp", g_cmp, q.shape[:3], q.device)
@@ -171,11 +174,21 @@ def parallel_nsa(
     *,
     head_first: bool = False,
 ) -> Tensor:
-    """The sum of three attentions, each times its gate [B, T, H]. A missing `g_slc` is 1.
+    """Computes native sparse attention: a gated sum of attention to block means, to chosen blocks and to a window.
 
-    Each key head of a token reads its first, its last two and then its most attended blocks, `block_counts` in all,
-    or else the set `block_indices` [B, T, H_kv, S]. A tensor of `block_counts` [B, T, H_kv] limits either.
-    `cu_seqlens` may be a pair: that of the queries, and that of the keys.
+    Each key head of a token chooses its first block, its last two, and then its most attended ones. `parallel_attn`
+    describes the other arguments.
+
+    Args:
+        g_cmp, g_slc, g_swa: The gates [B, T, H] of those three. A missing `g_slc` is 1.
+        block_indices: [B, T, H_kv, S], a set of blocks to use in place of that choice.
+        block_counts: Blocks that a token reads: one number, or [B, T, H_kv], which also limits `block_indices`.
+        block_size: Tokens in a block.
+        window_size: Keys in the window. 0 means no window.
+        cu_seqlens: It may be a pair: that of the queries, and that of the keys.
+
+    Returns:
+        o [B, T, H, V].
     """
     check_head_first(head_first)
     gates, blocks = (g_cmp, g_slc, g_swa), (block_indices, block_counts, block_size)

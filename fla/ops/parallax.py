@@ -53,7 +53,17 @@ def parallel_parallax(
     *,
     head_first: bool = False,
 ) -> Tensor:
-    """The sum of p_s (1 + mean(a) - a_s) v_s, where p is the attention of q, a_s = r . k_s, and p weighs the mean."""
+    """Computes the sum of p_s (1 + mean(a) - a_s) v_s, where p is the attention of q, a_s = r . k_s, and p weighs the
+    mean.
+
+    `parallel_attn` describes the other arguments.
+
+    Args:
+        r: A second query [B, T, H, K].
+
+    Returns:
+        o [B, T, H, V].
+    """
     check_head_first(head_first)
     q, k, v = _checked(q, r, k, v, window_size)
     return parallax_attention(q, r, checked_view(q, k, v, (), cu_seqlens), scale, window_size)
@@ -68,7 +78,7 @@ def naive_parallax(
     window_size: int | None = None,
     causal: bool = True,
 ) -> Tensor:
-    """Without `causal` there is no window either."""
+    """Computes `parallel_parallax` in PyTorch. Without `causal` there is no window either."""
     q, k, v = _checked(q, r, k, v, window_size)
     return run(rows_of(_formula, 2, scale=scale, window=window_size, causal=causal), (q, r), (k, v))
 
@@ -82,7 +92,11 @@ def parallax_decode(
     window_size: int | None = None,
     cache_start: Tensor | None = None,
 ) -> Tensor:
-    """For the last queries of rows whose keys begin at column `cache_start` [B]. A query before that gives 0."""
+    """Computes `parallel_parallax` for the last queries of left-padded sequences.
+
+    Args:
+        cache_start: [B], the position of each sequence's first key. A query before it gives 0.
+    """
     q, k, v = _checked(q, r, k, v, window_size)
     view = checked_view(q, k, v, (), None)
     if cache_start is not None:

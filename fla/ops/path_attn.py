@@ -104,10 +104,17 @@ def parallel_path_attn(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Any]:
-    """The softmax of scale * (q_t^T M_t ... M_{s+1} k_s + g_{s+1} + ... + g_t), with M = I - beta w w^T.
+    """Computes attention with the logits scale * (q_t^T M_t ... M_{s+1} k_s + g_{s+1} + ... + g_t).
 
-    w is shaped like k, beta is [B, T, H_kv] and g is [B, T, H]. The second result is None, or with `use_cache`
-    the keys carried to the end of their sequence.
+    M is I - beta w w^T. `parallel_attn` describes the other arguments.
+
+    Args:
+        w: Shaped like k.
+        beta: [B, T, H_kv].
+        use_cache: Whether to return the keys carried to the end of their sequence.
+
+    Returns:
+        o [B, T, H, V], and those keys or None.
     """
     check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)
@@ -131,6 +138,6 @@ def naive_path_attn(
     scale: float | None,
     chunk_size: int = 64,
 ) -> Tensor:
-    """The output alone. It does not depend on `chunk_size`."""
+    """Returns only the output of `parallel_path_attn`, which does not depend on `chunk_size`."""
     check_counts(chunk_size=chunk_size)
     return parallel_path_attn(q, k, v, w, beta, g, scale)[0]

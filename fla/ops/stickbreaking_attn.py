@@ -46,9 +46,15 @@ def parallel_stickbreaking_attn(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """From the newest to the oldest, each key takes the share sigmoid(scale * q . k) of the weight that is left.
+    """Computes stick-breaking attention. `parallel_attn` describes the other arguments.
 
-    Returns the output and the weight that no key took, [B, T, H]. With `attend_current` a token's own key is first.
+    From the newest to the oldest, each key takes the share sigmoid(scale * q . k) of the weight that is left.
+
+    Args:
+        attend_current: Whether a token's own key comes first.
+
+    Returns:
+        o [B, T, H, V], and the weight [B, T, H] that no key took.
     """
     check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)
@@ -58,6 +64,7 @@ def parallel_stickbreaking_attn(
 def naive_stickbreaking_attn(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, attend_current: bool = False
 ) -> tuple[Tensor, Tensor]:
+    """Computes `parallel_stickbreaking_attn`, under upstream FLA's name for its reference."""
     return parallel_stickbreaking_attn(q, k, v, scale, attend_current)
 
 
@@ -70,9 +77,10 @@ def parallel_stickbreaking_attn_decoding(
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`parallel_stickbreaking_attn` for queries that are the last tokens of each sequence of keys.
+    """Computes `parallel_stickbreaking_attn` for queries that are the last tokens of each sequence of keys.
 
-    Packed input needs the boundaries of both the queries and the keys.
+    Args:
+        cu_seqlens_q, cu_seqlens_k: The boundaries [N + 1] of packed queries and keys. Give both or neither.
     """
     if (cu_seqlens_q is None) != (cu_seqlens_k is None):
         raise ValueError("give both `cu_seqlens_q` and `cu_seqlens_k`, or neither")

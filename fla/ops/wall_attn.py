@@ -120,6 +120,7 @@ def naive_wall_attn(
     sink_bias: Tensor | None = None,
     g_scalar: Tensor | None = None,
 ) -> Tensor:
+    """Computes `parallel_wall_attn`, under upstream FLA's name for its reference."""
     return parallel_wall_attn(
         q, k, v, g, g_scalar=g_scalar, sink_bias=sink_bias, scale=scale, window_size=window_size, cu_seqlens=cu_seqlens
     )
@@ -128,9 +129,16 @@ def naive_wall_attn(
 def build_wall_kv_cache(
     k: Tensor, g_cumsum: Tensor, chunk_size: int, *, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The keys [B, T, H, K], each scaled back to the first token of its chunk, and `g_cumsum` at those tokens.
+    """Scales each key back to the first token of its chunk. Keys grow by their chunk's decay, which must fit the dtype.
 
-    `g_cumsum` [B, T, H, K] is the running sum of g in base 2. The keys grow by their chunk's decay: see that it fits.
+    Args:
+        k: [B, T, H_kv, K].
+        g_cumsum: [B, T, H, K], the running sum of g in base 2.
+        chunk_size: Tokens in a chunk.
+        out_dtype: Of the scaled keys.
+
+    Returns:
+        The scaled keys [B, T, H, K], and `g_cumsum` at the first token of each chunk.
     """
     check_tensor("k", k, ("B", "T", "H_kv", "K"))
     check_tensor("g_cumsum", g_cumsum, (*k.shape[:2], "H", k.shape[3]), k.device)
@@ -154,9 +162,16 @@ def parallel_wall_attn_decode(
     g_scalar_cumsum: Tensor | None = None,
     window_size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The last queries' output and base-2 log-sum-exp [B, T, H], from the results of `build_wall_kv_cache`.
+    """Computes `parallel_wall_attn` for the last queries, from a cache.
 
-    `p_curr` is the queries' own `g_cumsum`, and `g_scalar_cumsum` [B, S, H] the running sum of `g_scalar` in base 2.
+    Args:
+        p_curr: The queries' own `g_cumsum`, [B, T, H, K].
+        k_tilde, r_cache: The results of `build_wall_kv_cache`.
+        cache_chunk_size: Its `chunk_size`.
+        g_scalar_cumsum: [B, S, H], the running sum of `g_scalar` in base 2.
+
+    Returns:
+        o [B, T, H, V], and the base-2 log-sum-exp [B, T, H].
     """
     check_tensor("q", q, ("B", "T", "H", "K"))
     check_tensor("k_tilde", k_tilde, (len(q), "S", *q.shape[2:]), q.device)
