@@ -41,7 +41,7 @@ def named(name, thing):
 def sources(thing, hops=3):
     own = [base for base in getattr(thing, "__mro__", [thing]) if inspect.ismodule(base) or is_ours(base)]
     found = list(own)
-    for each in own if hops else ():
+    for each in own if hops and not inspect.ismodule(thing) else ():
         for name in re.findall(r"`([\w.]+)`", each.__doc__ or ""):
             if (other := named(name, each)) is not None:
                 found += sources(other, hops - 1)
