@@ -25,10 +25,11 @@ from fla.ops.core.custom_op import (
     present,
 )
 from fla.ops.core.linear_scan import allocate_state
+from fla.ops.core.recurrence import Recurrence
 from fla.utils.allocation import allocate_like, allocate_tokens
 from fla.utils.checks import check_cu_seqlens, check_tensor
 
-__all__ = ["fused_recurrent_slstm", "naive_recurrent_slstm"]
+__all__ = ["SLSTM", "fused_recurrent_slstm", "naive_recurrent_slstm"]
 State = tuple[Tensor, ...]
 
 
@@ -167,3 +168,11 @@ _BACKWARD = Op(
     "slstm_backward", f"(Tensor dh, Tensor d_last, Tensor? work, {_INPUTS}) -> Tensor[]", _backward, _backward_fake
 )
 _FORWARD.register_autograd(_differentiate, _save)
+
+
+def _for_layers(x: Tensor, *, recurrent_weight: Tensor, **keywords: Any) -> tuple[Tensor, State | None]:
+    """The weight comes as [H * 4 * D, D], since `state.recur` takes an option with more axes to be per token."""
+    return fused_recurrent_slstm(x, recurrent_weight.unflatten(0, (-1, 4, x.shape[-1])), **keywords)
+
+
+SLSTM = Recurrence(_for_layers)

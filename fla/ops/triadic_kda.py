@@ -7,10 +7,11 @@ from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
 from fla.ops.core.dispatch import run
+from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.triadic import as_kda, parse_triads
 from fla.utils.checks import check_counts, check_tensor
 
-__all__ = ["naive_chunk_triadic_kda", "naive_recurrent_triadic_kda"]
+__all__ = ["TRIADIC_KDA", "naive_chunk_triadic_kda", "naive_recurrent_triadic_kda"]
 
 
 def naive_chunk_triadic_kda(
@@ -75,3 +76,6 @@ def naive_recurrent_triadic_kda(
     """Another name for `naive_chunk_triadic_kda`."""
     check_head_first(head_first)
     return naive_chunk_triadic_kda(q, k, v, k2, q2, gk, g2, beta, scale, initial_state, output_final_state, cu_seqlens)
+
+
+TRIADIC_KDA = Recurrence(naive_chunk_triadic_kda)

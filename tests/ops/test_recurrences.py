@@ -10,14 +10,27 @@ import torch.nn.functional as F
 import fla.ops
 from fla.layers import Mixer
 from fla.models.utils import Cache
-from fla.ops import atk, based, gated_oja_rule, lightning_attn, rebased, rwkv4, titans, ttt
+from fla.ops import (
+    atk,
+    based,
+    gated_oja_rule,
+    gated_oja_rule2,
+    lightning_attn,
+    rebased,
+    rwkv4,
+    slstm,
+    titans,
+    triadic_gdn,
+    triadic_kda,
+    ttt,
+)
 from fla.ops import generalized_delta_rule as low_rank
 from fla.ops.core.recurrence import Recurrence
 from tests.support.compare import assert_near
 
 SOFTMAX = ["attn", "deltaformer", "dsa", "forgetting_attn", "moba", "nsa", "parallax", "path_attn"]
 SOFTMAX += ["stickbreaking_attn", "wall_attn"]
-WITHOUT_A_FIXED_STATE = [*SOFTMAX, "attnres", "utils"]
+WITHOUT_A_FIXED_STATE = [*SOFTMAX, "attnres", "deepseek_v4", "hc", "utils"]
 H, K = 2, 4
 W, B = torch.linspace(0.5, 1.5, 2 * H * K, dtype=torch.float64).view(2, H, K)
 EMPTY_RWKV4 = torch.tensor([0, 0, -1e30], dtype=torch.float64).view(1, 3, 1, 1).expand(1, 3, 1, H * K)
@@ -46,6 +59,15 @@ def first(op):
 # name: the recurrence, its inputs' names, its options, and the public op on one sequence
 CASES = {
     "oja": (gated_oja_rule.GATED_OJA_RULE, "q k v g beta", {}, first(gated_oja_rule.chunk_gated_oja_rule)),
+    "oja2": (gated_oja_rule2.GATED_OJA_RULE2, "q k v g keep keep", {}, first(gated_oja_rule2.chunk_gated_oja_rule2)),
+    "triadic_gdn": (triadic_gdn.TRIADIC_GDN, "q k v a b g beta", {}, first(triadic_gdn.chunk_triadic_gdn)),
+    "triadic_kda": (triadic_kda.TRIADIC_KDA, "q k v a b g g beta", {}, first(triadic_kda.naive_chunk_triadic_kda)),
+    "slstm": (
+        slstm.SLSTM,
+        "cell_gates",
+        {"recurrent_weight": torch.arange(H * 4 * K * K).double().sin().view(-1, K)},
+        lambda x, recurrent_weight: slstm.naive_recurrent_slstm(x, recurrent_weight.view(H, 4, K, K))[0],
+    ),
     "dplr": (low_rank.DPLR_DELTA_RULE, "q k v a b g", {}, first(low_rank.chunk_dplr_delta_rule)),
     "iplr": (low_rank.IPLR_DELTA_RULE, "q k v a b", {}, first(low_rank.chunk_iplr_delta_rule)),
     "lightning": (
@@ -79,6 +101,7 @@ def inputs_from(x, names):
     tensors = {"q": q, "k": k, "v": v, "a": a, "b": -a / 2, "g": F.logsigmoid(gates + 2), "beta": beta[..., 0]}
     tensors |= {"theta": theta / 100, "alpha": alpha / 10, "eta": eta, "head_g": -alpha[..., 0]}
     tensors |= {"flat_k": k.flatten(2), "flat_v": v.flatten(2)}
+    tensors |= {"keep": gates.sigmoid(), "cell_gates": torch.stack([q, k, v, a], 2)}
     return [tensors[name] for name in names.split()]
 
 
