@@ -103,11 +103,18 @@ def causal_conv1d_update(
     if uses_kernels(x) and not tracked:
         return _STEP(*operands, silu, None), cache
 
+    y, window = _step_in_pytorch(x, cache, weight, bias, residual, silu)
+    return y, cache.copy_(window)
+
+
+def _step_in_pytorch(
+    x: Tensor, cache: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, silu: bool
+) -> tuple[Tensor, Tensor]:
+    """The output, and the next cache in the dtype of the arithmetic. `cache` is left alone."""
     # Rolled as one flat vector, which is the fastest. What a channel gets from its neighbour is then overwritten.
     window = cast(cache, torch.promote_types(x.dtype, torch.float32)).roll(-1)
-    window.select(2, -1).copy_(x.reshape(sequences, x.shape[-1]))
-    y = _finish((window * weight).sum(2).view(x.shape), bias, silu, residual)
-    return cast(y, x.dtype), cache.copy_(window)
+    window.select(2, -1).copy_(x.reshape(window.shape[:2]))
+    return cast(_finish((window * weight).sum(2).view(x.shape), bias, silu, residual), x.dtype), window
 
 
 def _finish(y: Tensor, bias: Tensor | None, silu: bool, residual: Tensor | None) -> Tensor:
@@ -340,6 +347,17 @@ class ShortConvolution(nn.Conv1d):
         check_tensor("x", x, (len(slots), 1, self.hidden_size))
         check_tensor("pool", pool, ("S", self.hidden_size, *self.kernel_size), x.device)
         return _STEP(x, pool, self.weight.squeeze(1), self.bias, None, _is_silu(self.activation), slots)
+
+    def step_on_host(self, x: Tensor, cache: Tensor) -> tuple[Tensor, Tensor] | None:
+        """`step` for `x` [N, 1, C] on a CPU, which returns a new cache. None if the module has to be called."""
+        if not is_plain(self, ShortConvolution):
+            return None
+        weight, rows, channels = self.weight.squeeze(1), x.shape[0], self.hidden_size
+        fits = x.shape == (rows, 1, channels) and cache.shape == (rows, channels, weight.shape[1])
+        if not (fits and cache.is_cpu and weight.is_cpu and x.dtype == cache.dtype == weight.dtype):
+            return None
+        y, window = _step_in_pytorch(x, cache, weight, self.bias, None, _is_silu(self.activation))
+        return y, cast(window, cache.dtype)
 
     def step(
         self,

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from fla._compat.torch_internals import in_func_transform, is_traced
-from fla.ops.core.custom_op import KernelOp
+from fla.ops.core.custom_op import KernelOp, infers_on_host
 from fla.state.batch import token_positions
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import INTEGERS, check_cu_seqlens, check_tensor
 from fla.utils.hardware import uses_kernels
-from fla.utils.precision import cast
+from fla.utils.precision import cast, widen
 
 __all__ = ["RotaryEmbedding", "rotary_embedding", "rotate_complex"]
+
+_MOST_SHARED_POSITIONS = 1024  # of the tables that outlive a call
 
 
 def _positions(x: Tensor, offset: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -114,6 +116,30 @@ def _frequencies(dim: int, base: float, device: torch.device) -> Tensor:
 
 
 _kept_frequencies = lru_cache(maxsize=64)(_frequencies)
+
+
+def _tables(positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
+    angle = positions.unsqueeze(2) * frequencies
+    tables = torch.stack([angle.cos(), angle.sin()])
+    return tables if factor == 1 else tables * factor
+
+
+@lru_cache(maxsize=4)
+def _shared_tables(
+    positions: tuple[tuple[int, ...], ...], frequencies: tuple[float, ...], factor: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """[cos | cos] and [-sin | sin], each [B or 1, T, 1, 2 R]. Found by value, so that a model's layers share them."""
+    rates = torch.tensor(frequencies, dtype=torch.float32, device="cpu")
+    cos, sin = widen(cast(_tables(torch.tensor(positions, device="cpu"), rates, factor), dtype)).unsqueeze(3).unbind()
+    return torch.cat([cos, cos], 3), torch.cat([-sin, sin], 3)
+
+
+def _rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`rotate_pairs` by `_shared_tables`, in half as many ops."""
+    width = cos.shape[3]
+    part = x if width == x.shape[3] else x[..., :width]
+    turned = cast((part * cos).addcmul_(part.roll(width // 2, 3), sin), x.dtype)
+    return turned if part is x else torch.cat([turned, x[..., width:]], 3)
 
 
 @dataclass
@@ -217,10 +243,20 @@ class RotaryEmbedding(nn.Module):
 
     def tables(self, positions: Tensor) -> Tensor:
         """cos and sin, [2, B or 1, T, R]."""
+        return _tables(positions, *self.frequencies(positions.device))
+
+    def _tables_on_host(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor] | None:
+        """`_shared_tables`, where they give what `tables` and `rotate_pairs` would."""
+        if not infers_on_host(q) or self.interleaved or self.scale_base is not None:
+            return None
+        if type(self).tables is not RotaryEmbedding.tables or self.dim > min(q.shape[-1], k.shape[-1]):
+            return None
+        if q.ndim != 4 or k.dtype != q.dtype or not 0 < positions.numel() <= _MOST_SHARED_POSITIONS:
+            return None
         frequencies, factor = self.frequencies(positions.device)
-        angle = positions.unsqueeze(2) * frequencies
-        tables = torch.stack([angle.cos(), angle.sin()])
-        return tables if factor == 1 else tables * factor
+        if frequencies.dtype != torch.float32 or frequencies.ndim != 1 or positions.dtype not in INTEGERS:
+            return None
+        return _shared_tables(tuple(map(tuple, positions.tolist())), tuple(frequencies.tolist()), factor, q.dtype)
 
     def _scaled_tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The tables for q and for k, which differ under xPos."""
@@ -235,6 +271,8 @@ class RotaryEmbedding(nn.Module):
     def rotate(self, q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Rotates q and k [B, T, heads, D] to the given `positions` [B or 1, T]."""
         check_tensor("k", k, [*q.shape[:2], "H", "D"], q.device)
+        if (shared := self._tables_on_host(q, k, positions)) is not None:
+            return _rotate_halves(q, *shared), _rotate_halves(k, *shared)
         for_q, for_k = self._scaled_tables(positions)
         q_cos, q_sin = k_cos, k_sin = cast(for_q, q.dtype).unsqueeze(3).unbind()
         if for_k is not for_q:

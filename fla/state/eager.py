@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fla.ops.core.custom_op import infers_on_host
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV
+from fla.ops.softmax.sdpa import attend_to_all
 from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences
 from fla.state.batch import Batch, token_positions
 from fla.state.documents import match_documents
@@ -17,6 +19,7 @@ from fla.state.forms import attend_to_history, for_each_sequence, restart_sequen
 from fla.state.layer_cache import FLALayer
 from fla.state.packed import PackedCache
 from fla.state.protocol import History
+from fla.utils.precision import cast
 from fla.utils.tree import map_tensors, tensors_in
 
 
@@ -93,19 +96,27 @@ class EagerState:
     def conv(self, convolution: nn.Module, x: Tensor, alone: bool = False) -> Tensor:
         """Runs a `ShortConvolution`. The n-th call owns entry n of `conv_state`; one that is `alone`, all of it."""
         self._record(EagerState.conv, (x,), {"alone": alone}, convolution)
-        old, number = self._old("conv_state"), len(self.convolutions)
+        number = len(self.convolutions)
+        old = self.past.state["conv_state"] if number else self._old("conv_state")  # the first call checks them all
         if old is not None and not alone:
             if number >= len(old):
                 raise ValueError(f"the cache holds {len(old)} convolution states for a layer with more convolutions")
             old = old[number]
-        if old is not None and not torch.is_grad_enabled():
-            old = old.clone()  # the one-token route writes in place
-        if old is not None and self.is_new is not None:
-            old = old.masked_fill(self.is_new[:, None, None], 0)
-        y, new = convolution(x, cache=old, output_final_state=self.keep, cu_seqlens=self.batch.cu_seqlens)
+        y, new = self._convolve(convolution, x, old)
         self.convolutions.append(new)
         self.next.state["conv_state"] = new if alone else tuple(self.convolutions)
         return y
+
+    def _convolve(self, convolution: Any, x: Tensor, old: Tensor | None) -> tuple[Tensor, Tensor]:
+        if old is not None:
+            may_step = self._is_plain_step(x) and hasattr(convolution, "step_on_host")
+            if may_step and (stepped := convolution.step_on_host(x, old)) is not None:
+                return stepped
+            if not torch.is_grad_enabled():
+                old = old.clone()  # the one-token route writes in place
+            if self.is_new is not None:
+                old = old.masked_fill(self.is_new[:, None, None], 0)
+        return convolution(x, cache=old, output_final_state=self.keep, cu_seqlens=self.batch.cu_seqlens)
 
     def recur(self, recurrence: Recurrence, *inputs: Any, initial_state: Any = None, **options: Any) -> Any:
         """Runs a recurrence. Among `options`, tensors with three or more axes are per token, like `inputs`.
@@ -130,7 +141,29 @@ class EagerState:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, window: int | None = None) -> Tensor:
         """Causal softmax attention over the cached and the new keys. All are [B, T, heads, width]."""
+        if window is None and self._is_plain_step(q) and self._continues_kv_cache(q, k, v):
+            keys, values = self.next.append((k.flatten(2), v.flatten(2)), None)
+            shape = (*keys.shape[:2], *k.shape[2:])
+            return cast(attend_to_all(q, keys.view(shape), values.view(shape), q.shape[3] ** -0.5), q.dtype)
         return self.keys(k, v, window)(q)
+
+    def _is_plain_step(self, x: Tensor) -> bool:
+        """Whether a CPU decodes one token of each row, where the general path would cost more than the arithmetic."""
+        if not infers_on_host(x) or type(self) is not EagerState or x.shape[:2] != (self.batch.rows, 1):
+            return False
+        return self.batch.cu_seqlens is None and self.is_new is None and x.numel() > 0
+
+    def _continues_kv_cache(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        """Whether q sees all of a KV cache without padding, and fits k and v. The general path explains a misfit."""
+        past, old = self.past, self.past.state["attn_state"]
+        if old is None or self.moves is not None or past.packed is not None or past.window is not None:
+            return False
+        if past.lengths is not None or self.batch.real_before is not None or not q.dtype == k.dtype == v.dtype:
+            return False
+        if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or k.numel() == 0:
+            return False
+        rows, _, heads, width = q.shape
+        return k.shape == (rows, 1, k.shape[2], width) and heads % k.shape[2] == 0 and old[0].shape[0] == rows
 
     def keys(self, k: Tensor, v: Tensor, window: int | None = None) -> Callable[[Tensor], Tensor]:
         """The first half of `attend`: stores k and v, and returns a function that any number of queries may call."""

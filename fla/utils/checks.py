@@ -37,6 +37,8 @@ def check_optional(name: str, x: object, shape: Sequence[int | str], device: tor
 
 
 def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:
+    if isinstance(wanted, torch.Size):
+        return actual == wanted
     if len(actual) != len(wanted):
         return False
     for axis, want in enumerate(wanted):  # noqa: SIM110 (a generator takes twice as long)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fla.layers.base.mixer import Mixer, whole_size
@@ -71,7 +72,7 @@ class SoftmaxMixer(Mixer):
 
     def split_heads(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
         """Reshapes [B, T, H * head_dim] to [B, T, H, head_dim], and applies `norm` to each head."""
-        x = x.unflatten(-1, (-1, self.head_dim))
+        x = torch.unflatten(x, -1, (-1, self.head_dim))
         return x if norm is None else norm(x)
 
     def project(self, x: Tensor, state: MixerState) -> tuple[Tensor, Tensor, Tensor]:

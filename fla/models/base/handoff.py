@@ -28,14 +28,15 @@ class Handoff:
     def flatten(self) -> tuple[tuple[str, ...], tuple[Tensor, ...]]:
         """Returns names and values, since gradient checkpointing tracks only tensors that are passed by position."""
         names, values = list(self.mixer_inputs), list(self.mixer_inputs.values())
-        for name, tensors in self._lists().items():
-            names += [name] * len(tensors)
-            values += tensors
+        if self.sources or self.router_logits or self.expert_logits:
+            for name, tensors in self._lists().items():
+                names += [name] * len(tensors)
+                values += tensors
         return tuple(names), tuple(values)
 
     def add_flattened(self, names: Sequence[str], values: Sequence[Tensor]) -> None:
         """Adds the result of another record's `flatten`."""
-        lists = self._lists()
+        lists = self._lists() if names else {}
         for name, value in zip(names, values, strict=True):
             if name in lists:
                 lists[name].append(value)

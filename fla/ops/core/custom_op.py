@@ -19,7 +19,7 @@ from fla._compat.torch_internals import (
     is_traced,
 )
 from fla.ops.core.transforms import loop_over_batch, refuse_forward_mode, transformable_function
-from fla.utils.hardware import uses_kernels
+from fla.utils.hardware import is_on_host, uses_kernels
 from fla.utils.tree import tensors_in
 
 _AUTOGRAD_KERNELS = torch.library.Library("fla", "IMPL")
@@ -38,6 +38,11 @@ def may_be_differentiated(*tensors: Tensor | None) -> bool:
     if needs_gradient(*tensors) or in_func_transform():
         return True
     return not torch.compiler.is_compiling() and in_forward_ad()
+
+
+def infers_on_host(x: Tensor) -> bool:
+    """Whether PyTorch computes on `x` at once, on a CPU, with no gradient or trace that follows its ops."""
+    return is_on_host(x) and not (torch.is_grad_enabled() or is_traced() or uses_kernels(x))
 
 
 def or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:

@@ -12,14 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.core.custom_op import KernelOp, Op
-from fla.utils.hardware import gpu, uses_kernels
-from fla.utils.precision import widen
+from fla.utils.hardware import gpu, is_on_host, uses_kernels
+from fla.utils.precision import cast, widen
 
 
 def spread(x: Tensor, places: Tensor) -> Tensor:
     """Copies each token to the rows of its choices."""
     if uses_kernels(x):
         return _SPREAD(x, places, None, None)[0]
+    if is_on_host(x) and x.shape[0] == 1:
+        return x.expand(places.shape[1], -1).contiguous()
     return x.index_select(0, places.flatten().argsort() // places.shape[1])
 
 
@@ -27,7 +29,7 @@ def collect(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     """For each token, the weighted sum of the rows of its choices."""
     if uses_kernels(rows):
         return _COLLECT(rows, places, weights)
-    return (widen(rows[places]) * weights[..., None]).sum(1).to(rows.dtype)
+    return cast((widen(rows[places]) * weights.unsqueeze(2)).sum(1), rows.dtype)
 
 
 def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
@@ -42,7 +44,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 
 def _pytorch_serves(x: Tensor, experts: int, outputs: int) -> bool:
     """Whether to use `grouped_mm`. On other GPUs and types it loops on the host, and it is slow for a few rows."""
-    if x.shape[1] % 8 or outputs % 8 or len(x) == 0 or x.dtype == torch.float64:
+    if x.shape[1] % 8 or outputs % 8 or x.shape[0] == 0 or x.dtype == torch.float64:
         return False
     if not x.is_cuda:
         return x.is_cpu and not uses_kernels(x)
