@@ -69,9 +69,9 @@ class FLALayer:
 
     def append(self, new: Sequence[Tensor], window: int | None) -> tuple[Tensor, ...]:
         """Extends the KV cache and keeps its last `window` tokens. Returns all of it, as it was before that cut."""
-        old, room = self.state["attn_state"] if self.steps else None, self.room
         self.check_attention(new, window)
         held, added = self.steps, new[0].shape[1]
+        old, room = self.state["attn_state"] if held else None, self.room
         overflows = window is not None and added > max(window, _SPARE_TOKENS)
         # Autograd and the compiler need their inputs left alone.
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or overflows:
@@ -86,8 +86,8 @@ class FLALayer:
             room = Room((), buffers, held)
         end = room.end + added
         for buffer, x in zip(room.buffers, new, strict=True):
-            buffer[:, room.end : end] = x
-        joined = tuple(buffer[:, room.end - held : end] for buffer in room.buffers)
+            buffer.narrow(1, room.end, added).copy_(x)
+        joined = tuple(buffer.narrow(1, room.end - held, held + added) for buffer in room.buffers)
         shown = joined if window is None else tuple(x[:, -window:] for x in joined)
         self.state["attn_state"], self.window, self.room = shown, window, Room(shown, room.buffers, end)
         return joined

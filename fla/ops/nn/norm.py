@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fla.ops.core.custom_op import KernelOp, may_be_differentiated
+from fla.ops.core.custom_op import KernelOp, infers_on_host, may_be_differentiated
 from fla.utils.allocation import allocate_like
 from fla.utils.checks import check_tensor
 from fla.utils.hardware import is_on_host, uses_kernels
@@ -34,6 +34,10 @@ def normalize(
     gating: str = "silu",
 ) -> Any:
     """`gating` is "silu" or "sigmoid" for a gate after the norm, and "first" for a silu gate before it."""
+    if bias is None and gate is None and groups == 1 and not centre and _is_float32_on_host(x, weight, residual):
+        total = x if residual is None else x + residual
+        y = _unit_rms_on_host(total, eps).mul_(weight)  # type: ignore[arg-type]
+        return (y, total) if prenorm else y
     check_tensor("x", x)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"`x` needs a last axis to normalise, got shape {list(x.shape)}")
@@ -76,10 +80,25 @@ def normalize(
     return (cast(y, x.dtype), cast(total, sum_dtype)) if prenorm else cast(y, x.dtype)
 
 
+def _is_float32_on_host(x: Tensor, weight: Any, residual: Any) -> bool:
+    """Whether a CPU infers on fitting float32 arguments, whose checks and casts would take as long as one row."""
+    if not (infers_on_host(x) and type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and x.numel() > 0):
+        return False
+    if not (x.dtype == weight.dtype == torch.float32 and x.ndim > 0 and weight.shape == x.shape[-1:]):
+        return False
+    if residual is None:
+        return True
+    return type(residual) is Tensor and residual.is_cpu and residual.dtype == x.dtype and residual.shape == x.shape
+
+
 def _unit_rms(x: Tensor, eps: float) -> Tensor:
     if not is_on_host(x) or may_be_differentiated(x):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    # Half the time on a CPU, as it stores no squares. But a length has no second derivative at zero.
+    return _unit_rms_on_host(x, eps)
+
+
+def _unit_rms_on_host(x: Tensor, eps: float) -> Tensor:
+    """Half the time on a CPU, as it stores no squares. But a length has no second derivative at zero."""
     length = torch.linalg.vector_norm(x, 2, -1, True)
     return x * torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
 
