@@ -23,6 +23,8 @@ SYMBOLS = {
     "D": "hidden_size",
     "E": "intermediate_size input_dim",
     "M": "num_slots num_memories",
+    "kv_lora_rank": "kv_lora_rank",
+    "qk_rope_head_dim": "qk_rope_head_dim",
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from fla.ops.core.arguments import RecurrenceVariant
 from fla.utils import hardware
+from fla.utils.lru import LRUCache
 from tests.ops.core.cases import assert_matches_token_loop, make, run_by_name
 from tests.support.hidden_names import LAUNCHER_NAMES, hidden
 from tests.support.processes import ROOT
@@ -27,7 +28,7 @@ def hopper_inputs(kernel_device, monkeypatch):
     if real.arch != 90:
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(hardware, "gpu", lambda device: real._replace(sms=1, gluon=True))
-    monkeypatch.setattr(schedule, "_known", {})
+    monkeypatch.setattr(schedule, "_known", LRUCache(schedule.MOST_SCHEDULES))
     monkeypatch.setattr(launch._launched, "kernels", {})
     triton_internals.warn_if_degraded.cache_clear()
     return make(kernel_device, 70, heads=1, keys=128, values=128)
@@ -41,7 +42,7 @@ def run_on_portable_kernels(arguments):
         warnings.simplefilter("always")
         assert_matches_token_loop(delta, arguments)
         delta(**arguments)
-    assert {chosen for _, chosen in schedule._known.values()} == {("portable", "split", "portable")}
+    assert {chosen for _, chosen in schedule._known._values.values()} == {("portable", "split", "portable")}
     return [str(warning.message) for warning in caught if "portable kernels" in str(warning.message)]
 
 

@@ -131,5 +131,5 @@ def test_the_finetuning_example(script):
 def test_the_training_page(tmp_path, monkeypatch):
     page = run_page("training", tmp_path, monkeypatch)
     assert page.rewards.shape == (2, 1) and page.cache.get_seq_length() == 32 and page.scores.shape == (2, 4, 6)
-    assert all(parameter.grad.any() for parameter in page.first_state.parameters())
+    assert all(parameter.grad.any() for parameter in page.initial_state.parameters())
     assert_near(page.log_probs, -F.cross_entropy(page.head(page.hidden).mT, page.target, reduction="none"), EXACT)

@@ -4,6 +4,7 @@ Until `wait_for_inputs`, a kernel may read only what no kernel of the step write
 layer's state. It writes nothing until then. Every program waits, so a kernel never ends before those ahead of it.
 """
 
+import os
 from typing import Any
 
 import triton
@@ -17,7 +18,7 @@ from fla.utils import hardware
 
 def overlaps(x: Tensor) -> bool:
     """Whether kernels on the device of `x` can start early. That needs Hopper or later, and not the interpreter."""
-    return hardware.gpu(x.device).arch >= 90 and not triton.knobs.runtime.interpret
+    return hardware.gpu(x.device).arch >= 90 and os.environ.get("TRITON_INTERPRET") != "1"
 
 
 def launch_chained(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
