@@ -72,7 +72,7 @@ class MultiheadLatentAttention(SoftmaxMixer):
         if qk_head_dim not in (None, head_dim):
             raise ValueError(f"`qk_head_dim` must be None or the sum of its two parts, {head_dim}")
         self.qk_nope_head_dim, self.qk_rope_head_dim = qk_nope_head_dim, qk_rope_head_dim
-        self.qk_head_dim, self.v_head_dim = head_dim, v_head_dim
+        self.qk_head_dim, self.v_head_dim, self.kv_lora_rank = head_dim, v_head_dim, kv_lora_rank
         self.max_position_embeddings, self.score_factor = max_position_embeddings, score_factor(rope_scaling)
 
         self.q_proj = _projection(hidden_size, q_lora_rank, num_heads * self.qk_head_dim, latent_norm_eps)
