@@ -1,5 +1,6 @@
 """Time, memory, and which libraries a call ran through."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -86,9 +87,18 @@ def copy_bandwidth() -> float:
     return 2 * source.nbytes / gpu_ms(lambda: target.copy_(source), wall=1)
 
 
+def free_leftovers() -> None:
+    """Memory that an earlier call frees during a measurement would be subtracted from its peak."""
+    # Autograd's GPU thread can hold its last gradients after the caller has moved on, until its next task.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones(1, device="cuda", requires_grad=True).sum().backward()
+    gc.collect()
+
+
 def peak_mib(work: Work, device: str = "cuda") -> float:
     """The most memory that the tensors of one call hold at a time."""
     if device == "cuda":
+        free_leftovers()
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         work()

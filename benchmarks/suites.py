@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import fla
 from benchmarks.families import cases, measure
-from benchmarks.meters import Work, describe, floor_ms, peak_mib, wall_ms
+from benchmarks.meters import Work, describe, floor_ms, free_leftovers, peak_mib, wall_ms
 from benchmarks.pool import LARGE
 from benchmarks.softmax import softmax
 from benchmarks.training import loss, patched, step
@@ -134,10 +134,16 @@ def whole_errors(shape: tuple[int, ...], device: str = "cuda") -> Row:
 
 def first_call() -> Cases:
     def row() -> Row:
-        both, start = passes(inputs(SHAPES["train"]))[1], time.perf_counter()
-        first = peak_mib(both)
-        torch.cuda.synchronize()
-        return {"seconds": time.perf_counter() - start, "peak MiB": first, "peak MiB of the next": peak_mib(both)}
+        both, seconds = passes(inputs(SHAPES["train"]))[1], []
+
+        def timed() -> None:
+            start = time.perf_counter()
+            both()
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - start)
+
+        first = peak_mib(timed)
+        return {"seconds": seconds[0], "peak MiB": first, "peak MiB of the next": peak_mib(both)}
 
     yield "train, empty kernel cache", row
 
@@ -203,6 +209,7 @@ def position() -> Cases:
         works = resume(1_000), resume(100_000)
         rounds = [[wall_ms(work, 1, 1) / 128 for work in works] for _ in range(7)]
         near, far = (median(times) for times in zip(*rounds, strict=True))
+        free_leftovers()
         held = torch.cuda.memory_allocated() / 2**20
         least, most = (held + peak_mib(work) for work in works)
         return {"ms a token at 1,000": near, "at 100,000": far, "peak MiB at 1,000": least, "MiB at 100,000": most}
