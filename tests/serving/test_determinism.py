@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+from fla.kernels.args import Inputs
 from fla.serving import Engine, Speculation, determinism
+from fla.utils import hardware
 from tests.models import case as zoo
 from tests.serving.support import HYBRID, MOE_HYBRID, adapted, drain, draw, greedy, tiny_engine, tokens
+from tests.support.ahead_of_time import GPUS
 
 TYPES = ["gated_deltanet", "kda", "mamba2"]
 ATTENTION = {"layer_overrides": {"layers": [1], "mixer": {"type": "Attention", "num_heads": 4, "num_kv_heads": 2}}}
@@ -53,6 +56,24 @@ def test_on_a_gpu(model_type, monkeypatch):
     model = zoo.Case(model_type, changes={**ATTENTION, "num_hidden_layers": 3, **sizes}).model()
     lengths = (2500, 90, 1, 700, 1300, 64, 333, 1023)
     check_invariance(model.to("cuda", torch.bfloat16), lengths, 70, 41, max_running=8, prefill_chunk=2048)
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_recurrences_cut_no_prompt_of_a_prefill(gpu, model_type, monkeypatch):
+    """A cut changes the order of a prompt's sums, and would fall differently in each batch."""
+    pytest.importorskip("triton")
+    from fla.kernels.recurrence.plan import Plan
+
+    def plan(length, heads):
+        x = torch.empty(1, length, heads, 128, dtype=torch.bfloat16, device="meta")
+        g, cu_seqlens = x if model_type == "kda" else x[..., 0], torch.empty(determinism._PROMPTS + 1, device="meta")
+        return Plan(Inputs(x, x, x, g, cu_seqlens=cu_seqlens), erase=model_type != "mamba2")
+
+    monkeypatch.setattr(hardware, "gpu", lambda device: GPUS[gpu])
+    assert [plan(determinism._PREFILL_TOKENS, heads).cuts.number for heads in (1, 2, 4, 16)] == [0] * 4
+    longer = plan(4 * determinism._PREFILL_TOKENS, 1)
+    assert longer.cuts.number > 0 or not longer.tiling.may_split
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
