@@ -7,6 +7,7 @@ import torch
 
 from fla.evals.user_input import byte_tokenizer
 from fla.serving import Engine
+from fla.serving.pooled_model import PooledModel
 from tests.models.case import VOCABULARY, Case
 
 FULL = {"attn": {"layers": [1], "num_heads": 4, "num_kv_heads": 2}}
@@ -17,6 +18,14 @@ MOE_HYBRID = Case("gated_deltanet", "experts", FULL | {"moe": MOE})
 PAGES_AND_RING = [FULL["attn"], {"layers": [2], "num_heads": 4, "window_size": 6}]
 ALL_POOLS = Case("gated_deltanet", changes={"num_hidden_layers": 3, "attn": PAGES_AND_RING})
 SMALL = {"max_running": 3, "prefill_chunk": 16, "page_size": 4}
+SCHEDULES = pytest.mark.parametrize(
+    "where, packs",
+    [
+        pytest.param("cpu", False, id="cpu"),
+        pytest.param("cpu", True, id="cpu-packed"),
+        pytest.param("cuda", True, id="cuda", marks=pytest.mark.gpu),
+    ],
+)
 
 
 def draw(*lengths, seed=0):
@@ -78,6 +87,12 @@ def adapted(model, folder, targets=None, **settings):
 def each(cases, slow):
     marked = [pytest.param(case, id=case.name, marks=[pytest.mark.slow] * slow(case)) for case in cases]
     return pytest.mark.parametrize("case", marked)
+
+
+def pack_prompts(monkeypatch):
+    """Schedules as on a GPU, whose attention pads no prompts: a long one starts in what another leaves of a step."""
+    limits = PooledModel.limits.fget
+    monkeypatch.setattr(PooledModel, "limits", property(lambda self: limits(self)._replace(pads_prompts=False)))
 
 
 def tiny_engine(model, pages, snapshots, **sizes):

@@ -12,7 +12,20 @@ import torch
 from fla.runtime.checksum import checksum
 from fla.serving import Engine
 from fla.serving import engine as engine_file
-from tests.serving.support import HYBRID, RECURRENT, SMALL, Letters, adapted, drain, draw, fused_step, greedy, tokens
+from tests.serving.support import (
+    HYBRID,
+    RECURRENT,
+    SCHEDULES,
+    SMALL,
+    Letters,
+    adapted,
+    drain,
+    draw,
+    fused_step,
+    greedy,
+    pack_prompts,
+    tokens,
+)
 from tests.support.compare import assert_near
 from tests.support.cuda_graphs import watch_graphs
 
@@ -36,10 +49,12 @@ def assert_as_fresh(result, model, prompt):
     assert_near(torch.tensor(result.logprobs), torch.tensor(fresh.logprobs), 1e-5)
 
 
-@DEVICES
+@SCHEDULES
 @pytest.mark.parametrize("is_busy", [False, True], ids=["idle", "busy"])
 @pytest.mark.parametrize("change", CHANGES)
-def test_no_snapshot_outlives_a_change_of_the_model(change, is_busy, where, monkeypatch):
+def test_no_snapshot_outlives_a_change_of_the_model(change, is_busy, where, packs, monkeypatch):
+    if packs and where == "cpu":
+        pack_prompts(monkeypatch)
     watch_graphs(monkeypatch, where)
     model, (prompt, other) = HYBRID.model().to(where), draw(35, 60)
     engine = Engine(model, **SMALL)
@@ -53,7 +68,8 @@ def test_no_snapshot_outlives_a_change_of_the_model(change, is_busy, where, monk
     assert result.cached_tokens == 0 and (not is_busy or running.finish_reason == "length")
     assert_as_fresh(result, model, prompt)
     again, mixed = engine.generate([prompt, other], **SCORED)
-    assert (again.cached_tokens, mixed.cached_tokens) == (32, 0)
+    # Packed, `prompt` starts in the 4 tokens that `other` leaves of a step, so its chunks end at 4 and 20.
+    assert (again.cached_tokens, mixed.cached_tokens) == (20 if packs and is_busy else 32, 0)
     assert_as_fresh(again, model, prompt)
 
 

@@ -12,6 +12,7 @@ from tests.serving.support import (
     ALL_POOLS,
     HYBRID,
     RECURRENT,
+    SCHEDULES,
     SMALL,
     Letters,
     adapted,
@@ -20,6 +21,7 @@ from tests.serving.support import (
     draw,
     each,
     greedy,
+    pack_prompts,
     tiny_engine,
     tokens,
 )
@@ -30,9 +32,11 @@ from tests.support.drafters import draft_of, qwen_with_mtp
 DEVICES = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-@DEVICES
+@SCHEDULES
 @pytest.mark.parametrize("drafter", ["lookup", pytest.param("model", marks=pytest.mark.slow), "mtp"])
-def test_tokens_and_scores_are_unchanged_cold_and_warm(drafter, where, monkeypatch, tmp_path):
+def test_tokens_and_scores_are_unchanged_cold_and_warm(drafter, where, packs, monkeypatch, tmp_path):
+    if packs and where == "cpu":
+        pack_prompts(monkeypatch)
     graphs = watch_graphs(monkeypatch, where)
     model = (qwen_with_mtp(tmp_path)[0] if drafter == "mtp" else ALL_POOLS.model(vocab_size=6)).to(where)
     prompts = [[token % 6 for token in prompt] for prompt in draw(1, 37, 5, 18)]
@@ -41,7 +45,8 @@ def test_tokens_and_scores_are_unchanged_cold_and_warm(drafter, where, monkeypat
     options = {"logprobs": True, "top_logprobs": 2}
     wanted = Engine(model, cuda_graphs=False, **SMALL).generate(requests, **options)
     engine = Engine(model, speculation=Speculation(draft_of(model) if drafter == "model" else drafter, 2), **SMALL)
-    for cached in (0, 32):
+    # Packed, the longest prompt starts in what two others leave of a step, so its chunks end at 8 and 24.
+    for cached in (0, 24 if packs else 32):
         results = engine.generate(requests, **options)
         assert tokens(results) == tokens(wanted) and results[1].cached_tokens == cached
         for result, plain in zip(results, wanted, strict=True):
