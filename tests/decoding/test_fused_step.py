@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+import fla
 from fla.serving import Engine
 from tests.decoding.cases import MAIN, OPTIONS, QWEN
 from tests.decoding.support import assert_as_unfused, built
+from tests.interop.convert_cases import original
 from tests.serving.support import SMALL, draw, greedy, tokens
 from tests.support.cuda_graphs import rerun_python, watch_graphs
 from tests.support.tolerances import MODEL_BFLOAT16
@@ -40,6 +42,13 @@ def test_the_tiles_of_each_batch_size(rows, fused, kernel_device):
 def test_weights_that_are_wider_than_a_program_holds(rows, fused, kernel_device):
     model = QWEN[0].model(num_hidden_layers=1, attn=None, attn_options=None, intermediate_size=4500, hidden_size=8)
     assert_as_unfused(model, kernel_device, rows, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "kimi_linear"])
+def test_converted_mixtures_of_experts(name, fused, kernel_device):
+    assert_as_unfused(fla.from_transformers(original(name)), kernel_device, 2, None)
+    assert fused["MoE"]
 
 
 def test_bfloat16_with_states_in_float16(fused, kernel_device):

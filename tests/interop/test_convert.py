@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fla
 from fla.interop.convert.configs import ARCHITECTURES
 from fla.models.utils import Cache
+from fla.modules.moe import Router
 from fla.serving import Engine
 from tests.interop.convert_cases import CASES, original
 from tests.support.compare import assert_near
@@ -178,21 +179,39 @@ def test_changed_and_headless_models_are_refused():
         fla.from_transformers(model)
 
 
+def pin_routes(model):
+    """Biases further apart than any two scores fix the choice of experts. Their weights still follow the input."""
+    for router in model.modules():
+        if isinstance(router, Router):
+            router.correction_bias = 2.0 * torch.arange(len(router.weight), device=model.device)
+
+
+def assert_replays_match_plain_steps(model, ids, steps, tolerance):
+    """The plain steps are given the replayed text, so that a near tie of two tokens cannot send them apart."""
+    options = {"max_new_tokens": steps, "output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    replayed = model.generate(ids, attention_mask=ids > 0, **options)
+
+    def next_token(row, text):
+        return [replayed.sequences[row, len(text)].item()]
+
+    plain = model.generate(
+        ids, attention_mask=ids > 0, disable_compile=True, prefix_allowed_tokens_fn=next_token, **options
+    )
+    assert torch.equal(plain.sequences, replayed.sequences)
+    assert_near(torch.stack(replayed.logits), torch.stack(plain.logits), tolerance)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ["exaone_moe", *HYBRIDS])
 def test_decoding_through_a_cuda_graph(name, dtype, monkeypatch):
     graphs = watch_graphs(monkeypatch, "cuda")
     model, ids = fla.from_transformers(original(name)).to("cuda", dtype), tokens(2, 20, "cuda")
-    options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True, "do_sample": False}
-    replayed, plain = (
-        torch.stack(model.generate(ids, attention_mask=ids > 0, disable_compile=off, **options).logits)
-        for off in (False, True)
-    )
-    assert (graphs.captures, graphs.refusals) == (1, 0)
-    # In bfloat16 a near tie may send the two texts apart, so only the first steps are compared.
+    if dtype == torch.bfloat16:  # rounding flips near ties of a router
+        pin_routes(model)
     steps, tolerance = (12, 1e-4) if dtype == torch.float32 else (3, 5e-2)
-    assert_near(replayed[:steps], plain[:steps], tolerance)
+    assert_replays_match_plain_steps(model, ids, steps, tolerance)
+    assert (graphs.captures, graphs.refusals) == (1, 0)
 
 
 @pytest.mark.slow
