@@ -21,7 +21,7 @@ QWEN_ATTENTION = {
 }
 EXPERTS = {"num_experts": 64, "top_k": 8, "intermediate_size": 512, "shared_size": 512, "shared_gate": True}
 WIDTHS = {"hidden_size": 1024, "intermediate_size": 3584}
-SIZES = {
+SIZES: dict[str, tuple[str, dict]] = {  # typed, since a benchmark imports it
     "qwen": ("GatedDeltaNet", QWEN),
     "experts": ("GatedDeltaNet", QWEN | {"moe": EXPERTS}),
     "kda": ("KDA", WIDTHS | {"num_heads": 16, "head_dim": 128}),
