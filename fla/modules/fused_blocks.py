@@ -103,21 +103,6 @@ def linears(x: Tensor, layers: Sequence[Any], convolutions: Sequence[Any], state
     return [state.conv(convolutions[n], y) if n < len(convolutions) else y for n, y in enumerate(outputs)]
 
 
-def convolved_parts(
-    x: Tensor, layers: Sequence[Any], widths: list[int], taps: Tensor, cu_seqlens: Tensor | None
-) -> Sequence[Tensor] | None:
-    """As `linears`, where the first layer and its convolution hold parts of `widths` channels, such as q, k and v.
-
-    The convolution has `taps` [C, W] and a SiLU. Each part comes out contiguous, with no copy. Returns None if the
-    layers have to be called.
-    """
-    weights = _weights(x, layers) if x.numel() > 0 and taps.shape[1] <= convolution.WIDEST_KERNEL_WINDOW else None
-    if weights is None:
-        return None
-    parameters = *taps.split(widths), *weights[0].split(widths), *weights[1:]
-    return _Linears.apply(x.to(weights[0].dtype), cu_seqlens, (True,) * len(widths), *parameters)
-
-
 def _has_kernel(module: Any) -> bool:
     plain = is_plain(module, convolution.ShortConvolution) and module.bias is None
     return plain and module.weight.shape[2] <= convolution.WIDEST_KERNEL_WINDOW

@@ -4,7 +4,7 @@ Each function maps a mixer of transformers and its real tokens [B, T, D] to [B, 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from fla.interop.patch.layout import LAYOUT, Layout, find_cache, is_padding_mask
 from fla.interop.patch.recipe import Forward, Recipe, by_name, is_from_transformers, positional_names, takes_keywords
 from fla.interop.patch.state import Forms, PatchedState, open_entry
 from fla.modules.activations import swiglu
-from fla.modules.fused_blocks import convolved_parts, linears
+from fla.modules.fused_blocks import linears
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fla.ops.kda import chunk_kda, fused_recurrent_kda
 from fla.ops.simple_gla import chunk_simple_gla, fused_recurrent_simple_gla
@@ -33,24 +33,19 @@ def _project(x: Tensor, *layers: nn.Module) -> Any:
     return linears(x, layers, (), None)  # type: ignore[arg-type]
 
 
-def _split_heads(parts: Sequence[Tensor], head_dims: list[int]) -> list[Tensor]:
+def _split_heads(x: Tensor, widths: list[int], head_dims: list[int]) -> list[Tensor]:
     """Made contiguous here, since the kernels would copy a strided part in both the forward and the backward pass."""
-    return [part.contiguous().unflatten(-1, (-1, size)) for part, size in zip(parts, head_dims, strict=True)]
+    parts = zip(x.split(widths, -1), head_dims, strict=True)
+    return [part.contiguous().unflatten(-1, (-1, head_dim)) for part, head_dim in parts]
 
 
-def _qkv_widths(mixer: Any) -> list[int]:
-    return [mixer.key_dim, mixer.key_dim, mixer.value_dim]
-
-
-def _convolve_qkv(mixer: Any, state: PatchedState, qkv: Tensor) -> Sequence[Tensor]:
-    return state.conv(mixer.conv1d, qkv, "silu").split(_qkv_widths(mixer), -1)
-
-
-def _delta_rule(
-    mixer: Any, state: PatchedState, qkv: Sequence[Tensor], decay: Tensor, beta: Tensor, **options: Any
-) -> Tensor:
-    """`qkv` have passed the convolution."""
-    q, k, v = _split_heads(qkv, [mixer.head_k_dim, mixer.head_k_dim, mixer.head_v_dim])
+def _delta_rule(mixer: Any, state: PatchedState, qkv: Tensor, decay: Tensor, beta: Tensor, **options: Any) -> Tensor:
+    """`qkv` has passed the convolution."""
+    q, k, v = _split_heads(
+        qkv,
+        [mixer.key_dim, mixer.key_dim, mixer.value_dim],
+        [mixer.head_k_dim, mixer.head_k_dim, mixer.head_v_dim],
+    )
     return state.recur(
         _GATED_DELTA_RULE,
         q,
@@ -72,15 +67,8 @@ def _gated_output(norm: nn.Module, projection: nn.Module, o: Tensor, gate: Tenso
 
 
 def qwen3_5(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
-    layers, outputs = (mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_a, mixer.in_proj_b), None
-    if state.is_blank and mixer.conv1d.bias is None:
-        taps = mixer.conv1d.weight.squeeze(1)
-        outputs = convolved_parts(x, layers, _qkv_widths(mixer), taps, state.batch.cu_seqlens)
-    if outputs is None:
-        joined, *others = _project(x, *layers)
-        outputs = *_convolve_qkv(mixer, state, joined), *others
-    *qkv, gate, decay, beta = outputs
-    o = _delta_rule(mixer, state, qkv, decay, beta)
+    qkv, gate, decay, beta = _project(x, mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_a, mixer.in_proj_b)
+    o = _delta_rule(mixer, state, state.conv(mixer.conv1d, qkv, "silu"), decay, beta)
     return _gated_output(mixer.norm, mixer.out_proj, o, gate)
 
 
@@ -92,7 +80,7 @@ def qwen3_next(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
     values = mixer.value_dim // mixer.num_k_heads
     *qkv, gate = (y.flatten(2) for y in by_head.split([mixer.head_k_dim, mixer.head_k_dim, values, values], -1))
     beta, decay = (y.flatten(2) for y in gates.chunk(2, -1))
-    o = _delta_rule(mixer, state, _convolve_qkv(mixer, state, torch.cat(qkv, -1)), decay, beta)
+    o = _delta_rule(mixer, state, state.conv(mixer.conv1d, torch.cat(qkv, -1), "silu"), decay, beta)
     return _gated_output(mixer.norm, mixer.out_proj, o, gate)
 
 
@@ -100,10 +88,10 @@ def olmo_hybrid(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
     layers = (mixer.q_proj, mixer.k_proj, mixer.v_proj, mixer.g_proj, mixer.a_proj, mixer.b_proj)
     *qkv, gate, decay, beta = _project(x, *layers)
     if hasattr(mixer, "conv1d"):
-        convolved = _convolve_qkv(mixer, state, torch.cat(qkv, -1))
+        convolved = state.conv(mixer.conv1d, torch.cat(qkv, -1), "silu")
     else:  # the first releases have three. Only transformers' code serves their cache, so there is no state here
         pairs = zip((mixer.q_conv1d, mixer.k_conv1d, mixer.v_conv1d), qkv, strict=True)
-        convolved = [state.conv(convolution, y, "silu") for convolution, y in pairs]
+        convolved = torch.cat([state.conv(convolution, y, "silu") for convolution, y in pairs], -1)
     o = _delta_rule(mixer, state, convolved, decay, beta, allow_neg_eigval=mixer.allow_neg_eigval)
     return _gated_output(mixer.o_norm, mixer.o_proj, o, gate)
 
@@ -111,7 +99,7 @@ def olmo_hybrid(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
 def _kda(mixer: Any, x: Tensor, state: PatchedState, gate: Tensor, decay: dict[str, Any]) -> Tensor:
     *qkv, beta = _project(x, mixer.q_proj, mixer.k_proj, mixer.v_proj, mixer.b_proj)
     convolved = state.conv(mixer.conv1d, torch.cat(qkv, -1), "silu")
-    q, k, v = _split_heads(convolved.split(mixer.qkv_dim, -1), [mixer.head_dim] * 3)
+    q, k, v = _split_heads(convolved, [mixer.qkv_dim] * 3, [mixer.head_dim] * 3)
     o = state.recur(_KDA, q, k, v, beta=beta, use_qk_l2norm_in_kernel=True, use_beta_sigmoid_in_kernel=True, **decay)
     return _gated_output(mixer.o_norm, mixer.o_proj, o, gate)
 
@@ -149,7 +137,8 @@ def _state_space(mixer: Any, state: PatchedState, projected: Tensor) -> tuple[Te
     gate, inputs, step = projected.split([mixer.intermediate_size, mixer.conv_dim, mixer.num_heads], -1)
     keys = mixer.n_groups * mixer.ssm_state_size
     u, k, q = _split_heads(
-        state.conv(mixer.conv1d, inputs, "silu").split([mixer.intermediate_size, keys, keys], -1),
+        state.conv(mixer.conv1d, inputs, "silu"),
+        [mixer.intermediate_size, keys, keys],
         [mixer.head_dim, mixer.ssm_state_size, mixer.ssm_state_size],
     )
     step = F.softplus(widen(step) + mixer.dt_bias)

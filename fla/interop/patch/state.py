@@ -84,11 +84,6 @@ class PatchedState:
         self.sequences = {"cu_seqlens": batch.cu_seqlens} if cp_context is None else {"cp_context": cp_context}
         self.conv_state, self.recurrent_state = (None, None) if entry is None else entry.read()
 
-    @property
-    def is_blank(self) -> bool:
-        """Whether a convolution has no past to read, in a cache or on another rank, and none to keep."""
-        return self.entry is None and "cp_context" not in self.sequences
-
     def conv(self, convolution: nn.Conv1d, x: Tensor, activation: str | None) -> Tensor:
         """Applies a depthwise causal convolution to `x` [B, T, C]."""
         y, self.conv_state = causal_conv1d(
