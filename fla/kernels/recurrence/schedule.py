@@ -42,10 +42,8 @@ def schedule(sizes: plan.Plan) -> Schedule:
     mostly_whole = sizes.least_segments == sizes.sequences
     fused_forward = sizes.shape.erase and mostly_whole and occupancy(sizes) >= FUSED_FORWARD_OCCUPANCY
     grouped = sizes.shape.value_heads != sizes.shape.heads  # they would need a sum across programs
-    forward: Literal["fused", "split"] = "fused" if fused_forward else "split"
-    if not grouped and occupancy(sizes) >= FUSED_BACKWARD_OCCUPANCY:
-        return Schedule(prepare, forward, "fused")
-    return Schedule(prepare, forward, "split")
+    fused_backward = not grouped and occupancy(sizes) >= FUSED_BACKWARD_OCCUPANCY
+    return Schedule(prepare, "fused" if fused_forward else "split", "fused" if fused_backward else "split")
 
 
 _known: LRUCache[tuple[plan.Plan, Schedule]] = LRUCache(MOST_SCHEDULES)
