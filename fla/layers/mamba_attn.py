@@ -5,12 +5,21 @@ from typing import Any
 from torch import Tensor
 
 from fla.layers.attn import Attention
+from fla.layers.base.linear import LinearMixer, check_choice
 from fla.layers.base.mixer import Mixer
 from fla.layers.base.plan import TensorParallelPlan
+from fla.layers.gated_deltanet import GatedDeltaNet
+from fla.layers.gla import GatedLinearAttention
+from fla.layers.kda import KimiDeltaAttention
 from fla.layers.mamba2 import Mamba2
 from fla.state.protocol import MixerState
+from fla.state.shared import SharedState
 
 __all__ = ["ParallelMambaAttention"]
+
+_ATTENTIONS: dict[str, Any] = {
+    kind.__name__: kind for kind in (Attention, GatedDeltaNet, KimiDeltaAttention, GatedLinearAttention, Mamba2)
+}
 
 
 class ParallelMambaAttention(Mixer):
@@ -19,7 +28,9 @@ class ParallelMambaAttention(Mixer):
     Args:
         hidden_size: Channels of the input and the output.
         mamba: Further arguments of `Mamba2`.
-        attention: Further arguments of `Attention`.
+        attention: Further arguments of `Attention`. Its key `type` names linear attention in place of that:
+            "GatedDeltaNet", "KimiDeltaAttention", "GatedLinearAttention" or "Mamba2". The cache keeps that mixer's
+            recurrent state as `ffn_state`.
         mamba_in: A constant factor on the input of `Mamba2`.
         mamba_out: The same on its output.
         attention_in: A constant factor on the input of `Attention`.
@@ -43,13 +54,18 @@ class ParallelMambaAttention(Mixer):
         super().__init__(layer_idx)
         self.hidden_size = hidden_size
         self.mamba = Mamba2(hidden_size=hidden_size, **mamba or {})
-        self.attention = Attention(hidden_size=hidden_size, **attention or {})
+        options = dict(attention or {})
+        kind = check_choice("attention['type']", options.pop("type", "Attention"), _ATTENTIONS)
+        self.attention = _ATTENTIONS[kind](hidden_size=hidden_size, **options)
         self.mamba_in, self.mamba_out = mamba_in, mamba_out
         self.attention_in, self.attention_out = attention_in, attention_out
 
     def mix(self, x: Tensor, state: MixerState) -> Tensor:
-        recurrent = self.mamba(x * self.mamba_in, state=state)[0]
-        attended = self.attention(x * self.attention_in, state=state)[0]
+        states: tuple[Any, Any] = state, state
+        if isinstance(self.attention, LinearMixer):
+            states = SharedState(state, "recurrent_state"), SharedState(state, "ffn_state")
+        recurrent = self.mamba(hidden_states=x * self.mamba_in, state=states[0])[0]
+        attended = self.attention(hidden_states=x * self.attention_in, state=states[1])[0]
         return (recurrent * self.mamba_out).add(attended, alpha=self.attention_out)
 
     def tp_plan(self) -> TensorParallelPlan:

@@ -11,17 +11,20 @@ from torch import Tensor
 from fla.interop.convert.loader import assign_tensors
 from fla.layers.attn import Attention
 from fla.layers.base.linear import check_choice
+from fla.layers.mamba_attn import ParallelMambaAttention
 from fla.linearization.attention import describe_heads
 from fla.linearization.mixers import REPLACEMENTS
 from fla.linearization.start import compute_start, copy_projections
 from fla.linearization.teacher import (
     as_teacher,
+    attention_part,
     check_rows,
     mixer_of,
     replaced_layers,
     set_mixer,
     softmax_layers,
     trace_mixers,
+    whole_mixer,
 )
 from fla.linearization.text import written_rows
 from fla.models.base.causal_lm import CausalLM
@@ -71,8 +74,11 @@ def linearize(
         heads = describe_heads(mixer_of(teacher, layer), traces.pop(layer).x)
         (count, key_dim, hidden_size), value_dim = heads.q.shape, heads.v.shape[1]
         options[layer] = replacement.options(count, key_dim, value_dim, hidden_size)
+        if isinstance(whole_mixer(teacher, layer), ParallelMambaAttention):
+            options[layer] = _mixer_entry(teacher, layer) | {"attention": options[layer]}
         config = _config_with(teacher, {layer: options[layer]})
-        new = config.build_from_spec(config.layer_spec(layer).mixer, layer).to(teacher.device, torch.float32)
+        new = attention_part(config.build_from_spec(config.layer_spec(layer).mixer, layer))
+        new.to(teacher.device, torch.float32)
         copy_projections(replacement.parts(new), heads)
         if start == "computed":
             compute_start(replacement, new, heads)
@@ -86,10 +92,8 @@ def restore_layers(student: CausalLM, teacher: Any, layers: Sequence[int]) -> Ca
     if not isinstance(layers, Sequence):
         raise TypeError(f"`layers` must be a list of layers, got {layers!r}")
     restored = kept_layers(teacher, layers)
-    options = {}
-    for layer in sorted({*replaced_layers(student, teacher)} - {*restored}):
-        spec = student.config.layer_spec(layer).mixer
-        options[layer] = {"type": spec.module.__name__, **spec.options}
+    linear = sorted({*replaced_layers(student, teacher)} - {*restored})
+    options = {layer: _mixer_entry(student, layer) for layer in linear}
     # Teachers are often frozen, but the copies are to be trained.
     mixers = {layer: copy.deepcopy(mixer_of(teacher, layer)).to(student.dtype).requires_grad_() for layer in restored}
     return _rebuilt(student, _config_with(teacher, options), mixers)
@@ -112,6 +116,12 @@ def kept_layers(teacher: CausalLM, keep: Keep) -> list[int]:
     return sorted(kept)
 
 
+def _mixer_entry(model: CausalLM, layer: int) -> dict[str, Any]:
+    """Returns the `mixer` that `layer_overrides` gives a layer."""
+    spec = model.config.layer_spec(layer).mixer
+    return {"type": spec.module.__name__, **spec.options}
+
+
 def _config_with(teacher: CausalLM, mixers: dict[int, dict[str, Any]]) -> Any:
     """Returns a copy of the teacher's config in which these layers have these mixers, by `layer_overrides`."""
     config = copy.deepcopy(teacher.config)
@@ -124,7 +134,7 @@ def _config_with(teacher: CausalLM, mixers: dict[int, dict[str, Any]]) -> Any:
         overrides.append({"layers": [layer for layer in mixers if mixers[layer] == options], "mixer": options})
     config.layer_overrides = [entry for entry in overrides if entry.keys() - {"layers"}]
     config.attn = _narrowed(config.attn, others) or None
-    with_attention = [layer for layer in others if type(mixer_of(teacher, layer)) is Attention]
+    with_attention = [layer for layer in others if type(whole_mixer(teacher, layer)) is Attention]
     config.attn_options = _narrowed(config.attn_options, with_attention) or None
     config.source_config = config.kept_tensors = None  # transformers has no class that it could go back to
     return config

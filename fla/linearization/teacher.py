@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fla.interop.convert.loader import from_transformers
 from fla.layers.attn import Attention
+from fla.layers.mamba_attn import ParallelMambaAttention
 from fla.layers.mla import MultiheadLatentAttention
 from fla.models.base.causal_lm import CausalLM
 from fla.utils.checks import INTEGERS, check_tensor
@@ -28,19 +29,31 @@ def as_teacher(teacher: Any) -> CausalLM:
     if not isinstance(teacher, CausalLM):
         teacher = from_transformers(teacher, share_weights=not isinstance(teacher, str | os.PathLike))
     if not softmax_layers(teacher):
-        raise ValueError(f"`teacher`, a {teacher.config.model_type}, has no layer whose mixer is softmax attention")
+        raise ValueError(f"`teacher`, a {teacher.config.model_type}, has no softmax attention to replace")
     return teacher.eval()
 
 
 def mixer_of(model: CausalLM, layer: int) -> Any:
-    """Returns the mixer of a layer, or None if it has none."""
+    """Returns the mixer of a layer, or None if it has none. Of Falcon-H1's two, it is the attention."""
+    return attention_part(whole_mixer(model, layer))
+
+
+def set_mixer(model: CausalLM, layer: int, mixer: nn.Module) -> None:
+    """Replaces what `mixer_of` returns."""
+    block: Any = model.get_decoder().layers[layer]
+    if isinstance(whole := whole_mixer(model, layer), ParallelMambaAttention):
+        whole.attention = mixer
+    else:
+        setattr(block, block.names[1], mixer)
+
+
+def whole_mixer(model: CausalLM, layer: int) -> Any:
     block: Any = model.get_decoder().layers[layer]
     return block.mixer_parts()[1] if block.has_mixer else None
 
 
-def set_mixer(model: CausalLM, layer: int, mixer: nn.Module) -> None:
-    block: Any = model.get_decoder().layers[layer]
-    setattr(block, block.names[1], mixer)
+def attention_part(mixer: Any) -> Any:
+    return mixer.attention if isinstance(mixer, ParallelMambaAttention) else mixer
 
 
 def softmax_layers(model: CausalLM) -> list[int]:

@@ -10,19 +10,22 @@ from transformers import AutoModelForCausalLM
 import fla
 from fla.cli import arguments
 from fla.layers import Attention, GatedDeltaNet, MultiheadLatentAttention
-from fla.linearization import restore_layers
+from fla.linearization import restore_layers, train_hybrid
 from fla.linearization.attention import describe_heads
 from fla.linearization.mixers import REPLACEMENTS
+from fla.linearization.report import likelihood
 from fla.linearization.student import STARTS, kept_layers
-from fla.linearization.teacher import mixer_of, softmax_layers
+from fla.linearization.teacher import mixer_of, set_mixer, softmax_layers
 from fla.serving import Engine
 from tests.interop.convert_cases import CASES, original
 from tests.linearization.support import mixer_error
 from tests.support.compare import assert_near
-from tests.support.tiny_models import uncached
+from tests.support.tiny_models import in_pieces, uncached
+from tests.support.tolerances import EXACT
 
-WITHOUT_ATTENTION = [name for name in CASES if name.startswith(("mamba", "falcon_h1"))]
-QUICK = ("qwen3", "qwen3_5_text", "kimi_linear-low-rank", "olmo_hybrid", "granitemoehybrid")
+WITHOUT_ATTENTION = [name for name in CASES if name.startswith("mamba")]
+TYPES = [name for name in CASES if "-" not in name and name not in WITHOUT_ATTENTION]
+QUICK = ("qwen3", "qwen3_5_text", "kimi_linear-low-rank", "olmo_hybrid", "granitemoehybrid", "falcon_h1")
 TEACHERS = [
     pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
     for name in CASES
@@ -97,8 +100,34 @@ def test_each_teacher_loses_only_its_attention(name, tmp_path):
     first, *others = softmax_layers(teacher)
     restored = restore_layers(loaded, teacher, others)
     assert softmax_layers(restored) == others
-    mixer_of(restored, first).forward = mixer_of(teacher, first).forward
+    set_mixer(restored, first, mixer_of(teacher, first))
     assert torch.equal(uncached(restored, ids), uncached(teacher, ids))
+
+
+def assert_generates_as_uncached(model, ids):
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 4, "do_sample": False}
+    wanted = model.generate(ids, use_cache=False, **options)
+    assert torch.equal(model.generate(ids, **options), wanted)
+    replies = Engine(model, max_running=2, memory_bytes=2**24).generate(ids.tolist(), max_new_tokens=4)
+    assert [reply.token_ids for reply in replies] == wanted[:, -4:].tolist()
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[] if x == "falcon_h1" else pytest.mark.slow) for x in TYPES])
+def test_each_type_of_teacher_is_distilled_and_its_student_generates(name, tmp_path):
+    teacher, rows = fla.from_transformers(original(name)).eval(), torch.randint(100, (4, 12))
+    student = train_hybrid(teacher, rows, 10 * rows.numel(), keep=0.4, batch_size=4)
+    start = fla.linearize(teacher, keep=softmax_layers(student), sample=rows)
+    assert likelihood(student, teacher, rows)["kl"] < 0.7 * likelihood(start, teacher, rows)["kl"]
+    student.save_pretrained(tmp_path)
+    assert_generates_as_uncached(AutoModelForCausalLM.from_pretrained(tmp_path), rows[:2])
+
+
+@pytest.mark.parametrize("mixer", REPLACEMENTS)
+def test_each_mixer_shares_a_cache_entry_with_falcons_mamba(mixer):
+    ids = torch.randint(100, (2, 12))
+    student = fla.linearize(original("falcon_h1"), mixer, keep=[1], sample=ids)
+    assert_near(in_pieces(student, ids, [8, 3, 1]), uncached(student, ids), EXACT)
+    assert_generates_as_uncached(student, ids)
 
 
 def test_restored_layers_of_a_frozen_teacher_can_be_trained(teacher, rows):
@@ -108,9 +137,9 @@ def test_restored_layers_of_a_frozen_teacher_can_be_trained(teacher, rows):
         restore_layers(student, teacher, 0)
 
 
-@pytest.mark.parametrize("name", ["mamba2", "falcon_h1"])
-def test_a_teacher_without_attention_layers_is_refused(name):
-    with pytest.raises(ValueError, match="no layer whose mixer is softmax attention"):
+@pytest.mark.parametrize("name", WITHOUT_ATTENTION)
+def test_a_teacher_without_attention_is_refused(name):
+    with pytest.raises(ValueError, match="no softmax attention to replace"):
         fla.linearize(original(name))
 
 
