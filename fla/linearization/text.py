@@ -21,7 +21,8 @@ _PIECE = re.compile(r".{1,20000}\Z|.{1,20000}(?<=\S)(?=\s)|.{1,20000}", re.DOTAL
 _PIECES_AT_ONCE = 64
 _RUNNING = 512  # requests
 _QUESTION_TOKENS, _REPLY_TOKENS = 96, 384
-_TOKENS_OF_A_CHAT = 200  # a guess, which only sizes the last batch of requests
+_TOKENS_OF_A_CHAT = 200  # a guess, which only sizes the first batch of requests
+_SURPLUS = 1.05  # a few chats too many take less time than one more batch
 _PLACEHOLDER = "<question>"
 
 
@@ -87,9 +88,12 @@ def written_rows(teacher: Any, tokenizer: Any, tokens: int, length: int = 2048) 
     running = min(_RUNNING, count * requests_in_a_row)
     engine = Engine(as_teacher(teacher), tokenizer, max_running=running, prefix_cache_bytes=0, watch_model=False)
     row: list[int] = []
+    requested = 0
     with tqdm(total=count * length, desc="Writing", unit="token", unit_scale=True, delay=2) as bar:
         while len(rows) < count:
-            requests = min(4 * running, (count - len(rows)) * requests_in_a_row)
+            per_row = requested / len(rows) if rows else requests_in_a_row
+            requests = min(4 * running, math.ceil((count - len(rows)) * per_row * (_SURPLUS if is_chat else 1)))
+            requested += requests
             for ids in (_chats if is_chat else _plain_texts)(engine, requests, length):
                 row += ids
                 if len(row) >= length:  # the rest is dropped, so that each row starts as a prompt does
