@@ -1,6 +1,6 @@
 """Measures this package beside flash-linear-attention, each in a process of its own, and prints Markdown tables.
 
-    pip install --no-deps --target /some/folder fla-core==0.6.0 flash-linear-attention==0.6.0
+    pip install --no-deps --target /some/folder fla-core==0.6.2 flash-linear-attention==0.6.2
     python -m benchmarks speed accuracy --peer /some/folder --warm 300
 
 On Hopper with Triton 3.6, upstream FLA's backward pass also needs `tilelang` to be importable.

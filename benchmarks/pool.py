@@ -39,7 +39,8 @@ class Worker:
         self.start()
 
     def start(self) -> None:
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(self.library.path), str(ROOT)])}
+        inherited = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(self.library.path), *inherited, str(ROOT)])}
         self.folder = tempfile.TemporaryDirectory()  # not the checkout, whose `fla` would come first
         self.process: Any = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.worker", *self.flags],
