@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.kernels.common.gates import LOG2_E, NORM_EPS, log_decay, write_strength
-from fla.kernels.recurrence.hopper.tiles import CHUNK, PLAIN, SIZE, fold_products, indices, widen
+from fla.kernels.recurrence.hopper.tiles import CHUNK, PLAIN, fold_products, indices, widen
 from fla.kernels.recurrence.portable import tiles
 
 TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # every warp has them all
@@ -52,7 +52,10 @@ def add_squares(tile, COLUMN: gl.constexpr, total):
 
 @gluon.jit
 def inverse_lengths(tile):
-    total = add_squares(tile, SIZE // 2, add_squares(tile, 0, None))
+    K: gl.constexpr = tile.shape[1]
+    total = add_squares(tile, 0, None)
+    for column in gl.static_range(64, K, 64):
+        total = add_squares(tile, column, total)
     return gl.convert_layout(gl.rsqrt(gl.sum(total.reshape([CHUNK, 4]), 1) + NORM_EPS), TOKENS)
 
 

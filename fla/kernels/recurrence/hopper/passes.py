@@ -33,8 +33,8 @@ def prepare(run: Run, o: Tensor | None, longer_than: int = 0) -> None:
         prepare_pairs, plan.cells, run.factors, o, token_descriptor(x.q), token_descriptor(x.k),
         workspace_descriptor(run.pairs, 64), scaled, x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, options.scale,
         options.lower_bound, plan.sequences, plan.length, longer_than, H=plan.tiling.sizes["H"], HV=plan.heads,
-        V=plan.tiling.sizes["V"], NORMALIZE=options.normalize, GATE=options.gate, BETA_RANGE=options.beta_range,
-        maxnreg=None if x.by_channel else 128,
+        K=plan.tiling.sizes["K"], V=plan.tiling.sizes["V"], NORMALIZE=options.normalize, GATE=options.gate,
+        BETA_RANGE=options.beta_range, maxnreg=None if x.by_channel else 128,
     )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from fla.kernels.common.triton_internals import reinterpret, thread_barrier, tma_load, tma_store
-from fla.kernels.recurrence.hopper.tiles import CHUNK, SIZE, TILE, square
+from fla.kernels.recurrence.hopper.tiles import CHUNK, TILE, square
 from fla.kernels.recurrence.portable import tiles
 
 SQUARE_BYTES = gl.constexpr(64 * 64 * 2)
@@ -29,7 +29,7 @@ class Descriptor(TensorDescriptor):
 
 
 def token_descriptor(x: Tensor) -> Descriptor:
-    """Squares of a [B, T, heads, 128] tensor. The GPU reads zeros past a chunk's last token, and writes nothing.
+    """Squares of a [B, T, heads, size] tensor. The GPU reads zeros past a chunk's last token, and writes nothing.
 
     For that, `token_box` puts the last token at the end of the third axis. The first two undo the shift, modulo 2^64.
     """
@@ -57,8 +57,8 @@ def fetch_tokens(source, start, tokens, column, barrier, target):
 
 @gluon.jit
 def fetch_head(source, token, left, head, barrier, target):
-    for half in gl.static_range(2):
-        fetch_tokens(source, token, left, head * SIZE + 64 * half, barrier, square(target, half))
+    for part in gl.static_range(target.shape[1] // 64):
+        fetch_tokens(source, token, left, head * target.shape[1] + 64 * part, barrier, square(target, part))
 
 
 @gluon.jit
