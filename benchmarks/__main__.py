@@ -3,7 +3,8 @@
     pip install --no-deps --target /some/folder fla-core==0.6.2 flash-linear-attention==0.6.2
     python -m benchmarks speed accuracy --peer /some/folder --warm 300
 
-On Hopper with Triton 3.6, upstream FLA's backward pass also needs `tilelang` to be importable.
+On Hopper with Triton 3.6, upstream FLA's backward pass also needs `tilelang` to be importable. The suite `prefill`
+also times FlashInfer, after `pip install flashinfer-python`.
 """
 
 import argparse
@@ -13,13 +14,15 @@ import signal
 import sys
 import tempfile
 from contextlib import ExitStack, closing
+from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks.pool import LARGE, ROOT, Job, Library, Worker, warm
+from benchmarks.pool import FLASHINFER_SWITCH, LARGE, ROOT, Job, Library, Worker, warm
 from benchmarks.tables import Figures
 
 SUITES = (
     "speed",
+    "prefill",
     "families",
     "softmax",
     "accuracy",
@@ -36,6 +39,19 @@ GIB = {"step": 18, "loss": 28, "patched": 28, "scaling": 28}  # where a case nee
 SLOW = "compiled|kda|gdn2|oja|precond|product|dplr|rwkv7|mesa|log_linear"  # to compile
 
 
+def takes_part(library: Library, suite: str, case: str) -> bool:
+    if library.name == "FlashQLA":
+        return suite == "speed" and case in LARGE
+    return library.name != "FlashInfer" or suite == "prefill"
+
+
+def flashinfer_if_installed() -> list[Library]:
+    if find_spec("flashinfer"):
+        return [Library("FlashInfer", ROOT, ((FLASHINFER_SWITCH, "1"),))]
+    print("FlashInfer is not installed, so `prefill` skips it: pip install flashinfer-python", file=sys.stderr)
+    return []
+
+
 def plan(workers: list[Worker], suite: str, only: str) -> list[Job]:
     """Waits for all the workers, so that none is still starting while another is timed."""
     jobs = []
@@ -44,7 +60,7 @@ def plan(workers: list[Worker], suite: str, only: str) -> list[Job]:
         if "error" in listed:
             print(f"{library.name} cannot run {suite}: {listed['error']}", file=sys.stderr)
         for case in listed.get("cases", ()):
-            if re.search(only, case) and (library.name != "FlashQLA" or (suite == "speed" and case in LARGE)):
+            if re.search(only, case) and takes_part(library, suite, case):
                 jobs.append(Job(library, suite, case, GIB.get(suite, 5)))
     return jobs
 
@@ -105,6 +121,8 @@ def main() -> None:
         libraries.append(Library("peer", args.peer.resolve(), (("FLA_FLASH_QLA", "0"),)))
     if args.flash_qla:
         libraries.append(Library("FlashQLA", args.peer.resolve(), (("FLA_FLASH_QLA", "1"),)))
+    if "prefill" in args.suites:
+        libraries += flashinfer_if_installed()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the workers are ended too
     figures = Figures(args.json)
     run(libraries, args.suites, args.only, args.warm, figures)

@@ -6,12 +6,11 @@ Sparse attention is timed at two lengths, apart from the choice of its blocks.
 
 from collections.abc import Callable
 from itertools import accumulate, product
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.meters import copy_bandwidth, describe, gpu_ms
+from benchmarks.meters import copy_bandwidth, describe, gpu_ms, graph_ms
 from fla.ops.softmax import sparse, triton_backend
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV, PagedKV
@@ -30,14 +29,6 @@ _LAYERS = 4  # each with its own pool, so that no call finds its keys in the L2 
 
 def draw(*shape: int) -> Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def graph_ms(work: Callable[[], Any]) -> float:
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return gpu_ms(graph.replay, wall=0.1)
 
 
 def decode_inputs(lengths: list[int], heads: int, kv_heads: int, width: int) -> tuple[Tensor, list[PagedKV]]:

@@ -66,6 +66,14 @@ def gpu_ms(work: Work, calls: int = 5, wall: float = 10) -> float:
     return median(times)
 
 
+def graph_ms(work: Work) -> float:
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return gpu_ms(graph.replay, wall=0.1)
+
+
 def wall_and_gpu_ms(work: Work) -> tuple[float, float]:
     once = wall_ms(work, 1, 1)
     if WARMING:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 LARGE = ("train", "long", "grouped", "packed")  # the cases of `speed` that get a geometric mean
+FLASHINFER_SWITCH = "BENCHMARK_FLASHINFER"  # set for the worker that times it
 ROOT = Path(__file__).parents[1]
 Row = dict[str, Any]
 

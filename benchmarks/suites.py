@@ -14,11 +14,12 @@ import fla
 from benchmarks.families import cases, measure
 from benchmarks.meters import Work, describe, floor_ms, free_leftovers, peak_mib, wall_ms
 from benchmarks.pool import LARGE
+from benchmarks.prefill import prefill
 from benchmarks.softmax import softmax
 from benchmarks.training import loss, patched, step
 from fla import ops
 
-__all__ = ["loss", "patched", "softmax", "step"]  # suites too, which the worker looks up here
+__all__ = ["loss", "patched", "prefill", "softmax", "step"]  # suites too, which the worker looks up here
 
 Row = dict[str, Any]
 Cases = Iterator[tuple[str, Callable[[], Row]]]

@@ -13,7 +13,7 @@ from fla.utils.files import atomic_write
 
 MEANS = {"gated delta rule": LARGE, "KDA": tuple(f"kda: {shape}" for shape in LARGE)}
 TIMES = ("forward ms", "on the GPU", "both ms", "both on the GPU")
-THEIRS = {"peer": "upstream FLA", "FlashQLA": "upstream FLA with FlashQLA"}
+THEIRS = {"peer": "upstream FLA", "FlashQLA": "upstream FLA with FlashQLA", "FlashInfer": "FlashInfer"}
 Rows = dict[str, Row]
 
 
@@ -37,8 +37,9 @@ class Figures:
         rows = self.rows.get(suite, {})
         ours = rows.get("ours", {})
         text = table(suite, ours, rows.get("peer", {}), "peer")
-        if theirs := rows.get("FlashQLA"):
-            text += table(suite, {case: ours.get(case, {}) for case in theirs}, theirs, "FlashQLA")
+        for name in ("FlashQLA", "FlashInfer"):
+            if theirs := rows.get(name):
+                text += table(suite, {case: ours.get(case, {}) for case in theirs}, theirs, name)
         return text
 
 

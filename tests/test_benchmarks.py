@@ -1,15 +1,19 @@
 import json
 import os
 import re
+import sys
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks import cpu
+from benchmarks import cpu, prefill
+from benchmarks.__main__ import flashinfer_if_installed
 from benchmarks.pool import ROOT, Job, Library, Worker, warm
 from benchmarks.tables import MEANS, Figures
+from fla import ops
 
 OURS, PEER, SUITE = Library("ours", ROOT), Library("peer", ROOT), "tests.test_benchmarks:suite"
 
@@ -58,3 +62,26 @@ def test_the_cpu_benchmark_refuses_models_that_disagree():
     ours.lm_head.register_forward_hook(lambda module, inputs, logits: -logits)
     with pytest.raises(RuntimeError, match="different tokens"):
         cpu.compare((ours, theirs), ids, tokens=2, repeats=1)
+
+
+def test_flashinfer_is_skipped_where_it_is_missing(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    assert flashinfer_if_installed() == []
+    assert "pip install flashinfer-python" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_flashinfer_gets_packed_tokens_and_must_agree(monkeypatch, sign):
+    def documented(q, k, v, alpha, beta, output_final_state, cu_seqlens, output_state):
+        tokens = (x[None] for x in (q, k, v, alpha.log(), beta))
+        o, state = ops.chunk_gated_delta_rule(*tokens, output_final_state=output_final_state, cu_seqlens=cu_seqlens)
+        return sign * o[0], output_state.copy_(state.mT)
+
+    monkeypatch.setitem(sys.modules, "flashinfer.gdn_prefill", SimpleNamespace(chunk_gated_delta_rule=documented))
+    inputs = prefill.draw((2, 10, 1, 2), "cpu")
+    both = prefill.with_flashinfer(inputs), prefill.with_fla(inputs)
+    if sign == 1:
+        assert prefill.check_agreement(*both) < 1e-3
+    else:
+        with pytest.raises(RuntimeError, match="differs from ours"):
+            prefill.check_agreement(*both)
