@@ -1,4 +1,4 @@
-"""What the library holds, as strings, so that listing it imports nothing."""
+"""The names of all ops, layers and model types, as strings, so that listing them imports nothing."""
 
 # In these four tables a key is a file of the folder, and its value the names that the folder re-exports from it.
 OPS = {

@@ -1,1 +1,1 @@
-"""All that exists only for other people's code: import paths, signatures and private torch names."""
+"""Compatibility with other people's code: import paths, signatures and private torch names."""

@@ -1,4 +1,4 @@
-"""What PEFT knows of transformers' models: default targets, and that experts count as linear. Standard library only."""
+"""Registers our default LoRA targets with PEFT, and has "all-linear" include experts. Standard library only."""
 
 import sys
 import warnings

@@ -30,7 +30,7 @@ def index_first_axis(x: Tensor, indices: Tensor) -> Tensor:
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch_size: int, seq_len: int) -> Tensor:
-    """Returns zeros [`batch_size`, `seq_len`, ...] with the packed `hidden_states` [tokens, ...] at `indices`."""
+    """Returns zeros [`batch_size`, `seq_len`, ...] with the packed `hidden_states` [n, ...] at `indices` [n]."""
     check_tensor("indices", indices, hidden_states.shape[:1], hidden_states.device, INTEGERS)
     padded = hidden_states.new_zeros(batch_size * seq_len, *hidden_states.shape[1:])
     return padded.index_copy_(0, indices.long(), hidden_states).unflatten(0, (batch_size, seq_len))

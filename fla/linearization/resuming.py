@@ -1,4 +1,4 @@
-"""What a folder of checkpoints holds, so that only the run that wrote it resumes from it."""
+"""Records a run's settings with its checkpoints, so that only the same run resumes from them."""
 
 import json
 from pathlib import Path

@@ -46,7 +46,7 @@ def swish(x: Tensor) -> Tensor:
 
 
 def logsigmoid(x: Tensor, temperature: float = 1.0) -> Tensor:
-    """Returns ln sigmoid(`x`) / `temperature`, computed in float32."""
+    """Returns ln sigmoid(x) / `temperature`, computed in float32, for `x` of any shape."""
     return (F.logsigmoid(widen(x)) / temperature).to(x.dtype)
 
 
@@ -56,7 +56,7 @@ def sqrelu(x: Tensor) -> Tensor:
 
 
 def elu_p1(x: Tensor) -> Tensor:
-    """Returns elu(`x`) + 1, without the cancellation that would round small values to zero."""
+    """Returns elu(x) + 1, for `x` of any shape. No cancellation rounds small values to zero."""
     return torch.where(x >= 0, x + 1, x.clamp_max(0).exp().to(x.dtype))
 
 
@@ -161,12 +161,15 @@ def sigmoidglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None 
 
 
 def powglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None, power: float = 3.0) -> Tensor:
-    """Returns `powglu` [..., D] through `weight` [outputs, D] and `bias`. The backward pass recomputes it."""
+    """Returns `powglu` [..., D] through `weight` [outputs, D] and `bias` [outputs]. The backward recomputes it."""
     return _recomputed(lambda x, y, weight, bias: F.linear(powglu(x, y, power), weight, bias), x, y, weight, bias)
 
 
 def powglu(x: Tensor, y: Tensor, power: float = 3.0) -> Tensor:
-    """Returns x^(`power` / (sqrt(x) + 1)) * sigmoid(x) * `y` where `x` > 0, and `swiglu` elsewhere."""
+    """Returns x^(`power` / (sqrt(x) + 1)) * sigmoid(x) * y where x > 0, and `swiglu` elsewhere.
+
+    `x` and `y` have one shape.
+    """
     check_tensor("x", x)
     check_tensor("y", y, x.shape, x.device)
     wide = widen(x)

@@ -49,7 +49,7 @@ def causal_conv1d(
         output_final_state: Whether to return the last W inputs.
         activation: "silu", its synonym "swish", or None.
         cu_seqlens: [N + 1] boundaries of packed sequences, for B = 1. Outputs past the last are zero.
-        cu_seqlens_cpu: A copy on the host, whose values are checked.
+        cu_seqlens_cpu: [N + 1], a copy on the host, whose values are checked.
         cp_context: Splits the tokens across ranks.
 
     Returns:

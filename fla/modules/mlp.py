@@ -29,7 +29,7 @@ class SwiGLULinear(nn.Module):
     is_split = False  # then it takes a weight that is a DTensor
 
     def forward(self, x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Returns silu(`x`) * `y` [..., D] through `weight` [outputs, D] and `bias`."""
+        """Returns silu(`x`) * `y` [..., D] through `weight` [outputs, D] and `bias` [outputs]."""
         return glu_linear(x, y, weight, bias, "silu")
 
 

@@ -240,7 +240,7 @@ def expert_loads(model: nn.Module, router_logits: Sequence[Tensor], mask: Tensor
 
     Args:
         model: Has the routers.
-        router_logits: From its output.
+        router_logits: From its output, [B * T, experts] for each MoE layer.
         mask: [B, T], 0 at the pads, which do not count.
 
     Returns:

@@ -28,7 +28,7 @@ def token_shift(
         cu_seqlens: [N + 1] boundaries of packed sequences, for B = 1.
         cache: The token before each sequence [N, C]. None means zero.
         output_cache: Whether to return the last token of each sequence too.
-        cu_seqlens_cpu: A copy of `cu_seqlens` on the host, whose values are checked.
+        cu_seqlens_cpu: [N + 1], a copy of `cu_seqlens` on the host, whose values are checked.
         cp_context: Splits the tokens across ranks.
 
     Returns:

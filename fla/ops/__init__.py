@@ -11,7 +11,7 @@ Args:
     output_final_state: Whether to return the state after the last token.
     state_v_first: States are [N, HV, V, K]. `transpose_state_layout` is its deprecated name.
     cu_seqlens: [N + 1] boundaries that cut a batch of one into sequences, each with its own state.
-    cu_seqlens_cpu: A copy of `cu_seqlens` on the host, whose values are checked.
+    cu_seqlens_cpu: [N + 1], a copy of `cu_seqlens` on the host, whose values are checked.
     cp_context: From `fla.ops.cp.build_cp_context`: the tokens are split across ranks.
     reverse: Runs each sequence from its last token.
     use_qk_l2norm_in_kernel: Scales q and k to unit length.

@@ -101,9 +101,9 @@ def chunk_atk_bwd(
     """Computes the gradients of `chunk_atk_fwd`, whose other arguments it takes.
 
     Args:
-        g_raw: The forward pass's `log_g`.
+        g_raw: The forward pass's `log_g`, [B, T, H].
         dk_precond: The gradient [B, T, H, K] of the scaled keys.
-        ac: Not needed, as are `a` and `sa`.
+        ac, a, sa: Workspaces of any shape, which are not needed.
         dat: The gradient [N, H, K] of the final A, or None.
 
     Returns:

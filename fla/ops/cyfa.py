@@ -71,7 +71,7 @@ def chunk_cyfa(
         beta: Write strengths [B, T, H].
         readout: [H, P, P], for an odd number P of slots.
         q_norm_weight: The weight [K] of the RMS norm of q, or None if q is normalised already.
-        k_norm_weight: The same for k.
+        k_norm_weight: The same for k, of the same shape.
         q_norm_eps: The epsilon of the RMS norm of q.
         k_norm_eps: The same for k.
         initial_state: `(X, Y, clock)`: [N, H, K, P + 1], [N, H, P + 1, V] and [N, H].
@@ -131,7 +131,7 @@ def fused_recurrent_cyfa(
         beta: Write strengths [B, T, H].
         readout: [H, P, P], for an odd number P of slots.
         q_norm_weight: The weight [K] of the RMS norm of q, or None if q is normalised already.
-        k_norm_weight: The same for k.
+        k_norm_weight: The same for k, of the same shape.
         q_norm_eps: The epsilon of the RMS norm of q.
         k_norm_eps: The same for k.
         initial_state: `(X, Y, clock)`: [N, H, K, P + 1], [N, H, P + 1, V] and [N, H].

@@ -59,7 +59,7 @@ def chunk_gka(
         k: Keys [B, T, H, K].
         v: Values [B, T, H, V].
         g: Log decays [B, T, H] of U, or None for no decay.
-        gk: The same for A.
+        gk: The same for A, of the same shape.
         alpha: The share [B, T, H] of the solution in the query that reads U. None means 1.
         ridge_ratio: The ridge over the norm of A. The system's condition number is at most 1 + 1 / `ridge_ratio`.
         num_iter: Steps of the Chebyshev iteration.

@@ -183,7 +183,7 @@ def fused_kda_gate(
             softplus(g + dt_bias).
         output_dtype: The dtype of the result.
         head_dim: K, for a flat `g`.
-        g_bias: The former name of `dt_bias`.
+        g_bias: The former name of `dt_bias` [HV * K].
 
     Returns:
         Log decays [..., HV, K].

@@ -32,7 +32,7 @@ def prepare_cu_seqlens_from_mask(mask: Tensor, dtype: torch.dtype = torch.int32)
 def prepare_sequence_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = None) -> Tensor:
     """Returns the number of each packed token's sequence, int64 [T], for `cu_seqlens` [N + 1].
 
-    Without `cu_seqlens_cpu`, a copy on the host, it waits for the GPU.
+    Without `cu_seqlens_cpu` [N + 1], a copy on the host, it waits for the GPU.
     """
     check_tensor("cu_seqlens", cu_seqlens, ["N + 1"], dtypes=INTEGERS)
     if cu_seqlens_cpu is not None:
@@ -47,7 +47,7 @@ def prepare_sequence_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = Non
 def prepare_position_ids(cu_seqlens: Tensor, cu_seqlens_cpu: Tensor | None = None) -> Tensor:
     """Returns each packed token's index in its sequence, [T] in the dtype of `cu_seqlens` [N + 1].
 
-    Without `cu_seqlens_cpu`, a copy on the host, it waits for the GPU.
+    Without `cu_seqlens_cpu` [N + 1], a copy on the host, it waits for the GPU.
     """
     starts = cu_seqlens[prepare_sequence_ids(cu_seqlens, cu_seqlens_cpu)]
     return torch.arange(len(starts), dtype=starts.dtype, device=starts.device) - starts

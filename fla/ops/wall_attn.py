@@ -95,7 +95,7 @@ def parallel_wall_attn(
     cu_seqlens: Tensor | None = None,
     head_first: bool = False,
 ) -> Tensor:
-    """`parallel_attn` with the gate `g_scalar`, on keys that are multiplied by exp(g_{s+1} + ... + g_t).
+    """`parallel_attn` with the gate `g_scalar` [B, T, H], on keys that are multiplied by exp(g_{s+1} + ... + g_t).
 
     g is a log decay for each query head and channel, [B, T, H, K].
     """
@@ -166,7 +166,7 @@ def parallel_wall_attn_decode(
 
     Args:
         p_curr: The queries' own `g_cumsum`, [B, T, H, K].
-        k_tilde, r_cache: The results of `build_wall_kv_cache`.
+        k_tilde, r_cache: The results of `build_wall_kv_cache`, [B, S, H, K] and [B, chunks, H, K].
         cache_chunk_size: Its `chunk_size`.
         g_scalar_cumsum: [B, S, H], the running sum of `g_scalar` in base 2.
 

@@ -26,7 +26,7 @@ _KEY = re.compile(r"base_model\.model\.(.+)\.(lora_A|lora_B|base_layer)\.(weight
 
 
 class Factors(NamedTuple):
-    """Those of all adapters of one module, side by side."""
+    """The LoRA matrices of all of one module's adapters, concatenated."""
 
     down: Tensor  # [ranks, inputs]
     up: Tensor  # [ranks, outputs], scaled

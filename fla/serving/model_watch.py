@@ -1,4 +1,4 @@
-"""What the engine does when its model changes, as in reinforcement learning."""
+"""Keeps the engine consistent when its model changes, as in reinforcement learning."""
 
 from fla.serving.lora import HOOKS_LOCK
 from fla.serving.model_checks import check_model

@@ -1,4 +1,4 @@
-"""Every public op, layer, module, config and engine method has a docstring that names each of its arguments.
+"""Every public op, layer, module, config and engine method has a docstring that names its arguments and their shapes.
 
 Shared arguments are described once. So the docstrings of a class's bases count too, as do those that a docstring
 points to by name, such as `fla.ops` or `DeltaNet`.
@@ -12,12 +12,14 @@ from importlib import import_module
 from pkgutil import resolve_name
 
 import pytest
-from torch import nn
+from torch import Tensor, nn
 
 from docs.api_modules import SECTIONS
 
 MODULES = [import_module(name) for names in SECTIONS.values() for name in names]
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
+SCALARS = {"loss", "l2_penalty_factor", "num_items_in_batch"}
+ANY_SHAPE = {"chunk_indices", "like", "carried"}  # ignored, or passed on unread
 
 
 def is_ours(thing):
@@ -55,6 +57,14 @@ def described(things):
     return set(re.findall(r"\w+", " ".join(entries))) | set(re.findall(r"`\**(\w+)[`=]", text))
 
 
+def has_shape(name, things):
+    """Whether the entry for `name`, or a sentence that has it in backquotes, gives a shape."""
+    text = "\n".join(thing.__doc__ or "" for thing in things)
+    entries = re.findall(rf"^( +)(?:[\w*]+, )*{name}(?:, [\w*]+)*:\s(.*(?:\n\1 +.*)*)", text, re.MULTILINE)
+    sentences = re.findall(rf"`{name}`(?:[^.]|\.\.\.)*", text)
+    return any(re.search(r"\[|[Ss]hape", part) for part in (*(entry for _, entry in entries), *sentences))
+
+
 def gaps(thing, *context):
     """What the docstring lacks. `context` are further things whose docstrings may describe its arguments."""
     docstrings = [each.__doc__ for each in (thing, *context) if not inspect.isclass(each) or each is thing]
@@ -69,6 +79,8 @@ def gaps(thing, *context):
         for name, parameter in signature.parameters.items()
         if name not in known and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]
+    tensors = {name for name, parameter in signature.parameters.items() if "Tensor" in str(parameter.annotation)}
+    missing += [f"the shape of {name}" for name in sorted(tensors - SCALARS - ANY_SHAPE) if not has_shape(name, things)]
     if inspect.isroutine(thing) and signature.return_annotation not in (None, "None"):
         texts = [each.__doc__ or "" for each in things if inspect.isroutine(each)]
         missing += [] if re.search(r"\b(return|yield)s\b", " ".join(texts), re.IGNORECASE) else ["what it returns"]
@@ -85,7 +97,7 @@ def methods(kind):
 
 
 @pytest.mark.parametrize("section", SECTIONS)
-def test_docstrings_name_every_argument_and_the_result(section):
+def test_docstrings_name_every_argument_its_shape_and_the_result(section):
     found = {}
     for module in map(import_module, SECTIONS[section]):
         for name in module.__all__:
@@ -99,8 +111,8 @@ def test_docstrings_name_every_argument_and_the_result(section):
 
 
 def test_the_check_finds_gaps():
-    def op(x, gain, scale) -> int:
+    def op(x: Tensor, gain, scale, initial_state: Tensor) -> int:
         """Multiplies `x`. See `fla.ops`."""
 
     op.__module__ = "fla.ops.gla"
-    assert gaps(op) == ["gain", "what it returns"]
+    assert gaps(op) == ["gain", "the shape of x", "what it returns"]

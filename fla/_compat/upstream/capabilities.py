@@ -1,4 +1,4 @@
-"""What the accelerator can do. The flags describe the first one, which importing this initialises."""
+"""Flags for the first accelerator's capabilities. Importing this module initialises that device."""
 
 import os
 

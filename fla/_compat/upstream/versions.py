@@ -1,4 +1,4 @@
-"""What the installed torch and Triton offer."""
+"""Flags for the features of the installed torch and Triton."""
 
 from importlib.util import find_spec
 

@@ -82,10 +82,10 @@ class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
 
         Args:
             labels: [B, T], shifted here. Targets of -100 do not count.
-            logits_to_keep: The number of last positions that get logits (0 for all), or their indices. Targets may
+            logits_to_keep: The number of last positions that get logits (0 for all), or their indices [n]. Targets may
                 cover just those; with targets for all positions it is disregarded.
             num_items_in_batch: The divisor of the summed loss, by default the number of targets.
-            num_logits_to_keep: The older name of `logits_to_keep`.
+            num_logits_to_keep: The older name of `logits_to_keep`, a number or [n].
             output_router_logits: Whether the output has the routers' logits.
             skip_logits: With targets, whether to leave `logits` out, so that they never exist all at once.
             return_token_accuracy: With targets, adds the share of them that have the largest logit.

@@ -63,7 +63,7 @@ def build_cp_context(
         cu_seqlens: [N + 1] boundaries of all tokens, the same on every rank.
         group: The process group. Its size must divide the number of tokens.
         conv1d_kernel_size: Kept in the context.
-        cu_seqlens_cpu: A copy of `cu_seqlens` on the host.
+        cu_seqlens_cpu: [N + 1], a copy of `cu_seqlens` on the host.
         use_tf32x3_affine_chain: A hint for other implementations. Here states are chained in float32.
         layout: Must be "contiguous".
 
