@@ -278,6 +278,7 @@ ALIASES = {
     },
     "fla.models.path_attn.configuration_path_attention": "fla.models.path_attn",
     "fla.models.path_attn.modeling_path_attention": "fla.models.path_attn",
+    **{f"fla.ops.atk.{part}": "fla.ops.atk" for part in ("chunk_atk_bwd", "chunk_atk_fwd")},
     "fla.ops.attn.decoding": "fla.ops.attn",
     "fla.ops.attnres.fused": "fla.ops.attnres",
     "fla.ops.gated_delta_product.chunk_ref": "fla.ops.gated_delta_product",
@@ -286,6 +287,8 @@ ALIASES = {
         for kind in ("dplr", "iplr")
         for part in ("", ".chunk", ".fused_recurrent", ".naive")
     },
+    "fla.ops.hc.fused": "fla.ops.hc",
+    "fla.ops.iso_kdn.gain": "fla.ops.iso_kdn",
     "fla.ops.mesa_net.decoding_one_step": "fla.ops.mesa_net",
     "fla.ops.parallax.decode": "fla.ops.parallax",
     "fla.ops.rwkv6.recurrent_naive": "fla.ops.rwkv6",
@@ -293,6 +296,7 @@ ALIASES = {
         f"fla.ops.rwkv7.{part}": "fla._compat.upstream.rwkv7"
         for part in ("channel_mixing", "fused_addcmul", "fused_k_update", "gate_output_correction")
     },
+    "fla.ops.stickbreaking_attn.decoding": "fla.ops.stickbreaking_attn",
     "fla.ops.wall_attn.decode": "fla.ops.wall_attn",
     "fla.models.configuration_utils": "fla._compat.upstream.attention_config",
     "fla.models.hybrid": "fla._compat.upstream.attention_config",
@@ -326,6 +330,7 @@ ALIASES = {
         for part in ("constant", "cumsum", "index", "matmul", "pack", "padding", "pooling", "rounding", "sinkhorn")
     },
     "fla.ops.utils.op": "fla._compat.upstream.triton_math",
+    "fla.ops.utils.sinkhorn.ops": "fla.ops.utils",
     "fla.ops.utils.softplus": "fla._compat.upstream.triton_math",
     "fla.ops.utils.solve_tril": "fla.ops.utils",
     **{f"fla.utils.{part}": "fla.utils" for part in ("decorators", "env", "testing")},

@@ -95,7 +95,7 @@ def naive_v4_attention(
         kv: The tokens' keys, which are their values too, [B, T, D].
         compressed_kv: The entries [B, S, D], or None.
         sinks: The sink's logit for each head [H], or None.
-        window_size: Tokens that a query sees, its own included.
+        window_size: Tokens that a query sees, its own included. With `sinks` it may be 0.
         compress_rate: Token t sees the first (t + 1) // compress_rate entries. Required with entries.
         indices: [B, T, any]: of those entries, a token reads only these. -1 stands for none.
         scale: None means D^-1/2.
@@ -106,12 +106,13 @@ def naive_v4_attention(
     check_tensor("q", q, ("B", "T", "H", "D"))
     batch, length, heads, size = q.shape
     check_tensor("kv", kv, (batch, length, size), q.device)
-    check_counts(window_size=window_size)
+    check_counts(1 if sinks is None else 0, window_size=window_size)
     if sinks is not None:
         check_tensor("sinks", sinks, (heads,), q.device)
     if compressed_kv is not None:
         check_tensor("compressed_kv", compressed_kv, (batch, "S", size), q.device)
-        check_counts(compress_rate=compress_rate)
+        if compressed_kv.shape[1] > 0:
+            check_counts(compress_rate=compress_rate)
     if indices is not None:
         if compressed_kv is None:
             raise ValueError("`indices` chooses among `compressed_kv`, which is None")

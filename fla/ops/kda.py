@@ -69,8 +69,6 @@ def chunk_kda(
         `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`. With
         `return_intermediate_states`, the states that enter the chunks follow.
     """
-    if use_gate_in_kernel and A_log is None and lower_bound is None:
-        A_log = torch.zeros_like(head_numbers(v))
     return run(
         _CHUNK,
         q,
@@ -83,7 +81,7 @@ def chunk_kda(
         output_final_state=output_final_state,
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
+        A_log=_or_unit_rates(A_log, v) if use_gate_in_kernel and lower_bound is None else A_log,
         dt_bias=dt_bias,
         lower_bound=lower_bound,
         safe_gate=safe_gate,
@@ -132,6 +130,7 @@ def fused_recurrent_kda(
         v: Values [B, T, HV, V].
         g: Log decays [B, T, HV, K], one for each key channel.
         beta: Write strengths [B, T, HV], or [B, T, HV, V] with one for each value channel. None means 1.
+        A_log: [HV], for `use_gate_in_kernel`. None means 0.
 
     Returns:
         `(o, final_state)`: o is [B, T, HV, V], and the state [N, HV, K, V], or None unless `output_final_state`.
@@ -148,7 +147,7 @@ def fused_recurrent_kda(
         output_final_state=output_final_state,
         use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         use_gate_in_kernel=use_gate_in_kernel,
-        A_log=A_log,
+        A_log=_or_unit_rates(A_log, v) if use_gate_in_kernel and lower_bound is None else A_log,
         dt_bias=dt_bias,
         lower_bound=lower_bound,
         safe_gate=safe_gate,
@@ -210,6 +209,10 @@ def fused_kda_gate(
         check_tensor(name, bias, (heads * key_size,), g.device)
     wide, gate = g.to(torch.promote_types(g.dtype, torch.float32)), "softplus" if lower_bound is None else "bounded"
     return torch_backend.log_decay(wide, A_log, bias, gate, lower_bound or 0.0).to(output_dtype)
+
+
+def _or_unit_rates(A_log: Tensor | None, v: Tensor) -> Tensor:
+    return torch.zeros_like(head_numbers(v)) if A_log is None else A_log
 
 
 KDA = recurrence(chunk_kda, _CHUNK)

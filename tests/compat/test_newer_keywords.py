@@ -91,10 +91,11 @@ def test_gsa_transposes_both_states(op):
         ops.chunk_gsa(*given.values(), None, state, True, True)
 
 
-def test_kda_without_rates():
+@pytest.mark.parametrize("op", [ops.chunk_kda, ops.fused_recurrent_kda])
+def test_kda_without_rates(op):
     draw = Draw(length=5)
     given, x, beta = draw.qkv(), draw.normal(2, 8), draw.fraction()
-    o, _ = ops.chunk_kda(**given, g=x, beta=beta, use_gate_in_kernel=True)
+    o, _ = op(**given, g=x, beta=beta, use_gate_in_kernel=True)
     assert_near(o, recur([], **given, g=-F.softplus(x), beta=beta)[0], 1e-5)
     assert_close(ops.fused_kda_gate(x), -F.softplus(x))
 

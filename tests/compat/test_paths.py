@@ -1,5 +1,7 @@
 """The import lines of code that was written for flash-linear-attention."""
 
+from importlib import import_module
+
 import pytest
 
 from tests.support.processes import run_python
@@ -71,8 +73,11 @@ from fla.modules.token_shift.ops import token_shift
 from fla.ops.attnres.fused import fused_attnres
 from fla.ops.generalized_delta_rule.dplr.chunk import chunk_dplr_delta_rule
 from fla.ops.gla.fused_chunk import fused_chunk_gla
+from fla.ops.hc.fused import fused_hc_post, fused_hc_pre
+from fla.ops.iso_kdn.gain import iso_kdn_gain
 from fla.ops.mesa_net.decoding_one_step import mesa_net_decoding_one_step
 from fla.ops.rwkv7.fused_addcmul import naive_addcmul_rwkv7, torch_addcmul_rwkv7
+from fla.ops.stickbreaking_attn.decoding import parallel_stickbreaking_attn_decoding
 from fla.ops.utils.cumsum import chunk_local_cumsum
 from fla.ops.utils.padding import get_unpad_data, index_first_axis, pad_input
 from fla.ops.utils.solve_tril import solve_tril
@@ -96,6 +101,15 @@ def test_every_promised_path_gives_the_one_object(order):
                 assert (callable(value) or name == "ACT2FN") and seen.setdefault(name, value) is value, line
         assert fla.modules.conv.causal_conv1d is seen["causal_conv1d"]  # the submodule has not hidden it
     """)
+
+
+@pytest.mark.parametrize(
+    ("package", "name", "below"),
+    [("fla.ops.atk", "chunk_atk_fwd", ""), ("fla.ops.atk", "chunk_atk_bwd", ""), ("fla.ops.utils", "sinkhorn", ".ops")],
+)
+def test_a_function_can_be_imported_from_the_file_of_its_name(package, name, below):
+    function = getattr(import_module(f"{package}.{name}{below}"), name)
+    assert callable(function) and getattr(import_module(package), name) is function
 
 
 def test_every_promised_path_is_a_chain_of_attributes():

@@ -45,9 +45,9 @@ def test_indexer(topk):
             assert found[row, t].tolist() == (ranked + [-1] * width)[:width]
 
 
-@pytest.mark.parametrize("entries", ["none", "all", "chosen"])
-def test_attention(entries):
-    q, kv, compressed, sinks, window = normal(B, T, H, D), normal(B, T, D), normal(B, T // RATE, D), normal(H), 5
+@pytest.mark.parametrize(("entries", "window"), [("none", 5), ("all", 5), ("chosen", 5), ("all", 0)])
+def test_attention(entries, window):
+    q, kv, compressed, sinks = normal(B, T, H, D), normal(B, T, D), normal(B, T // RATE, D), normal(H)
     indices = torch.randint(-1, T // RATE, (B, T, 3)) if entries == "chosen" else None
     wanted = torch.empty(q.shape, dtype=q.dtype)
     for row in range(B):
@@ -62,12 +62,17 @@ def test_attention(entries):
     assert_same(found, wanted, (q, kv, sinks) + (compressed,) * (entries != "none"))
 
 
+def test_a_prompt_too_short_for_an_entry_needs_no_rate():
+    q, kv, sinks = normal(B, 3, H, D), normal(B, 3, D), normal(H)
+    assert torch.equal(naive_v4_attention(q, kv, kv[:, :0], sinks, 5), naive_v4_attention(q, kv, None, sinks, 5))
+
+
 def test_bad_arguments_are_named():
     q, kv, sinks = normal(B, T, H, D), normal(B, T, D), normal(H)
     with pytest.raises(ValueError, match="`compress_rate`"):
         naive_v4_attention(q, kv, kv[:, :2], sinks, 5)
     with pytest.raises(ValueError, match="`window_size`"):
-        naive_v4_attention(q, kv, None, sinks, 0)
+        naive_v4_attention(q, kv, None, None, 0)
     with pytest.raises(ValueError, match="`indices`"):
         naive_v4_attention(q, kv, None, sinks, 5, indices=torch.zeros(B, T, 1, dtype=torch.long))
     with pytest.raises(ValueError, match="`overlap`"):
