@@ -1,6 +1,7 @@
 """The manual's tables of figures are those of benchmarks/results.jsonl."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -22,6 +23,12 @@ def test_the_page_is_in_sync(path):
     page = path.read_text(encoding="utf-8")
     assert page == results.filled(page, results.read(results.RESULTS)), "run `python -m benchmarks.results`"
     assert page.count("\n<!-- results") == len(results.MARKED.findall(page))
+
+
+@pytest.mark.parametrize("path", results.PAGES, ids=lambda path: path.stem)
+def test_no_table_of_measurements_is_written_by_hand(path):
+    headers = re.findall(r"^(\|.*)\n\|---", results.MARKED.sub("", path.read_text(encoding="utf-8")), re.MULTILINE)
+    assert [header for header in headers if re.search(r"\b(µs|ms|MiB|seconds|[Ss]peedup)\b", header)] == []
 
 
 def test_a_table_has_pairs_means_and_conditions():
