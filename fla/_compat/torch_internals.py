@@ -98,6 +98,9 @@ _HAS_VERSION = _has(Tensor, "_version")
 # The public function checks that CUDA is initialised, which costs more than the answer.
 current_cuda_device: Callable[[], int] = _find(torch, "_C._cuda_getDevice") or torch.cuda.current_device
 
+# SDPA's kernel for the CPU, or None. Unlike the public function, it also returns the log of each softmax's denominator.
+cpu_attention_with_log_sums: Any = _find(torch, "_scaled_dot_product_flash_attention_for_cpu")
+
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails unless the scalar `condition` holds, without making the host wait for a GPU."""

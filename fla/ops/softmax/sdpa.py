@@ -2,12 +2,15 @@
 
 from contextlib import nullcontext
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fla._compat import torch_internals
 from fla.ops.core.custom_op import may_be_differentiated
 from fla.utils.hardware import is_on_host
+from fla.utils.precision import widen
 
 # cuDNN plans anew for every key length, which a growing cache would pay at every token.
 _UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -53,3 +56,21 @@ def attend_to_all(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         q.reshape(q.shape[0], k.shape[2], -1, q.shape[3]), k.transpose(1, 2), v.transpose(1, 2), scale=scale
     )
     return o.reshape(q.shape)
+
+
+def can_attend_in_two_parts(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether `attend_in_two_parts` takes these tensors, which are on the CPU."""
+    has_kernel = torch_internals.cpu_attention_with_log_sums is not None
+    return has_kernel and k.shape == v.shape and k.shape[1] > q.shape[1] and not may_be_differentiated(q, k, v)
+
+
+def attend_in_two_parts(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Causal attention after a history, with no mask: to the history and to the queries' own keys, then merged."""
+    attend, past, group = torch_internals.cpu_attention_with_log_sums, k.shape[1] - q.shape[1], q.shape[2] // k.shape[2]
+    q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
+    as_queries = q.view(*k.shape[:2], -1, q.shape[3])  # grouped heads then share each tile of keys
+    old, old_log_sums = attend(as_queries, k[:, :, :past], v[:, :, :past], scale=scale)
+    own_keys, own_values = (x[:, :, past:].repeat_interleave(group, 1) for x in (k, v))
+    new, new_log_sums = attend(q, own_keys, own_values, is_causal=True, scale=scale)
+    share = (old_log_sums.reshape(new_log_sums.shape) - new_log_sums).sigmoid()[..., None]
+    return torch.lerp(widen(new), widen(old.reshape(new.shape)), share).to(q.dtype).transpose(1, 2)

@@ -13,7 +13,7 @@ from torch import Tensor
 from fla.ops.core.custom_op import may_be_differentiated, needs_gradient
 from fla.ops.softmax.blockwise import Block, average, walk, with_sink
 from fla.ops.softmax.kv import KV, DenseKV, KVView, Mask, PackedKV, PagedKV
-from fla.ops.softmax.sdpa import attend_to_all, attend_visible, fused
+from fla.ops.softmax.sdpa import attend_in_two_parts, attend_to_all, attend_visible, can_attend_in_two_parts, fused
 from fla.ops.softmax.varlen import RowFunction, Tensors, each, on_sequences, read_cu_seqlens, run
 from fla.utils.hardware import is_on_host
 from fla.utils.precision import cast
@@ -130,7 +130,7 @@ def _with_history(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, window:
     if is_on_host(q) and q.shape[1] >= _MANY_QUERIES:
         starts = [0] * len(q) if first is None else first.tolist()
         entries = zip(q.split(1), k.split(1), v.split(1), starts, strict=True)
-        return torch.cat([_under_band(q, k[:, start:], v[:, start:], window, scale) for q, k, v, start in entries])
+        return torch.cat([_unpadded(q, k[:, start:], v[:, start:], window, scale) for q, k, v, start in entries])
     key_count, outputs = k.shape[1], []
     for start in range(0, q.shape[1], _QUERY_BLOCK):
         block = q[:, start : start + _QUERY_BLOCK]
@@ -147,11 +147,15 @@ def _with_history(q: Tensor, k: Tensor, v: Tensor, first: Tensor | None, window:
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
 
 
-def _under_band(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -> Tensor:
-    """`_with_history` for unpadded keys, on a CPU. Queries that come before the first key give 0.
+def _unpadded(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -> Tensor:
+    """`_with_history` for unpadded keys, on a CPU. Queries that come before the first key give 0."""
+    if (window is None or k.shape[1] <= window) and can_attend_in_two_parts(q, k, v):
+        return attend_in_two_parts(q, k, v, scale)
+    return _under_band(q, k, v, window, scale)
 
-    With the queries reversed, the mask depends on the sum of the two indices alone, so it is a view of one vector.
-    """
+
+def _under_band(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -> Tensor:
+    """With the queries reversed, the mask depends only on the sum of two indices, so it is a view of one vector."""
     past = k.shape[1] - q.shape[1]
     outputs = [q.new_zeros(len(q), max(-past, 0), q.shape[2], v.shape[3])]
     for start in range(max(-past, 0), q.shape[1], _QUERY_BLOCK):
@@ -201,13 +205,16 @@ def gather_pages(
     is_seen = position >= oldest
     is_bad = (is_seen & ((page < 0) | (page >= pages))).any(1, keepdim=True) | (lengths - oldest > room)
     page, place = page.clamp(0, pages - 1), position % page_size
+    is_whole = is_on_host(is_seen) and bool(is_seen.all()) and not is_bad.any()  # which saves three copies
 
     def gather(pool: Tensor) -> Tensor:
         found = pool[page, place]
-        return found.flatten(2).where(is_seen[:, :, None], 0).view(found.shape)
+        return found if is_whole else found.flatten(2).where(is_seen[:, :, None], 0).view(found.shape)
 
     keys, values, *gathered = each(gather, (kv.keys, kv.values, *extras))
-    return DenseKV(keys, values.masked_fill(is_bad[:, :, None, None], torch.nan), kv.lengths), tuple(gathered)
+    if not is_whole:
+        values = values.masked_fill(is_bad[:, :, None, None], torch.nan)
+    return DenseKV(keys, values, kv.lengths), tuple(gathered)
 
 
 # How the work is divided depends on the lengths, so the compiler is given one opaque op.

@@ -223,8 +223,16 @@ def test_traces_as_one_graph(device):
 
 @pytest.mark.parametrize("window", [None, 1, 70, 650])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_long_prefill_after_a_history_on_the_cpu(dtype, window):
-    check_paged("cpu", dtype, [700, 3, 0, 90], [530, 3, 0, 40], 16, window, widths=(16, 8))
+@pytest.mark.parametrize("value_width", [8, 16], ids=["under a mask", "in two parts"])
+def test_a_long_prefill_after_a_history_on_the_cpu(dtype, window, value_width):
+    check_paged("cpu", dtype, [700, 3, 0, 590], [530, 3, 0, 40], 16, window, widths=(16, value_width))
+
+
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_one_long_prompt_in_pages_on_the_cpu(has_kernel, monkeypatch):
+    if not has_kernel:
+        monkeypatch.setattr("fla._compat.torch_internals.cpu_attention_with_log_sums", None)
+    check_paged("cpu", torch.float32, [300], 40, 16, widths=(16, 16))
 
 
 def test_a_window_of_zero_sees_only_the_sink():
