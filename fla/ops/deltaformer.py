@@ -8,11 +8,12 @@ from fla.ops.core.arguments import check_head_first
 from fla.ops.core.custom_op import may_be_differentiated
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, rows_of
+from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV, PagedKV
 from fla.ops.softmax.torch_backend import gather_pages, on_layout
 from fla.ops.softmax.variants import deltaformer as kernels
 from fla.ops.softmax.variants.decoding import decode, decodes
-from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.variants.layout import block_operands, layout_of
 from fla.ops.softmax.varlen import checked_heads, each
 from fla.utils.checks import MASKS, check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
@@ -94,14 +95,15 @@ def deltaformer_attn(
     check_counts(C=C)
     if attention_mask is None or cu_seqlens is not None:
         v = _for_each_head(v, q)
-        view = checked_view(q, k, v, (), cu_seqlens)
+        view = checked_view(q, k, v, cu_seqlens)
         u = corrected_values(q, beta, v, view, C)
         return attend_to_corrected(q, view._replace(kv=view.kv._replace(values=u)))
     check_tensor("attention_mask", attention_mask, q.shape[:2], q.device, MASKS)
     real = attention_mask.bool()
-    packed = each(lambda x: x[real][None], (q, k, v, beta))
+    order = (~real).flatten().argsort(stable=True)  # the pads go after the last sequence, so no size depends on them
+    packed = each(lambda x: x.flatten(0, 1)[None, order], (q, k, v, beta))
     o = deltaformer_attn(*packed, cu_seqlens=F.pad(real.sum(1).cumsum(0), (1, 0)), C=C)  # type: ignore[misc]
-    return o.new_zeros(*real.shape, *o.shape[2:]).index_put((real,), o[0])
+    return o[0, order.argsort()].unflatten(0, real.shape)
 
 
 def naive_deltaformer_attn(q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None = None) -> Tensor:

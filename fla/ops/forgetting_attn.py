@@ -4,10 +4,11 @@ from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.attention import attention
+from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import KVView, Mask
 from fla.ops.softmax.variants import forgetting as kernels
 from fla.ops.softmax.variants.decoding import decode, decodes
-from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.variants.layout import block_operands, layout_of
 from fla.ops.softmax.varlen import checked_heads, resolved_scale
 from fla.utils.checks import check_counts, check_tensor
 
@@ -40,7 +41,7 @@ def parallel_forgetting_attn(
     q, k, v = checked_heads(q, k, v)
     check_tensor("g", g, (*k.shape[:2], q.shape[2]), q.device)
     check_counts(window_size=window_size)
-    return forgetting_attention(q, checked_view(q, k, v, (g,), cu_seqlens), scale, window_size)
+    return forgetting_attention(q, checked_view(q, k, v, cu_seqlens, (g,)), scale, window_size)
 
 
 def naive_forgetting_attn(

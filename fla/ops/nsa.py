@@ -145,7 +145,7 @@ def naive_nsa(
         raise ValueError("a `window_size` needs its gate `g_swa`")
     if isinstance(count, Tensor):
         check_tensor("block_counts", count, choosers, q.device, INTEGERS)
-        quotas, count = count, max(int(count.max()), 1) if count.numel() else 1
+        quotas, count = count, max(int(count.max()), 1) if block_indices is None and count.numel() else 1
     if block_indices is None:
         check_counts(block_counts=count)
     queries = q, g_cmp, g_slc, g_swa, block_indices, quotas
@@ -183,6 +183,7 @@ def parallel_nsa(
         g_cmp, g_slc, g_swa: The gates [B, T, H] of those three. A missing `g_slc` is 1.
         block_indices: [B, T, H_kv, S], a set of blocks to use in place of that choice.
         block_counts: Blocks that a token reads: one number, or [B, T, H_kv], which also limits `block_indices`.
+            Without those, the host waits for a tensor's largest value.
         block_size: Tokens in a block.
         window_size: Keys in the window. 0 means no window.
         cu_seqlens: It may be a pair: that of the queries, and that of the keys.

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, grouped_matmul, rows_of
+from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import DenseKV, KVView
 from fla.ops.softmax.torch_backend import on_layout
 from fla.ops.softmax.variants import parallax as kernels
 from fla.ops.softmax.variants.decoding import decode, decodes
-from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.variants.layout import block_operands, layout_of
 from fla.ops.softmax.varlen import checked_heads, resolved_scale, run
 from fla.utils.checks import INTEGERS, check_counts, check_tensor
 from fla.utils.precision import widen
@@ -66,7 +67,7 @@ def parallel_parallax(
     """
     check_head_first(head_first)
     q, k, v = _checked(q, r, k, v, window_size)
-    return parallax_attention(q, r, checked_view(q, k, v, (), cu_seqlens), scale, window_size)
+    return parallax_attention(q, r, checked_view(q, k, v, cu_seqlens), scale, window_size)
 
 
 def naive_parallax(
@@ -98,7 +99,7 @@ def parallax_decode(
         cache_start: [B], the position of each sequence's first key. A query before it gives 0.
     """
     q, k, v = _checked(q, r, k, v, window_size)
-    view = checked_view(q, k, v, (), None)
+    view = checked_view(q, k, v, None)
     if cache_start is not None:
         check_tensor("cache_start", cache_start, (len(q),), q.device, INTEGERS)
         if not decodes(q, view, r):  # which reads no padding

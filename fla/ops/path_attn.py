@@ -12,11 +12,12 @@ from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, average, grouped_matmul, walk
-from fla.ops.softmax.kv import KVView
+from fla.ops.softmax.checks import checked_view
+from fla.ops.softmax.kv import KVView, PackedKV
 from fla.ops.softmax.torch_backend import on_layout
 from fla.ops.softmax.variants import carried
 from fla.ops.softmax.variants.decoding import decode, decodes
-from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.variants.layout import block_operands, layout_of
 from fla.ops.softmax.varlen import checked_heads, resolved_scale, run
 from fla.utils.checks import check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
@@ -121,8 +122,10 @@ def parallel_path_attn(
     check_tensor("w", w, k.shape, q.device)
     check_tensor("beta", beta, k.shape[:3], q.device)
     check_optional("g", g, (*k.shape[:2], q.shape[2]), q.device)
-    o = path_attention(q, checked_view(q, k, v, (w, beta, g), cu_seqlens), scale)
-    return o, run(_final_keys, (k,), (w, beta), cu_seqlens) if use_cache else None
+    view = checked_view(q, k, v, cu_seqlens, (w, beta, g))
+    o = path_attention(q, view, scale)
+    cu_keys = view.kv.cu_seqlens if isinstance(view.kv, PackedKV) else None
+    return o, run(_final_keys, (k,), (w, beta), cu_keys) if use_cache else None
 
 
 parallel_path_attention = parallel_path_attn

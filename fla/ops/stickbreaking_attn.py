@@ -8,11 +8,12 @@ from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, rows_of
+from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import KVView
 from fla.ops.softmax.torch_backend import on_layout
 from fla.ops.softmax.variants import stickbreaking as kernels
 from fla.ops.softmax.variants.decoding import decode, decodes
-from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.variants.layout import block_operands, layout_of
 from fla.ops.softmax.varlen import checked_heads, resolved_scale
 
 __all__ = ["naive_stickbreaking_attn", "parallel_stickbreaking_attn", "parallel_stickbreaking_attn_decoding"]
@@ -58,7 +59,7 @@ def parallel_stickbreaking_attn(
     """
     check_head_first(head_first)
     q, k, v = checked_heads(q, k, v)
-    return stickbreaking_attention(q, checked_view(q, k, v, (), cu_seqlens), scale, attend_current)
+    return stickbreaking_attention(q, checked_view(q, k, v, cu_seqlens), scale, attend_current)
 
 
 def naive_stickbreaking_attn(

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
 from fla.ops.softmax.blockwise import Block, average, rows_of, sums_after, walk, with_sink
+from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import KVView
 from fla.ops.softmax.torch_backend import on_layout
 from fla.ops.softmax.variants import carried
 from fla.ops.softmax.variants.decoding import decode, decodes
-from fla.ops.softmax.variants.layout import block_operands, checked_view, layout_of
+from fla.ops.softmax.variants.layout import block_operands, layout_of
 from fla.ops.softmax.varlen import checked_heads, resolved_scale, run
 from fla.utils.checks import check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
@@ -105,7 +106,7 @@ def parallel_wall_attn(
     check_optional("g_scalar", g_scalar, g.shape[:3], q.device)
     check_optional("sink_bias", sink_bias, (q.shape[2],), q.device)
     check_counts(window_size=window_size)
-    return wall_attention(q, checked_view(q, k, v, (g, g_scalar), cu_seqlens), scale, window_size, sink_bias)
+    return wall_attention(q, checked_view(q, k, v, cu_seqlens, (g, g_scalar)), scale, window_size, sink_bias)
 
 
 def naive_wall_attn(

@@ -36,14 +36,14 @@ def check_attention(
         _check_paged(q, kv, mask, cu_seqlens)
 
 
-def checked_view(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Any) -> KVView:
+def checked_view(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Any, extras: tuple[Any, ...] = ()) -> KVView:
     """The keys of an op whose `cu_seqlens` may be None, or a pair: for the queries and for the keys."""
     of_queries = None
     if isinstance(cu_seqlens, tuple | list) and len(cu_seqlens) == 2:
         of_queries, cu_seqlens = cu_seqlens
     kv = DenseKV(k, v) if cu_seqlens is None else PackedKV(k, v, cu_seqlens)
     check_attention(q, kv, Mask(), None, None, of_queries)
-    return KVView(kv, (), of_queries)
+    return KVView(kv, extras, of_queries)
 
 
 def _check_packed(q: Tensor, kv: PackedKV, cu_seqlens: Tensor | None) -> None:

@@ -69,6 +69,15 @@ def test_training_never_waits_repeats_its_bits_and_takes_linear_memory(name):
 
 
 @pytest.mark.gpu
+def test_deltaformer_with_a_mask_never_waits():
+    q, k, _ = inputs(64, "cuda")
+    mask = torch.arange(64, device="cuda")[None] >= 5
+    with without_waiting():
+        ops.deltaformer_attn(q, k, k, attention_mask=mask).sum().backward()
+    assert q.grad[:, 5:].any() and not q.grad[:, :5].any()
+
+
+@pytest.mark.gpu
 def test_continuing_a_packed_cache_never_waits():
     layer, cache = Attention(256, 4, 2, window_size=16, layer_idx=0).to("cuda", HALF), Cache()
     q, _, cu_seqlens = inputs(64, "cuda")

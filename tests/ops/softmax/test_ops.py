@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.meters import peak_mib
 from fla.ops.softmax import blockwise
-from tests.ops.softmax.cases import CASES, cut
+from tests.ops.softmax.cases import BY_NAME, CASES, cut
 from tests.support.compare import assert_near
 from tests.support.tolerances import EXACT_FLOAT64
 
@@ -66,6 +66,13 @@ def test_fewer_queries_are_the_last(case, small_blocks):
         wanted[last],
         EXACT_FLOAT64,
     )
+
+
+def test_path_returns_all_keys_for_fewer_queries():
+    case, cu_keys = BY_NAME["path-keys"], torch.tensor([0, 5, 12])
+    given = case.inputs(1, 12)
+    found = case.run(given | {"q": given["q"][:, [4, 10, 11]]}, cu_seqlens=(torch.tensor([0, 1, 3]), cu_keys))[1]
+    assert_near(found[0], case.expected(given, [(0, 0, 5), (0, 5, 12)])[1], EXACT_FLOAT64)
 
 
 @each()

@@ -1,27 +1,14 @@
 """A `KVView` as the variants' kernels take it: `cu_queries` for packed queries, and `cu_keys` or `lengths` for keys."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fla._compat.torch_internals import constant_when_compiled
 from fla.ops.softmax import triton_backend
-from fla.ops.softmax.checks import check_attention
-from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV, PagedKV
+from fla.ops.softmax.kv import KVView, PagedKV
 from fla.utils import hardware
 
 Layout = tuple[Tensor | None, Tensor | None, Tensor | None]
-
-
-def checked_view(q: Tensor, k: Tensor, v: Tensor, extras: tuple[Any, ...], cu_seqlens: Any) -> KVView:
-    """The view of a public op's arguments. `cu_seqlens` may be a pair: for the queries and for the keys."""
-    of_queries = None
-    if isinstance(cu_seqlens, tuple | list) and len(cu_seqlens) == 2:
-        of_queries, cu_seqlens = cu_seqlens
-    kv = DenseKV(k, v) if cu_seqlens is None else PackedKV(k, v, cu_seqlens)
-    check_attention(q, kv, Mask(), None, None, of_queries)
-    return KVView(kv, extras, of_queries)
 
 
 @constant_when_compiled
