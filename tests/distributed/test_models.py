@@ -11,6 +11,7 @@ from fla.modules.moe import expert_loads, update_correction_bias
 from tests.distributed.compare import FULL, MOE, assert_matches_one_process, batch_of, seeded_model, whole_loss
 from tests.distributed.ranks import mesh_of, on_ranks
 from tests.models.case import HYBRID
+from tests.models.cases_mixed import BOTH_LINEAR
 from tests.support.compare import assert_near
 
 BALANCED = {"moe": MOE | {"aux_loss_scale": 0.5}}
@@ -61,6 +62,7 @@ def compare_with(sizes, model_type, changes, options):
         case({"dp_replicate": 2, "dp": 2}, slow=True),
         case({"dp_replicate": 2, "ep": 2}, changes=BALANCED, slow=True),
         case({"cp": 2, "tp": 2}, changes=FULL, slow=True),
+        case({"cp": 2, "tp": 2}, "transformer", {"layer_overrides": {"mixer": BOTH_LINEAR}}, slow=True),
         case({"cp": 2, "ep": 2}, changes=BALANCED, slow=True),
         case({"ep": 2, "tp": 2}, changes=BALANCED, slow=True),
         case({"pp": 2, "tp": 2}, count=2, slow=True),
