@@ -93,6 +93,10 @@ def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 _assert_async = _find(torch, "_assert_async")
 _is_functional_tensor = _find(torch, "_is_functional_tensor")
 _tree_map_only = _find(torch, "utils._pytree.tree_map_only")
+_empty_on_cuda = _find(torch, "_C._dynamo.guards._empty_strided_cuda")
+_count_storage_users = _find(torch, "_C._storage_Use_Count")
+_HAS_STORAGE_HANDLE = _has(torch, "UntypedStorage._cdata")
+_CAN_RELEASE_SAVED = _has(torch, "_C._FunctionBase.maybe_clear_saved_tensors")
 _HAS_VERSION = _has(Tensor, "_version")
 
 # The public function checks that CUDA is initialised, which costs more than the answer.
@@ -100,6 +104,27 @@ current_cuda_device: Callable[[], int] = _find(torch, "_C._cuda_getDevice") or t
 
 # SDPA's kernel for the CPU, or None. Unlike the public function, it also returns the log of each softmax's denominator.
 cpu_attention_with_log_sums: Any = _find(torch, "_scaled_dot_product_flash_attention_for_cpu")
+
+
+def fast_allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`torch.empty_strided` of a shape, strides and a dtype, without the dispatcher. `device` must be current."""
+    if device.type == "cuda" and _empty_on_cuda is not None:
+        return _empty_on_cuda
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """In a backward pass, lets go of `ctx.saved_tensors` now, unless the graph is retained."""
+    if _CAN_RELEASE_SAVED:
+        ctx.maybe_clear_saved_tensors()
+
+
+def owns_memory_alone(x: Tensor) -> bool:
+    """Whether it is known that no other tensor shares the memory of `x`."""
+    if _count_storage_users is None or not _HAS_STORAGE_HANDLE:
+        return False
+    storage = x.untyped_storage()
+    return _count_storage_users(storage._cdata) == 2  # `x` and `storage`
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

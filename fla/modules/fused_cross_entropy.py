@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla._compat.torch_internals import in_func_transform
+from fla._compat.torch_internals import in_func_transform, is_traced, owns_memory_alone, release_saved_tensors
 from fla.ops.core.custom_op import Op
 from fla.ops.nn.cross_entropy import SETTINGS_SCHEMA, Objective, Settings, checked_settings, reduce_rows, weigh_targets
 from fla.utils.allocation import allocate_like
@@ -56,7 +56,10 @@ def cross_entropy(
     class_weight: Tensor | None = None,
     returned: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`returned` says that the caller's result holds the logits too."""
+    """`returned` says that the logits are the caller's own, and that its result holds them too.
+
+    If nothing else holds them by the time of the backward pass, their gradient takes their memory.
+    """
     check_tensor("logits", logits)
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"`logits` needs a last axis of classes, got shape {list(logits.shape)}")
@@ -65,14 +68,15 @@ def cross_entropy(
     # A compiled graph is handed a tensor of zeros as the gradient of returned logits. Saving their gradient in their
     # place makes room for it. float16 would lose small ones before the loss's scale arrives.
     early = returned and compiling and logits.requires_grad and logits.dtype != torch.float16
-    options = (inplace and not compiling and not in_func_transform(), early, *settings)
+    is_eager = not compiling and not in_func_transform()
+    options = (inplace and is_eager, returned and is_eager, early, *settings)
     losses, z_losses, *_ = _FORWARD(logits.reshape(-1, logits.shape[-1]), flat, class_weight, *options)
     loss, z_loss = (reduce_rows(rows, reduction, divisor, target.shape) for rows in (losses, z_losses.detach()))
     return loss, z_loss
 
 
 def _forward(
-    logits: Tensor, target: Tensor, class_weight: Tensor | None, inplace: bool, early: bool, *settings: Any
+    logits: Tensor, target: Tensor, class_weight: Any, inplace: bool, reuse: bool, early: bool, *settings: Any
 ) -> Any:
     objective = Objective(target, class_weight, logits.shape[1], logits, Settings(*settings))
     lse, linear = objective.statistics(logits, slice(None))
@@ -80,7 +84,9 @@ def _forward(
     return *objective.losses(lse, linear), lse, gradient
 
 
-def _fake_forward(logits: Tensor, target: Tensor, class_weight: Any, inplace: bool, early: bool, *settings: Any) -> Any:
+def _fake_forward(
+    logits: Tensor, target: Tensor, class_weight: Any, inplace: bool, reuse: bool, early: bool, *settings: Any
+) -> Any:
     rows = (allocate_like(target, torch.promote_types(logits.dtype, torch.float32)) for _ in range(3))
     return *rows, allocate_like(logits) if early else None
 
@@ -101,7 +107,7 @@ def _backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, target, class_weight, ctx.inplace, ctx.early, *ctx.settings = inputs
+    logits, target, class_weight, ctx.inplace, ctx.reuse, ctx.early, *ctx.settings = inputs
     _, _, lse, gradient = output
     if gradient is not None:
         ctx.mark_non_differentiable(gradient)
@@ -115,16 +121,21 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *unused: Any) -> tuple[Ten
         (gradient,) = ctx.saved_tensors
         return ((gradient * upstream[:, None]).to(gradient.dtype),)
     logits, target, class_weight, lse = ctx.saved_tensors
-    if ctx.inplace and type(logits) is Tensor and logits.is_contiguous() and not torch.is_grad_enabled():
-        torch.autograd.graph.increment_version(logits)  # whoever else saved the logits now gets an error
-        return (_backward(logits, target, class_weight, lse, upstream, *ctx.settings, out=logits.detach()),)
+    if type(logits) is Tensor and logits.is_contiguous() and not torch.is_grad_enabled():
+        logits, overwrites = logits.detach(), ctx.inplace
+        if ctx.reuse and not overwrites and not is_traced():
+            release_saved_tensors(ctx)
+            overwrites = owns_memory_alone(logits)
+        if overwrites:
+            torch.autograd.graph.increment_version(logits)  # whoever else saved the logits now gets an error
+            return (_backward(logits, target, class_weight, lse, upstream, *ctx.settings, out=logits),)
     return (_BACKWARD(logits, target, class_weight, lse, upstream, *ctx.settings),)
 
 
 _ROWS = "Tensor logits, Tensor target, Tensor? class_weight"
 _FORWARD = Op(
     "cross_entropy",
-    f"({_ROWS}, bool inplace, bool early, {SETTINGS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"({_ROWS}, bool inplace, bool reuse, bool early, {SETTINGS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
     _forward,
     _fake_forward,
 )
