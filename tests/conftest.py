@@ -7,6 +7,7 @@ from collections import defaultdict
 import pytest
 import torch
 
+from fla.kernels.common import replay
 from fla.ops import path_attn
 from fla.ops.softmax import blockwise
 from fla.utils import hardware
@@ -57,6 +58,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_recordings():
+    """Tests change tile rules and GPUs, which a recording takes for granted."""
+    replay.forget_recordings()
 
 
 @pytest.fixture

@@ -41,8 +41,13 @@ class GPU(NamedTuple):
         return min(kib, 159) if 100 <= self.arch < 120 else kib
 
 
+def device_type(x: Tensor) -> str:
+    """`x.device.type`, which is slow to build its string."""
+    return "cuda" if x.is_cuda else x.device.type
+
+
 def uses_kernels(x: Tensor) -> bool:
-    return x.device.type in KERNEL_DEVICES and x.dtype != torch.float64
+    return device_type(x) in KERNEL_DEVICES and x.dtype != torch.float64
 
 
 def is_on_host(x: Tensor) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fla.utils.hardware import device_type
+
 
 def widen(x: Tensor) -> Tensor:
     """`x` in float32, or as it is if it is float64."""
@@ -25,6 +27,6 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
 
 def matmul_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a matmul would read `x`: autocast's, if that is on."""
-    kind = x.device.type
+    kind = device_type(x)
     casts = x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if casts else x.dtype

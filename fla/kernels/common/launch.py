@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fla._compat.torch_internals import current_cuda_device
 from fla.kernels.common import triton_internals
+from fla.kernels.common.replay import note_launch
 
 
 class _Launched(threading.local):
@@ -48,7 +49,9 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         else:
             traits.append(type(value))  # a descriptor's dtype and box must follow from its place among the arguments
         values.append(value)
-    if known := _launched.kernels.get(key := tuple(traits)):
+    known = _launched.kernels.get(key := tuple(traits))
+    note_launch(known, programs, args)
+    if known:
         return known(programs, args, values)
     if device >= 0:
         torch.cuda.set_device(device)  # a new thread has no context yet, and encoding a descriptor needs one

@@ -15,6 +15,9 @@ from functools import cache
 from typing import Any
 
 import triton
+from torch import Tensor
+
+from fla.kernels.common.replay import BoundLaunch, Place
 
 # The releases on which the Hopper kernels and the direct launch have passed the GPU tests.
 CHECKED_RELEASES = ("3.6", "3.7", "3.8", "3.9")
@@ -96,27 +99,59 @@ def _direct_launch(compiled: Any, device: int, rest: list[Any]) -> Relaunch:
         return public
     if getattr(launcher, "gsan_enabled", False):  # Triton's sanitizer adds arguments
         return public
-    hooks, driver = triton.knobs.runtime, triton.runtime.driver.active
-    current_stream, boxes = driver.get_current_stream, _descriptor_boxes(compiled)
-    encode = driver.utils.fill_tma_descriptor if RELEASE == "3.6" else driver.utils.fill_tma_descriptor_tiled
-    call = _c_call(compiled, bool(boxes))
+    return _DirectLaunch(compiled, device, rest, public)
 
-    def is_profiled() -> bool:
-        before, after = hooks.launch_enter_hook, hooks.launch_exit_hook
+
+class _DirectLaunch:
+    """A `Relaunch`, and a `Launcher` for replays."""
+
+    def __init__(self, compiled: Any, device: int, rest: list[Any], public: Relaunch) -> None:
+        driver = triton.runtime.driver.active
+        self.device, self.rest, self.public = device, rest, public
+        self.hooks, self.current_stream = triton.knobs.runtime, driver.get_current_stream
+        self.encode = driver.utils.fill_tma_descriptor if RELEASE == "3.6" else driver.utils.fill_tma_descriptor_tiled
+        self.boxes = _descriptor_boxes(compiled)
+        self.call = _c_call(compiled, bool(self.boxes))
+        self.is_profiled()  # so that a missing name shows now, while there is a fallback
+
+    def is_profiled(self) -> bool:
+        before, after = self.hooks.launch_enter_hook, self.hooks.launch_exit_hook
         return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
-    is_profiled()  # so that a missing name shows now, while there is a fallback
-
-    def direct(programs: int, args: tuple[Any, ...], values: list[Any]) -> None:
-        if is_profiled():
-            return public(programs, args, values)
-        for place, box in boxes:
+    def __call__(self, programs: int, args: tuple[Any, ...], values: list[Any]) -> None:
+        if self.is_profiled():
+            return self.public(programs, args, values)
+        for place, box in self.boxes:
             x = values[place]
-            encoded = encode(x.base.data_ptr(), *box, x.shape, x.strides, int(x.padding == "nan"))
+            encoded = self.encode(x.base.data_ptr(), *box, x.shape, x.strides, int(x.padding == "nan"))
             values[place : place + 1] = encoded, *x.shape, *x.strides
-        call(programs, current_stream(device), values + rest)
+        self.call(programs, self.current_stream(self.device), values + self.rest)
 
-    return direct
+    def bind(self, programs: int, args: tuple[Any, ...], locate: Callable[[Tensor], Place]) -> BoundLaunch:
+        """This launch as a function of the addresses from which `locate` counts."""
+        boxes, pointers, descriptors = dict(self.boxes), [], []
+        fixed: list[Any] = []
+        for place, x in enumerate((*args, *self.rest)):
+            if place in boxes:
+                fields = (*boxes[place], x.shape, x.strides, int(x.padding == "nan"))
+                descriptors.append((len(fixed), *locate(x.base), fields))
+                fixed += None, *x.shape, *x.strides
+            elif isinstance(x, Tensor):
+                pointers.append((len(fixed), *locate(x)))
+                fixed.append(None)
+            else:
+                fixed.append(x)
+        call, encode, current_stream, device = self.call, self.encode, self.current_stream, self.device
+
+        def launch(addresses: list[int]) -> None:
+            values = fixed.copy()
+            for place, index, offset in pointers:
+                values[place] = addresses[index] + offset
+            for place, index, offset, fields in descriptors:
+                values[place] = encode(addresses[index] + offset, *fields)
+            call(programs, current_stream(device), values)
+
+        return launch
 
 
 def _c_call(compiled: Any, has_descriptors: bool) -> Callable[[int, int, list[Any]], None]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import Inputs, Options
-from fla.kernels.common.rowwise import sum_rows
+from fla.kernels.recurrence.gate_parameters import gate_parameter_gradients
 from fla.kernels.recurrence.padding import crop, pad
 from fla.kernels.recurrence.portable import passes as portable
 from fla.kernels.recurrence.portable.gradients import GROUP, WARPS
@@ -56,13 +56,9 @@ def backward(
         _hopper().gradients(run, do, scans, d_last, d_at_cuts, d)
     portable.finish_gradients(run, d)
 
-    d_rate = d_bias = None
-    if d.gate_sums is not None:
-        sum_rows(d.gate_sums, total := d.gate_sums.new_empty(d.gate_sums.shape[1:]))
-        by_rate, by_bias = (total[..., : x.q.shape[3]] if run.plan.padded else total).unbind(1)
-        d_rate, d_bias = by_rate.sum(1), by_bias.flatten().clone()
+    d_rate, d_bias = (None, None) if d.gate_sums is None else gate_parameter_gradients(x, d.gate_sums)
     gradients = [d.q, d.k, d.v, d.g, d.beta, d_rate, d_bias, d.state, None, d.probe, d.direction]
-    if run.plan.padded or d_rate is not None or d.state is not None:  # the others already have their inputs' dtypes
+    if run.plan.padded or d.state is not None:  # the others already have their inputs' dtypes
         gradients = [None if t is None or g is None else _like(g, t) for t, g in zip(x, gradients, strict=True)]
     return gradients
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from importlib import import_module
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from fla._compat.torch_internals import (
     is_functionalized,
     is_traced,
 )
+from fla.kernels.common.replay import replayed
 from fla.ops.core.transforms import loop_over_batch, refuse_forward_mode, transformable_function
 from fla.utils.hardware import is_on_host, uses_kernels
 from fla.utils.tree import tensors_in
@@ -192,10 +193,17 @@ class KernelOp(Op):
     """An op made of `allocate` and a launcher, "module:function" under `fla.kernels`, imported at the first call.
 
     `allocate(*inputs)` returns the empty outputs, so it is also the op's fake and gives the schema. The launcher takes
-    the inputs, then the outputs.
+    the inputs, then the outputs. With `replay`, the two are `replayed`, and must meet its conditions.
     """
 
-    def __init__(self, name: str, launcher: str, allocate: Callable[..., Any], mutates: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        launcher: str,
+        allocate: Callable[..., Any],
+        mutates: tuple[str, ...] = (),
+        replay: bool = False,
+    ) -> None:
         file, function = launcher.split(":")
         load_launcher = cache(lambda: getattr(import_module(f"fla.kernels.{file}"), function))
 
@@ -205,8 +213,10 @@ class KernelOp(Op):
             return outputs
 
         signature = inspect.signature(allocate)
-        count = len(get_args(signature.return_annotation))
-        returns = tuple.__class_getitem__((Tensor,) * count) if count else Tensor
+        returns = signature.return_annotation
+        if get_origin(returns) is not list:
+            count = len(get_args(returns))
+            returns = tuple.__class_getitem__((Tensor,) * count) if count else Tensor
         run.__signature__ = signature.replace(return_annotation=returns)  # type: ignore[attr-defined]
         schema = torch.library.infer_schema(run, mutates_args=mutates)
-        super().__init__(name, schema, run, allocate, mutates)
+        super().__init__(name, schema, replayed(run) if replay else run, allocate, mutates)
