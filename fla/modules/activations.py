@@ -216,7 +216,7 @@ def _project(z: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(z.to(weight.dtype), weight, bias).detach()
 
 
-_GLU = KernelOp("activations_glu", "nn.activations:glu", _allocate_product)
+_GLU = KernelOp("activations_glu", "nn.activations:glu", _allocate_product, replay=True)
 _GLU_BACKWARD = KernelOp("activations_glu_backward", "nn.activations:glu_backward", _allocate_gradients)
 _GLU.register_autograd(_differentiate, _save)
 _GLU_LINEAR = Op(

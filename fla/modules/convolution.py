@@ -216,10 +216,10 @@ def _allocate_gradients(
     dy: Tensor,
     dfinal: Tensor | None,
     silu: bool,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The gradients of x, of the taps with the bias as a last row, and of the state. Channels come last in all."""
-    dparameters = x.new_empty(weight.shape[1] + int(bias is not None), x.shape[2], dtype=torch.float32)
-    return allocate_like(x), dparameters, None if state is None else allocate_like(state.mT)
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The gradients of x, the weight, the bias and the state, whose channels come last."""
+    dbias, dstate = None if bias is None else allocate_like(bias), None if state is None else allocate_like(state.mT)
+    return allocate_like(x), allocate_like(weight), dbias, dstate
 
 
 def _allocate_step(
@@ -243,16 +243,15 @@ def _differentiate(ctx: Any, dy: Tensor | None, dfinal: Tensor | None) -> tuple[
     x, weight, bias, state, cu_seqlens = ctx.saved_tensors
     dy = torch.zeros_like(x) if dy is None else dy
     dfinal = dfinal.mT if ctx.keep_state and dfinal is not None else None
-    dx, dparameters, dstate = _BACKWARD(x, weight, bias, state, cu_seqlens, dy, dfinal, ctx.silu)
+    dx, dweight, dbias, dstate = _BACKWARD(x, weight, bias, state, cu_seqlens, dy, dfinal, ctx.silu)
     _, _, _, trains_residual, *_ = ctx.needs_input_grad
     if trains_residual and cu_seqlens is not None:
         dy = torch.where(_used_rows(cu_seqlens, x.shape[1]), dy, 0)
-    dweight, dbias = (dparameters, None) if bias is None else (dparameters[:-1], dparameters[-1])
-    return dx, dweight.T, dbias, dy, None if state is None else dstate.mT
+    return dx, dweight, dbias, dy, None if state is None else dstate.mT
 
 
-FORWARD = KernelOp("convolution_forward", "nn.convolution:forward", _allocate_outputs)
-_BACKWARD = KernelOp("convolution_backward", "nn.convolution:backward", _allocate_gradients)
+FORWARD = KernelOp("convolution_forward", "nn.convolution:forward", _allocate_outputs, replay=True)
+_BACKWARD = KernelOp("convolution_backward", "nn.convolution:backward", _allocate_gradients, replay=True)
 _STEP = KernelOp("convolution_step", "nn.convolution:step", _allocate_step, mutates=("cache",))
 FORWARD.register_autograd(_differentiate, _save)
 

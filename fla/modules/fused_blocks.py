@@ -4,6 +4,7 @@ Everywhere else, and whenever a module is not plain, the modules are called as u
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,17 +20,20 @@ from fla.ops.nn import norm as _norm
 from fla.utils.allocation import allocate_like
 from fla.utils.hardware import uses_kernels
 from fla.utils.modules import is_plain
-from fla.utils.precision import matmul_dtype
+from fla.utils.precision import cast, matmul_dtype
 
 if TYPE_CHECKING:
     from fla.state.protocol import MixerState
+
+ALIGNED = 16  # rows of other widths get slow stores and matmuls
+NARROW = 64  # up to this width, a layer's own matmul costs more than copying its output
 
 
 def _trains_on_kernels(x: Tensor) -> bool:
     return torch.is_grad_enabled() and type(x) is Tensor and uses_kernels(x) and not in_func_transform()
 
 
-def _weights(x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
+def matmul_weights(x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
     """In the dtype of the matmuls, or None if the layers have to be called."""
     if not _trains_on_kernels(x):
         return None
@@ -44,63 +48,99 @@ def _weights(x: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
 class _Linears(torch.autograd.Function):
     """The backward pass is two matmuls, however many layers there are.
 
-    `silu` has an entry for each convolution. `parameters` are the convolutions' taps, and then the layers' weights.
+    The layers' outputs, side by side, are returned in parts of `widths` channels. The first parts pass convolutions,
+    for each of which `silu` has an entry. `parameters` are the convolutions' taps, and then the layers' weights.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cu_seqlens: Tensor | None, silu: tuple[bool, ...], *parameters: Tensor) -> Any:
-        count = len(silu)
-        outputs = [F.linear(x, weight) for weight in parameters[count:]]
-        ctx.save_for_backward(x, cu_seqlens, *outputs[:count], *parameters)
+    def forward(
+        ctx: Any, x: Tensor, cu_seqlens: Tensor | None, widths: list[int], silu: list[bool], *parameters: Tensor
+    ) -> Any:
+        taps, weights = list(parameters[: len(silu)]), parameters[len(silu) :]
+        projected, outputs = None, []
+        if taps:  # one matmul serves the convolutions, and the narrow layers that follow them
+            parts = len(taps)
+            while parts < len(widths) and widths[parts] <= NARROW:
+                parts += 1
+            layers = len(weights) - (len(widths) - parts)
+            projected = F.linear(x, _stacked(weights[:layers]))
+            outputs, weights = _SPLIT(projected, widths[:parts], taps, cu_seqlens, silu), weights[layers:]
+        ctx.save_for_backward(x, cu_seqlens, projected, *parameters)
         ctx.silu = silu
-        for n in range(count):
-            outputs[n] = convolution.FORWARD(outputs[n], parameters[n], None, None, None, cu_seqlens, silu[n], False)[0]
-        return tuple(outputs)
+        return *outputs, *[F.linear(x, weight) for weight in weights]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (x, cu_seqlens, *saved), count = ctx.saved_tensors, len(ctx.silu)
-        inputs, parameters = saved[:count], saved[count:]
+        (x, cu_seqlens, projected, *parameters), count = ctx.saved_tensors, len(ctx.silu)
         taps, weights = parameters[:count], parameters[count:]
-        needs_x, _cu_seqlens, _silu, *needs_parameters = ctx.needs_input_grad
-        dy, sums = _JOIN(x, list(gradients), inputs, taps, cu_seqlens, list(ctx.silu))
-        widths = [weight.shape[0] for weight in weights]
-        padding = dy.shape[2] - sum(widths)
-        dx = dy @ torch.cat([*weights, x.new_zeros(padding, x.shape[-1])]) if needs_x else None
-        dweights: Sequence[Tensor | None] = [None] * len(widths)
+        needs_x, _cu_seqlens, _widths, _silu, *needs_parameters = ctx.needs_input_grad
+        dy, *dtaps = _JOIN(x, list(gradients), projected, taps, cu_seqlens, ctx.silu)
+        dx = dy @ _stacked(weights) if needs_x else None
+        dweights: Sequence[Tensor | None] = [None] * len(weights)
         if any(needs_parameters[count:]):
-            *dweights, _of_padding = (dy.flatten(0, 1).T @ x.flatten(0, 1)).split([*widths, padding])
-        dtaps = [part.view(w.T.shape).T for part, w in zip(sums.split([w.numel() for w in taps]), taps, strict=True)]
-        return dx, None, None, *dtaps, *dweights
+            heights = [weight.shape[0] for weight in weights]
+            *dweights, _of_padding = (dy.flatten(0, 1).T @ x.flatten(0, 1)).split([*heights, -sum(heights) % ALIGNED])
+        return dx, None, None, None, *dtaps, *dweights
+
+
+def _stacked(weights: Sequence[Tensor]) -> Tensor:
+    """The weights below one another, and rows of zeros up to a multiple of `ALIGNED`."""
+    if padding := -sum([weight.shape[0] for weight in weights]) % ALIGNED:
+        weights = [*weights, weights[0].new_zeros(padding, weights[0].shape[1])]
+    return weights[0] if len(weights) == 1 else torch.cat(list(weights))
+
+
+def _allocate_parts(
+    joined: Tensor, widths: list[int], taps: list[Tensor], cu_seqlens: Tensor | None, silu: list[bool]
+) -> list[Tensor]:
+    return [joined.new_empty(*joined.shape[:2], width) for width in widths]
 
 
 def _allocate_joined(
     x: Tensor,
     gradients: list[Tensor],
-    inputs: list[Tensor],
+    projected: Tensor | None,
     taps: list[Tensor],
     cu_seqlens: Tensor | None,
     silu: list[bool],
-) -> tuple[Tensor, Tensor]:
+) -> list[Tensor]:
     width = sum(gradient.shape[2] for gradient in gradients)
-    width += -width % 16  # rows that are not aligned would get slow stores and matmuls
-    return x.new_empty(*x.shape[:2], width), x.new_empty(sum(weight.numel() for weight in taps), dtype=torch.float32)
+    return [x.new_empty(*x.shape[:2], width + -width % ALIGNED), *map(allocate_like, taps)]
 
 
-_JOIN = KernelOp("convolution_join_gradients", "nn.convolution:join_gradients", _allocate_joined)
+_SPLIT = KernelOp("convolution_split_outputs", "nn.convolution:split_outputs", _allocate_parts, replay=True)
+_JOIN = KernelOp("convolution_join_gradients", "nn.convolution:join_gradients", _allocate_joined, replay=True)
 
 
 def linears(x: Tensor, layers: Sequence[Any], convolutions: Sequence[Any], state: "MixerState") -> Sequence[Tensor]:
     """Each layer applied to `x` [B, T, D], and the first of them followed by `convolutions`."""
-    weights = _weights(x, layers) if len(layers) > 1 and x.numel() > 0 else None
+    weights = matmul_weights(x, layers) if len(layers) > 1 and x.numel() > 0 else None
     if weights is None:
         outputs = [layer(x) for layer in layers]
-    elif convolutions and state.is_blank and all(map(_has_kernel, convolutions)):
-        silu, taps = tuple(c.activation is not None for c in convolutions), [c.weight.squeeze(1) for c in convolutions]
-        return _Linears.apply(x.to(weights[0].dtype), state.batch.cu_seqlens, silu, *taps, *weights)
     else:
-        outputs = _Linears.apply(x.to(weights[0].dtype), None, (), *weights)
+        x, widths = cast(x, weights[0].dtype), [weight.shape[0] for weight in weights]
+        if convolutions and state.is_blank and all(map(_has_kernel, convolutions)):
+            silu, taps = [c.activation is not None for c in convolutions], [c.weight for c in convolutions]
+            return _Linears.apply(x, state.batch.cu_seqlens, widths, silu, *taps, *weights)
+        outputs = _Linears.apply(x, None, widths, [], *weights)
     return [state.conv(convolutions[n], y) if n < len(convolutions) else y for n, y in enumerate(outputs)]
+
+
+def convolved_parts(
+    x: Tensor, layers: Sequence[Any], widths: list[int], taps: Tensor, cu_seqlens: Tensor | None
+) -> Sequence[Tensor] | None:
+    """As `linears`, where one convolution with SiLU and `taps` [C, 1, W] spans the first C channels of the layers.
+
+    Those come out in dense parts of `widths` channels, such as q, k and v. None if the layers have to be called.
+    """
+    is_usable = x.numel() > 0 and taps.shape[2] <= convolution.WIDEST_KERNEL_WINDOW
+    weights = matmul_weights(x, layers) if is_usable else None
+    if weights is None:
+        return None
+    heights = [weight.shape[0] for weight in weights]
+    others = heights[list(accumulate(heights)).index(sum(widths)) + 1 :]
+    x, silu = cast(x, weights[0].dtype), [True] * len(widths)
+    return _Linears.apply(x, cu_seqlens, [*widths, *others], silu, *taps.split(widths), *weights)
 
 
 def _has_kernel(module: Any) -> bool:
@@ -112,36 +152,47 @@ class _NormAndInput(torch.autograd.Function):
     """Hands `x` on beside its norm, so that the norm's backward pass adds up the two gradients."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float, plus_one: bool) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight)
-        ctx.options = (eps, "silu", False, 1)
+        ctx.options = (eps, "silu", False, 1, plus_one)
         return _norm.FORWARD(x, None, None, weight, None, *ctx.options, None)[0], x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, passed: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         dx, _, _, dweight, _, _ = _norm.BACKWARD(x, None, dy, passed, weight, None, *ctx.options, None, False)
-        return dx, None if weight is None else dweight, None
+        return dx, None if weight is None else dweight, None, None
 
 
 def norm_and_input(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """norm(x), and the `x` to use from here on."""
-    fusable = _fusable(norm, RMSNorm, x, x, []) is not None
-    return _NormAndInput.apply(x, norm.gain(), norm.eps) if fusable else (norm(x), x)
+    fusable = norm_weights(norm, RMSNorm, x, x, []) is not None
+    return _NormAndInput.apply(x, norm.weight, norm.eps, adds_one(norm)) if fusable else (norm(x), x)
 
 
-def _fusable(norm: Any, kind: type, x: Tensor, other: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
+def rms_norm_and_input(x: Tensor, weight: Tensor, eps: float, plus_one: bool) -> tuple[Tensor, Tensor] | None:
+    """`norm_and_input` for another library's RMS norm, or None if that has to be called."""
+    fits = x.shape[-1:] == weight.shape and 0 < x.shape[-1] <= _norm.WIDEST_KERNEL_ROW and x.device == weight.device
+    return _NormAndInput.apply(x, weight, eps, plus_one) if fits and _trains_on_kernels(x) else None
+
+
+def adds_one(norm: RMSNorm) -> bool:
+    return norm.zero_centered_weight and norm.weight is not None
+
+
+def norm_weights(norm: Any, kind: type, x: Tensor, other: Tensor, layers: Sequence[Any]) -> list[Tensor] | None:
+    """`matmul_weights`, if the kernels also compute `norm`, of that `kind`, on `x` and its gate or residual `other`."""
     if not _trains_on_kernels(x):
         return None
     if kind is RMSNorm and isinstance(norm, ZeroCenteredRMSNorm):
         kind = ZeroCenteredRMSNorm
     plain = is_plain(norm, kind) and norm.bias is None and x.shape[-1] == norm.hidden_size <= _norm.WIDEST_KERNEL_ROW
-    return _weights(x, layers) if plain and type(other) is Tensor and other.shape == x.shape else None
+    return matmul_weights(x, layers) if plain and type(other) is Tensor and other.shape == x.shape else None
 
 
 def gated_norm_linear(norm: Any, x: Tensor, gate: Tensor, layer: Any) -> Tensor:
     """layer(norm(x, gate)) for `x` [B, T, ...], whose heads are merged after the norm. That result is not stored."""
-    weights = _fusable(norm, FusedRMSNormGated, x, gate, [layer])
+    weights = norm_weights(norm, FusedRMSNormGated, x, gate, [layer])
     if weights is None:
         return layer(norm(x, gate).flatten(2))
     gating = "sigmoid" if norm.activation == "sigmoid" else "silu"
@@ -150,7 +201,7 @@ def gated_norm_linear(norm: Any, x: Tensor, gate: Tensor, layer: Any) -> Tensor:
 
 def norm_two_linears(norm: Any, x: Tensor, residual: Tensor, first: Any, second: Any) -> tuple[Tensor, ...] | None:
     """Both layers of norm(x + residual) [B, T, D], which is not stored, and the sum. None if they must be called."""
-    weights = _fusable(norm, RMSNorm, x, residual, [first, second])
+    weights = norm_weights(norm, RMSNorm, x, residual, [first, second])
     return None if weights is None else _NORM_LINEAR(x, residual, None, norm.gain(), *weights, norm.eps, "silu")
 
 
@@ -165,7 +216,7 @@ def _run(
     gating: str,
 ) -> Any:
     y, total = _norm.FORWARD.run(
-        x, residual, gate, weight, None, eps, gating, False, 1, getattr(residual, "dtype", None)
+        x, residual, gate, weight, None, eps, gating, False, 1, False, getattr(residual, "dtype", None)
     )
     y = y.flatten(2).to(first.dtype)
     return F.linear(y, first), None if second is None else F.linear(y, second), total
@@ -182,7 +233,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     x, residual, *tensors, eps, gating = inputs
     _, _, total = output
     ctx.save_for_backward(x if residual is None else total, *tensors)
-    ctx.options, ctx.summed = (eps, gating, False, 1), residual is not None
+    ctx.options, ctx.summed = (eps, gating, False, 1, False), residual is not None
 
 
 def _differentiate(ctx: Any, dfirst: Tensor | None, dsecond: Tensor | None, dtotal: Tensor | None) -> tuple[Any, ...]:
@@ -193,7 +244,7 @@ def _differentiate(ctx: Any, dfirst: Tensor | None, dsecond: Tensor | None, dtot
     factors: list[Any] = [factor for pair in zip(rows, matrices, strict=True) if pair[0] is not None for factor in pair]
     if not factors:
         return dtotal, dtotal
-    dy = factors[0] @ factors[1] if len(factors) == 2 else _TWO_MATMULS(*factors)
+    dy = factors[0] @ factors[1] if len(factors) == 2 else TWO_MATMULS(*factors)
     wider = None if total.dtype == dy.dtype else total.dtype
     dx, dwider, dgate, dweight, _, y = _norm.BACKWARD(
         total, gate, dy.view(total.shape), dtotal, weight, None, *ctx.options, wider, any(trained)
@@ -206,7 +257,7 @@ def _differentiate(ctx: Any, dfirst: Tensor | None, dsecond: Tensor | None, dtot
 
 
 # An op, because a compiled graph would add the matmuls in a pass of its own.
-_TWO_MATMULS = Op(
+TWO_MATMULS = Op(
     "two_matmuls",
     "(Tensor a, Tensor b, Tensor c, Tensor d) -> Tensor",
     lambda a, b, c, d: (a @ b).addmm_(c, d),

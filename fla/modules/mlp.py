@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fla._compat.lazy import lazy_names
 from fla.modules.activations import glu, glu_linear, powglu, powglu_linear
 from fla.modules.fused_blocks import norm_two_linears
+from fla.modules.fused_mlp import gated_mlp, residual_gated_mlp
 from fla.utils.modules import is_plain
 
 __all__ = ["GatedMLP", "SwiGLULinear"]
@@ -76,15 +77,25 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
         """Returns [..., D] for `x` [..., D]. Blocks pass the mixer's keywords too, none of which affects an MLP."""
-        return self._down(self.gate_proj(x), self.up_proj(x))
+        output = gated_mlp(x, self.gate_proj, self.up_proj, self.down_proj, "silu") if self._fuses_whole() else None
+        return self._down(self.gate_proj(x), self.up_proj(x)) if output is None else output
 
     def after_norm(self, norm: nn.Module, x: Tensor, residual: Tensor) -> Tensor | None:
         """s + self(norm(s)) for s = x + residual, without storing norm(s). None where that cannot be done."""
+        if self._fuses_whole():
+            output = residual_gated_mlp(norm, x, residual, self.gate_proj, self.up_proj, self.down_proj)
+            if output is not None:
+                return output
         results = norm_two_linears(norm, x, residual, self.gate_proj, self.up_proj)
         if results is None:
             return None
         gate, up, total = results
         return total + self._down(gate, up)
+
+    def _fuses_whole(self) -> bool:
+        if not (torch.is_grad_enabled() and self.hidden_act == "swish" and self.fuse_swiglu):
+            return False
+        return is_plain(self.swiglu_linear, SwiGLULinear) and not self.swiglu_linear.is_split
 
     def _down(self, gate: Tensor, up: Tensor) -> Tensor:
         down = self.down_proj

@@ -79,3 +79,10 @@ def test_the_hopper_kernels():
     assert [kernel for kernel in kernels if kernel["serialized"]] == []
     # Spills that miss the small L1 cache cost a tenth of these kernels' time.
     assert [kernel for kernel in kernels if kernel["stack"] > 200] == []
+
+
+@pytest.mark.gluon
+def test_the_gated_matmuls():
+    kernels = assert_all_fit("sm_90", "tests.kernels.workload_nn:run_gated_mlp", "--gluon")
+    assert [kernel["name"] for kernel in kernels] == ["gated_matmul_forward", "gated_matmul_backward"]
+    assert [kernel for kernel in kernels if kernel["barriers_left"] or kernel["serialized"] or kernel["stack"]] == []

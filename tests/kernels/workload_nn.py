@@ -8,6 +8,7 @@ from fla.modules.fused_blocks import gated_norm_linear, linears
 from fla.modules.fused_cross_entropy import cross_entropy_loss
 from fla.modules.fused_linear_cross_entropy import fused_linear_cross_entropy_loss
 from fla.modules.layernorm_gated import layernorm_fn
+from fla.modules.mlp import GatedMLP
 from fla.modules.norm import FusedRMSNormGated, rms_norm, rms_norm_gated
 from fla.modules.rotary import rotate_pairs
 from fla.state.batch import Batch
@@ -21,6 +22,10 @@ def leaf(*shape, dtype=torch.bfloat16):
 def differentiate(*outputs):
     outputs = [output for output in outputs if output is not None]
     torch.autograd.backward(outputs, [torch.zeros_like(output) for output in outputs])
+
+
+def run_gated_mlp():
+    differentiate(GatedMLP(128).bfloat16()(leaf(1, 70, 128)))
 
 
 def run():

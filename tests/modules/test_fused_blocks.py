@@ -46,7 +46,8 @@ def test_the_same_gradients_from_less_memory(kernel_device, mode):
         expected, separate = step(model, ids)
     assert called == layers
     assert_near(found, expected, 5e-3 if mode == "autocast" else 2e-6)
-    assert mode != "float32" or separate - fused == 10 * 4 * (32 + 64 + 64)  # two norms' outputs, and the product
+    spared, twice = 32 + 64 + 64, 48  # two norms' outputs and the product; the narrow layers, with their padding
+    assert mode != "float32" or separate - fused == 10 * 4 * (spared - twice)
 
 
 @pytest.mark.slow

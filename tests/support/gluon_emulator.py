@@ -156,7 +156,9 @@ def box(descriptor, corner):
         index = torch.arange(count) + int(first)
         offset = torch.as_tensor(offset)[..., None] + index * stride
         mask = torch.as_tensor(mask)[..., None] & (index >= 0) & (index < size)
-    return Pointer(descriptor.base.detach().view(-1), offset), mask
+    base = descriptor.base.detach()  # it may be some columns of a matrix
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(base.shape, base.stride(), strict=True))
+    return Pointer(base.as_strided([extent if base.numel() else 0], [1]), offset), mask
 
 
 def send(descriptor, corner, source):
@@ -185,7 +187,8 @@ def product(left, right, total, use_acc=True, is_async=False):
 
 def wait_for_products(keep, deps):
     drain(own.products, keep)
-    return deps[0].value if len(deps) == 1 else tuple(result.value for result in deps)
+    results = [result if result.value is None else result.value for result in deps]  # those kept are still running
+    return results[0] if len(deps) == 1 else tuple(results)
 
 
 def inline(code, constraints, arguments, dtype, pure, pack):

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from fla.interop.patch.attention import attention_forward
 from fla.interop.patch.indexed import ngram_forward
-from fla.interop.patch.layers import add_and_norm
+from fla.interop.patch.layers import add_and_norm, norm_and_input
 from fla.interop.patch.layout import (
     BOUNDARIES,
     CACHE_NAMES,
@@ -179,7 +179,7 @@ def _pre_norm_forward(original: Forward, mixer: str) -> Forward:
         x, cache = given.pop("hidden_states"), find_cache(given)
         given = {name: value for name, value in given.items() if name not in CACHE_NAMES}
         given.setdefault("attention_mask", None)
-        normed = self.input_layernorm(x)
+        normed, x = norm_and_input(self.input_layernorm, x)
         if mixer == "self_attn":
             y = self.self_attn(hidden_states=normed, **given, **{block_cache: cache})[0]
         else:

@@ -7,13 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fla.interop.patch.recipe import Forward, Recipe, attempt, builder_of, random, random_scales, same, stand_in
+from fla.interop.patch.recipe import (
+    Forward,
+    Recipe,
+    attempt,
+    builder_of,
+    facts_of,
+    random,
+    random_scales,
+    same,
+    stand_in,
+)
 from fla.modules.activations import GATES
+from fla.modules.fused_blocks import rms_norm_and_input
+from fla.modules.fused_mlp import gated_mlp
 from fla.modules.mlp import project_gated
 from fla.modules.norm import rms_norm
 from fla.ops.nn.norm import normalize
 from fla.utils.modules import is_unmodified
-from fla.utils.precision import widen
 
 
 def _or_original(original: Forward, ours: Forward, inputs: int = 1) -> Forward:
@@ -54,14 +65,29 @@ def find_norm(module: Any) -> Recipe:
 
 
 def _norm(norm: Any, x: Tensor, residual: Tensor | None, eps: str, offset: int) -> Any:
-    if x.dtype != norm.weight.dtype or hasattr(norm.weight, "to_local"):  # models differ in what they then return
+    weight = norm.weight
+    if not _is_ordinary(weight, x):
         return None
-    weight = widen(norm.weight) + offset if offset else norm.weight
-    return rms_norm(x, weight, residual=residual, eps=getattr(norm, eps), prenorm=residual is not None)
+    return normalize(x, weight, getattr(norm, eps), None, residual, residual is not None, plus_one=bool(offset))
+
+
+def _is_ordinary(weight: Tensor, x: Tensor) -> bool:
+    """Otherwise models differ in what they return."""
+    return x.dtype == weight.dtype and not hasattr(weight, "to_local")
 
 
 def _norm_forward(original: Forward, eps: str, offset: int) -> Forward:
     return _or_original(original, lambda self, x: _norm(self, x, None, eps, offset))
+
+
+def norm_and_input(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns norm(x), and the `x` to use from here on, whose gradient the norm's backward kernel then adds."""
+    if builder_of(norm) is _norm_forward and is_unmodified(norm) and _is_ordinary(norm.weight, x):
+        eps, offset = facts_of(norm)
+        fused = rms_norm_and_input(x, norm.weight, getattr(norm, eps), bool(offset))
+        if fused is not None:
+            return fused
+    return norm(x), x
 
 
 def add_and_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,6 +128,8 @@ def find_mlp(module: Any) -> Recipe:
 
 def _mlp_forward(original: Forward, joined: bool, kind: str) -> Forward:
     def ours(self: Any, x: Tensor) -> Tensor:
+        if not joined and (output := gated_mlp(x, self.gate_proj, self.up_proj, self.down_proj, kind)) is not None:
+            return output
         gate, up = self.gate_up_proj(x).chunk(2, -1) if joined else (self.gate_proj(x), self.up_proj(x))
         return project_gated(gate, up, self.down_proj, kind)
 

@@ -4,7 +4,7 @@ Each function maps a mixer of transformers and its real tokens [B, T, D] to [B, 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from fla.interop.patch.layout import LAYOUT, Layout, find_cache, is_padding_mask
 from fla.interop.patch.recipe import Forward, Recipe, by_name, is_from_transformers, positional_names, takes_keywords
 from fla.interop.patch.state import Forms, PatchedState, open_entry
 from fla.modules.activations import swiglu
-from fla.modules.fused_blocks import linears
+from fla.modules.fused_blocks import convolved_parts, linears
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fla.ops.kda import chunk_kda, fused_recurrent_kda
 from fla.ops.simple_gla import chunk_simple_gla, fused_recurrent_simple_gla
@@ -39,13 +39,33 @@ def _split_heads(x: Tensor, widths: list[int], head_dims: list[int]) -> list[Ten
     return [part.contiguous().unflatten(-1, (-1, head_dim)) for part, head_dim in parts]
 
 
-def _delta_rule(mixer: Any, state: PatchedState, qkv: Tensor, decay: Tensor, beta: Tensor, **options: Any) -> Tensor:
-    """`qkv` has passed the convolution."""
-    q, k, v = _split_heads(
-        qkv,
-        [mixer.key_dim, mixer.key_dim, mixer.value_dim],
-        [mixer.head_k_dim, mixer.head_k_dim, mixer.head_v_dim],
-    )
+def _qkv_widths(mixer: Any) -> list[int]:
+    return [mixer.key_dim, mixer.key_dim, mixer.value_dim]
+
+
+def _convolved_qkv(mixer: Any, state: PatchedState, projected: Tensor) -> list[Tensor]:
+    return [part.contiguous() for part in state.conv(mixer.conv1d, projected, "silu").split(_qkv_widths(mixer), -1)]
+
+
+def _project_and_convolve(
+    mixer: Any, x: Tensor, state: PatchedState, layers: Sequence[nn.Module], count: int
+) -> Sequence[Tensor]:
+    """Returns q, k and v, which the first `count` layers and the convolution make, and then the others' outputs."""
+    if state.is_blank and mixer.conv1d.bias is None:
+        parts = convolved_parts(x, layers, _qkv_widths(mixer), mixer.conv1d.weight, state.batch.cu_seqlens)
+        if parts is not None:
+            return parts
+    outputs = _project(x, *layers)
+    projected = outputs[0] if count == 1 else torch.cat(outputs[:count], -1)
+    return *_convolved_qkv(mixer, state, projected), *outputs[count:]
+
+
+def _delta_rule(
+    mixer: Any, state: PatchedState, qkv: Sequence[Tensor], decay: Tensor, beta: Tensor, **options: Any
+) -> Tensor:
+    """q, k and v [B, T, channels] have passed the convolution."""
+    head_dims = (mixer.head_k_dim, mixer.head_k_dim, mixer.head_v_dim)
+    q, k, v = (part.unflatten(-1, (-1, head_dim)) for part, head_dim in zip(qkv, head_dims, strict=True))
     return state.recur(
         _GATED_DELTA_RULE,
         q,
@@ -67,9 +87,9 @@ def _gated_output(norm: nn.Module, projection: nn.Module, o: Tensor, gate: Tenso
 
 
 def qwen3_5(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
-    qkv, gate, decay, beta = _project(x, mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_a, mixer.in_proj_b)
-    o = _delta_rule(mixer, state, state.conv(mixer.conv1d, qkv, "silu"), decay, beta)
-    return _gated_output(mixer.norm, mixer.out_proj, o, gate)
+    layers = (mixer.in_proj_qkv, mixer.in_proj_a, mixer.in_proj_b, mixer.in_proj_z)
+    *qkv, decay, beta, gate = _project_and_convolve(mixer, x, state, layers, 1)
+    return _gated_output(mixer.norm, mixer.out_proj, _delta_rule(mixer, state, qkv, decay, beta), gate)
 
 
 def qwen3_next(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
@@ -80,19 +100,19 @@ def qwen3_next(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
     values = mixer.value_dim // mixer.num_k_heads
     *qkv, gate = (y.flatten(2) for y in by_head.split([mixer.head_k_dim, mixer.head_k_dim, values, values], -1))
     beta, decay = (y.flatten(2) for y in gates.chunk(2, -1))
-    o = _delta_rule(mixer, state, state.conv(mixer.conv1d, torch.cat(qkv, -1), "silu"), decay, beta)
+    o = _delta_rule(mixer, state, _convolved_qkv(mixer, state, torch.cat(qkv, -1)), decay, beta)
     return _gated_output(mixer.norm, mixer.out_proj, o, gate)
 
 
 def olmo_hybrid(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
-    layers = (mixer.q_proj, mixer.k_proj, mixer.v_proj, mixer.g_proj, mixer.a_proj, mixer.b_proj)
-    *qkv, gate, decay, beta = _project(x, *layers)
+    layers = (mixer.q_proj, mixer.k_proj, mixer.v_proj, mixer.a_proj, mixer.b_proj, mixer.g_proj)
     if hasattr(mixer, "conv1d"):
-        convolved = state.conv(mixer.conv1d, torch.cat(qkv, -1), "silu")
+        *qkv, decay, beta, gate = _project_and_convolve(mixer, x, state, layers, 3)
     else:  # the first releases have three. Only transformers' code serves their cache, so there is no state here
+        *qkv, decay, beta, gate = _project(x, *layers)
         pairs = zip((mixer.q_conv1d, mixer.k_conv1d, mixer.v_conv1d), qkv, strict=True)
-        convolved = torch.cat([state.conv(convolution, y, "silu") for convolution, y in pairs], -1)
-    o = _delta_rule(mixer, state, convolved, decay, beta, allow_neg_eigval=mixer.allow_neg_eigval)
+        qkv = [state.conv(convolution, y, "silu") for convolution, y in pairs]
+    o = _delta_rule(mixer, state, qkv, decay, beta, allow_neg_eigval=mixer.allow_neg_eigval)
     return _gated_output(mixer.o_norm, mixer.o_proj, o, gate)
 
 

@@ -81,6 +81,7 @@ class PatchedState:
 
     def __init__(self, batch: Batch, entry: CacheEntry | None, cp_context: FLACPContext | None) -> None:
         self.batch, self.entry, self.keep = batch, entry, entry is not None
+        self.is_blank = entry is None and cp_context is None  # `conv` has no past to read, and none to keep
         self.sequences = {"cu_seqlens": batch.cu_seqlens} if cp_context is None else {"cp_context": cp_context}
         self.conv_state, self.recurrent_state = (None, None) if entry is None else entry.read()
 

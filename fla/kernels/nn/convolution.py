@@ -9,17 +9,19 @@ once and each activation computed once. Windows and taps are tuples of W vectors
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fla.kernels.common.launch import ceil_div, launch, power_of_two
-from fla.kernels.common.rowwise import as_rows, copy_rows, dense, load_float, logistic, silu_slope, sum_rows
+from fla.kernels.common.rowwise import as_rows, copy_rows, dense, load_float, logistic, silu_slope
 from fla.kernels.common.varlen import count_slots, locate_chunk, unused_tokens
 
 # A chunk is longer than any window. GROUP tokens are loaded before the first is used, to keep the memory busy.
-FORWARD: dict[str, Any] = {"CHUNK": 32, "GROUP": 8, "BLOCK": 512, "num_warps": 2}
-BACKWARD: dict[str, Any] = {"CHUNK": 64, "GROUP": 4, "BLOCK": 256, "num_warps": 2}  # it needs more registers
+FORWARD: dict[str, Any] = {"CHUNK": 32, "GROUP": 8, "BLOCK": 256, "num_warps": 2}
+BACKWARD: dict[str, Any] = {"CHUNK": 64, "GROUP": 8, "BLOCK": 256, "num_warps": 2}
+SUM: dict[str, Any] = {"ROWS": 256, "BLOCK": 32, "num_warps": 8}
 STEP_BLOCK = 256
 
 
@@ -204,6 +206,21 @@ def convolution_step_kernel(
     tl.store(y + row * channels + channel, out, live)
 
 
+@triton.jit(do_not_specialize=["slots"])
+def sum_taps_kernel(sums, dweight, dbias, slots, channels, W: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Adds up the slots' shares in a fixed order, and writes them in the parameters' layout. Tap W is the bias."""
+    tap, channel, live = split_program(channels, BLOCK)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(0, slots, ROWS):
+        slot = first + tl.arange(0, ROWS).to(tl.int64)[:, None]
+        share = sums + (slot * (W + (dbias is not None)) + tap) * channels + channel[None, :]
+        total += load_float(share, (slot < slots) & live[None, :])
+    gradient = tl.sum(total, 0)
+    tl.store(dweight + channel * W + tap, gradient, live & (tap < W))
+    if dbias is not None:
+        tl.store(dbias + channel, gradient, live & (tap == W))
+
+
 def forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, state: Tensor | None,
     cu_seqlens: Tensor | None, silu: bool, keep_state: bool, y: Tensor, final: Tensor | None,
@@ -214,40 +231,58 @@ def forward(
         count_slots(batch, length, cu_seqlens, FORWARD["CHUNK"]) * ceil_div(channels, FORWARD["BLOCK"]),
         *as_rows(x), *as_rows(residual), dense(weight), dense(bias), dense(state), dense(cu_seqlens), y, final,
         batch if cu_seqlens is None else cu_seqlens.shape[0] - 1, length, channels,
-        SILU=silu, W=weight.shape[1], **FORWARD,
+        SILU=silu, W=weight.shape[-1], **FORWARD,
     )  # fmt: skip
 
 
 def backward(
     x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor | None, cu_seqlens: Tensor | None,
-    dy: Tensor, dfinal: Tensor | None, silu: bool, dx: Tensor, dparameters: Tensor, dstate: Tensor | None,
+    dy: Tensor, dfinal: Tensor | None, silu: bool, dx: Tensor, dweight: Tensor, dbias: Tensor | None,
+    dstate: Tensor | None,
 ) -> None:  # fmt: skip
-    batch, length, channels = x.shape
-    slots = count_slots(batch, length, cu_seqlens, BACKWARD["CHUNK"])
-    sums = dparameters.new_empty(slots, *dparameters.shape)
+    (batch, length, channels), width = x.shape, weight.shape[-1]
+    slots, parameters = count_slots(batch, length, cu_seqlens, BACKWARD["CHUNK"]), width + (bias is not None)
+    sums = x.new_empty(slots, parameters, channels, dtype=torch.float32)
     launch(
         convolution_backward_kernel, slots * ceil_div(channels, BACKWARD["BLOCK"]),
         *as_rows(x), *as_rows(dy), dense(weight), dense(bias), dense(state), dense(cu_seqlens), dense(dfinal),
         dx, dx.stride(1), dstate, sums, batch if cu_seqlens is None else cu_seqlens.shape[0] - 1, length, channels,
-        SILU=silu, W=weight.shape[1], **BACKWARD,
+        SILU=silu, W=width, **BACKWARD,
     )  # fmt: skip
-    sum_rows(sums, dparameters)
+    programs = parameters * ceil_div(channels, SUM["BLOCK"])
+    launch(sum_taps_kernel, programs, sums, dweight, dbias, slots, channels, W=width, **SUM)
+
+
+def split_outputs(
+    joined: Tensor, widths: list[int], taps: list[Tensor], cu_seqlens: Tensor | None, silu: list[bool],
+    outputs: list[Tensor],
+) -> None:  # fmt: skip
+    """Makes a dense tensor of each part of the columns. The first pass their convolutions."""
+    parts = _columns(joined, widths)
+    for part, weight, activated, y in zip(parts, taps, silu, outputs, strict=False):
+        forward(part, weight, None, None, None, cu_seqlens, activated, False, y, None)
+    for part, y in zip(parts[len(taps) :], outputs[len(taps) :], strict=True):
+        copy_rows(part, y)
 
 
 def join_gradients(
-    like: Tensor, gradients: list[Tensor], inputs: list[Tensor], taps: list[Tensor], cu_seqlens: Tensor | None,
-    silu: list[bool], joined: Tensor, dtaps: Tensor,
+    like: Tensor, gradients: list[Tensor], projected: Tensor | None, taps: list[Tensor], cu_seqlens: Tensor | None,
+    silu: list[bool], outputs: list[Tensor],
 ) -> None:  # fmt: skip
-    """Lays the gradients side by side, then zeros. The first go back through the convolutions of `inputs`."""
-    widths = [gradient.shape[2] for gradient in gradients]
-    *places, padding = joined.split([*widths, joined.shape[2] - sum(widths)], 2)
-    for x, weight, dy, activated, dx, dweight in zip(
-        inputs, taps, gradients, silu, places, dtaps.split([weight.numel() for weight in taps]), strict=False
-    ):
-        backward(x, weight, None, None, cu_seqlens, dy, None, activated, dx, dweight, None)
-    for gradient, place in list(zip(gradients, places, strict=True))[len(inputs) :]:
+    """Lays the gradients side by side, then zeros. The first go back through their convolutions of `projected`."""
+    (joined, *dtaps), widths = outputs, [gradient.shape[2] for gradient in gradients]
+    places = _columns(joined, widths)
+    inputs = () if projected is None else _columns(projected, widths[: len(taps)])
+    for x, weight, dy, activated, dx, dweight in zip(inputs, taps, gradients, silu, places, dtaps, strict=False):
+        backward(x, weight, None, None, cu_seqlens, dy, None, activated, dx, dweight, None, None)
+    for gradient, place in zip(gradients[len(taps) :], places[len(taps) :], strict=True):
         copy_rows(gradient, place)
-    padding.zero_()
+    if sum(widths) < joined.shape[2]:
+        joined[..., sum(widths) :].zero_()
+
+
+def _columns(x: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
+    return x.split([*widths, x.shape[2] - sum(widths)], 2)[:-1]
 
 
 def step(

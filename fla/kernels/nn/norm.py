@@ -49,12 +49,14 @@ def group_columns(groups, width, BLOCK: tl.constexpr):
 @triton.jit(do_not_specialize=["rows"])
 def norm_forward_kernel(
     x, x_stride, residual, residual_stride, gate, gate_stride, weight, bias, y, total_out, rows, groups, width, eps,
-    GATING: tl.constexpr, CENTRE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    GATING: tl.constexpr, CENTRE: tl.constexpr, PLUS_ONE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = (tl.program_id(0) // groups).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column, inside = group_columns(groups, width, BLOCK)
     mask, place = (row < rows) & inside, row * groups * width + column
     w, b = load_parameter(weight, 1.0, column, inside, ROWS), load_parameter(bias, 0.0, column, inside, ROWS)
+    if PLUS_ONE:
+        w += 1
     total = load_float(x + row * x_stride + column, mask)
     if gate is not None:
         g = load_float(gate + row * gate_stride + column, mask)
@@ -74,11 +76,13 @@ def norm_forward_kernel(
 def norm_backward_kernel(
     total, total_stride, gate, gate_stride, dy, dy_stride, dtotal, dtotal_stride, weight, bias,
     dx, dresidual, dgate, y, weight_sums, bias_sums, rows, groups, width, eps,
-    GATING: tl.constexpr, CENTRE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    GATING: tl.constexpr, CENTRE: tl.constexpr, PLUS_ONE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Each program takes a fixed share of the rows and leaves one row of partial sums, so the bits never vary."""
     column, inside = group_columns(groups, width, BLOCK)
     w, b = load_parameter(weight, 1.0, column, inside, ROWS), load_parameter(bias, 0.0, column, inside, ROWS)
+    if PLUS_ONE:
+        w += 1
     dweight = tl.zeros((ROWS, BLOCK), tl.float32)
     dbias = tl.zeros((ROWS, BLOCK), tl.float32)
     share = tl.program_id(0) // groups
@@ -129,7 +133,7 @@ def norm_backward_kernel(
 
 def forward(
     x: Tensor, residual: Tensor | None, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    eps: float, gating: str, centre: bool, groups: int, total_dtype: torch.dtype | None,
+    eps: float, gating: str, centre: bool, groups: int, plus_one: bool, total_dtype: torch.dtype | None,
     y: Tensor, total: Tensor | None,
 ) -> None:  # fmt: skip
     rows, width = x.numel() // x.shape[-1], x.shape[-1] // groups
@@ -138,13 +142,13 @@ def forward(
         norm_forward_kernel, ceil_div(rows, tile_rows) * groups,
         *as_rows(x), *as_rows(residual), *as_rows(gate), dense(weight), dense(bias),
         y, total, rows, groups, width, float(eps),
-        GATING=gating, CENTRE=centre, ROWS=tile_rows, BLOCK=block, num_warps=warps,
+        GATING=gating, CENTRE=centre, PLUS_ONE=plus_one, ROWS=tile_rows, BLOCK=block, num_warps=warps,
     )  # fmt: skip
 
 
 def backward(
     total: Tensor, gate: Tensor | None, dy: Tensor, dtotal: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    eps: float, gating: str, centre: bool, groups: int, residual_dtype: torch.dtype | None, again: bool,
+    eps: float, gating: str, centre: bool, groups: int, plus_one: bool, residual_dtype: torch.dtype | None, again: bool,
     dx: Tensor, dresidual: Tensor | None, dgate: Tensor | None, dweight: Tensor | None, dbias: Tensor | None,
     y: Tensor | None,
 ) -> None:  # fmt: skip
@@ -159,7 +163,7 @@ def backward(
         norm_backward_kernel, shares * groups,
         *as_rows(total), *as_rows(gate), *as_rows(dy), *as_rows(dtotal), dense(weight), dense(bias),
         dx, dresidual, dgate, y, weight_sums, bias_sums, rows, groups, width, float(eps),
-        GATING=gating, CENTRE=centre, ROWS=tile_rows, BLOCK=block, num_warps=warps,
+        GATING=gating, CENTRE=centre, PLUS_ONE=plus_one, ROWS=tile_rows, BLOCK=block, num_warps=warps,
     )  # fmt: skip
     for sums, gradient in ((weight_sums, dweight), (bias_sums, dbias)):
         if sums is not None and gradient is not None:

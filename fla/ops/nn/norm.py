@@ -32,11 +32,15 @@ def normalize(
     groups: int = 1,
     gate: Tensor | None = None,
     gating: str = "silu",
+    plus_one: bool = False,
 ) -> Any:
-    """`gating` is "silu" or "sigmoid" for a gate after the norm, and "first" for a silu gate before it."""
+    """`gating` is "silu" or "sigmoid" for a gate after the norm, and "first" for a silu gate before it.
+
+    With `plus_one` the factor is 1 + `weight`, formed in float32.
+    """
     if bias is None and gate is None and groups == 1 and not centre and _is_float32_on_host(x, weight, residual):
         total = x if residual is None else x + residual
-        y = _unit_rms_on_host(total, eps).mul_(weight)  # type: ignore[arg-type]
+        y = _unit_rms_on_host(total, eps).mul_(weight + 1 if plus_one else weight)  # type: ignore[arg-type, operator]
         return (y, total) if prenorm else y
     check_tensor("x", x)
     if x.ndim == 0 or x.shape[-1] == 0:
@@ -53,7 +57,7 @@ def normalize(
         sum_dtype = torch.promote_types(x.dtype, torch.float32) if residual_in_fp32 else x.dtype
 
     if uses_kernels(x) and x.shape[-1] // groups <= WIDEST_KERNEL_ROW:
-        options = (eps, gating, centre, groups)
+        options = (eps, gating, centre, groups, plus_one)
         if residual is None and (sum_dtype == x.dtype or not prenorm):
             y = FORWARD(x, None, gate, weight, bias, *options, None)[0]
             return (y, x) if prenorm else y
@@ -72,7 +76,7 @@ def normalize(
     if groups > 1:
         y = y.flatten(-2)
     if weight is not None:
-        y = y * weight
+        y = y * (widen(weight) + 1 if plus_one else weight)
     if bias is not None:
         y = y + bias
     if gate is not None and gating != "first":
@@ -113,6 +117,7 @@ def _allocate_outputs(
     gating: str,
     centre: bool,
     groups: int,
+    plus_one: bool,
     total_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor | None]:
     return allocate_like(x), None if total_dtype is None else allocate_like(x, total_dtype)
@@ -129,6 +134,7 @@ def _allocate_gradients(
     gating: str,
     centre: bool,
     groups: int,
+    plus_one: bool,
     residual_dtype: torch.dtype | None,
     again: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
@@ -160,6 +166,6 @@ def _differentiate(ctx: Any, dy: Tensor | None, dtotal: Tensor | None) -> tuple[
     return dx, dx if ctx.residual_dtype is None else dresidual, *rest
 
 
-FORWARD = KernelOp("norm_forward", "nn.norm:forward", _allocate_outputs)
-BACKWARD = KernelOp("norm_backward", "nn.norm:backward", _allocate_gradients)
+FORWARD = KernelOp("norm_forward", "nn.norm:forward", _allocate_outputs, replay=True)
+BACKWARD = KernelOp("norm_backward", "nn.norm:backward", _allocate_gradients, replay=True)
 FORWARD.register_autograd(_differentiate, _save)

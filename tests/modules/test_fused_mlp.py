@@ -1,0 +1,158 @@
+"""The gated MLP on Hopper's kernels, against float64. Without a GPU they run in the emulator."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fla.kernels.common import triton_internals
+from fla.modules import GatedMLP, RMSNorm
+from fla.modules.activations import GATES
+from fla.modules.fused_mlp import gated_mlp
+from fla.utils import hardware
+from tests.modules.support import evaluate, random
+from tests.support import gluon_emulator
+from tests.support.compare import assert_near
+from tests.support.tolerances import MODULE_TOLERANCE
+
+TOLERANCE = 3 * MODULE_TOLERANCE[torch.bfloat16]  # three layers deep
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+@pytest.fixture
+def launches(kernel_device, monkeypatch):
+    """The names of the Hopper kernels that ran. Two SMs make each program take several tiles."""
+    kernels, real = pytest.importorskip("fla.kernels.nn.gated_matmul"), hardware.gpu(kernel_device)
+    on_gpu = kernel_device.type == "cuda"
+    if not triton_internals.has_gluon() or (on_gpu and not real.gluon):
+        pytest.skip("needs a Hopper GPU and a checked release of Triton")
+    launch, seen = kernels.launch if on_gpu else gluon_emulator.launch, []
+
+    def listed(kernel, *arguments, **constants):
+        seen.append(kernel.__name__)
+        launch(kernel, *arguments, **constants)
+
+    monkeypatch.setattr(kernels, "launch", listed)
+    monkeypatch.setattr(hardware, "gpu", lambda device: real._replace(sms=2, gluon=True))
+    return seen
+
+
+def draw(device, tokens=5, depth=16, width=24, dtype=torch.bfloat16):
+    shapes = dict(zip(PROJECTIONS, [(width, depth), (width, depth), (depth, width)], strict=True))
+    weights = {name: random(*shape, device=device, dtype=dtype) / shape[1] ** 0.5 for name, shape in shapes.items()}
+    return weights | {"x": random(2, tokens, depth, device=device, dtype=dtype)}
+
+
+def module_of(weights):
+    mlp = GatedMLP(weights["up_proj"].shape[1], intermediate_size=weights["up_proj"].shape[0])
+    for name in PROJECTIONS:
+        getattr(mlp, name)._parameters["weight"] = weights[name]
+    return mlp
+
+
+def plain(x, gate_proj, up_proj, down_proj, activation="silu"):
+    return F.linear(GATES[activation](F.linear(x, gate_proj)) * F.linear(x, up_proj), down_proj)
+
+
+def check(function, reference, inputs):
+    outputs, found, upstream = evaluate(function, inputs)
+    exact, expected, _ = evaluate(reference, {name: x.cpu().double() for name, x in inputs.items()}, upstream)
+    assert_near(outputs[0], exact[0], TOLERANCE)
+    assert found.keys() == expected.keys()
+    for name in found:
+        assert_near(found[name], expected[name], TOLERANCE, name)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "depth", "width"),
+    [(150, 136, 200), (600, 8, 72), (1, 400, 8)],
+    ids=["ragged tiles", "two bands", "round the ring"],
+)
+def test_matches_float64(kernel_device, launches, tokens, depth, width):
+    check(lambda x, **weights: module_of(weights)(x), plain, draw(kernel_device, tokens, depth, width))
+    assert launches == ["gated_matmul_forward", "gated_matmul_backward"]
+
+
+def test_another_activation(kernel_device, launches):
+    def fused(x, **weights):
+        return gated_mlp(x, *(getattr(module_of(weights), name) for name in PROJECTIONS), "gelu_tanh")
+
+    check(fused, partial(plain, activation="gelu_tanh"), draw(kernel_device))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "autocast"])
+def test_with_its_norm_and_residual(kernel_device, launches, dtype):
+    def fused(x, residual, gain, **weights):
+        norm = RMSNorm(16, eps=1e-5)
+        norm._parameters["weight"] = gain
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=dtype == torch.float32):
+            output = module_of(weights).after_norm(norm, x.bfloat16(), residual)
+        assert output.dtype == dtype
+        return output
+
+    def reference(x, residual, gain, **weights):
+        return x + residual + plain(torch.rms_norm(x + residual, [16], gain, 1e-5), **weights)
+
+    more = {"residual": random(2, 5, 16, device=kernel_device, dtype=dtype), "gain": random(16, device=kernel_device)}
+    check(fused, reference, draw(kernel_device, dtype=dtype) | more)
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize("trained", ["x", "up_proj", "down_proj"])
+def test_the_rest_may_be_frozen(kernel_device, launches, trained):
+    inputs = draw(kernel_device)
+
+    def of_one(function):
+        return lambda **one: function(**{name: x.to(one[trained]) for name, x in inputs.items()} | one)
+
+    check(of_one(lambda x, **weights: module_of(weights)(x)), of_one(plain), {trained: inputs[trained]})
+    assert len(launches) == 2
+
+
+def test_views_are_read_and_the_output_may_be_changed(kernel_device, launches):
+    def fused(x, **weights):
+        weights["up_proj"] = weights["up_proj"].T.contiguous().T
+        return module_of(weights)(F.pad(x, (1, 0))[..., 1:]).mul_(2)
+
+    check(fused, lambda **inputs: 2 * plain(**inputs), draw(kernel_device))
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize("name", [*PROJECTIONS, "swiglu_linear"])
+def test_a_hooked_layer_is_called(kernel_device, launches, name):
+    inputs, called = draw(kernel_device), []
+    mlp = module_of(inputs)
+    getattr(mlp, name).register_forward_hook(lambda *_: called.append(name))
+    mlp(inputs["x"].requires_grad_())
+    assert (called, launches) == ([name], [])
+
+
+def test_rows_that_tma_cannot_take_go_to_the_other_kernels(kernel_device, launches):
+    inputs = draw(kernel_device, width=20)
+    assert gated_mlp(inputs["x"], *(getattr(module_of(inputs), name) for name in PROJECTIONS), "silu") is None
+
+
+def test_a_second_derivative_is_refused(kernel_device, launches):
+    inputs = draw(kernel_device)
+    x = inputs["x"].requires_grad_()
+    (gradient,) = torch.autograd.grad(module_of(inputs)(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        gradient.sum().backward()
+
+
+@pytest.mark.slow
+def test_it_compiles_whole(kernel_device, launches):
+    inputs = draw(kernel_device)
+    mlp, norm = module_of({name: nn.Parameter(x) for name, x in inputs.items()}), RMSNorm(16).to(inputs["x"])
+    x, backend = inputs["x"].requires_grad_(), "inductor" if kernel_device.type == "cuda" else "aot_eager"
+
+    def block(x):
+        return mlp(mlp.after_norm(norm, x, x.flip(1)))
+
+    compiled = torch.compile(block, backend=backend, fullgraph=True, dynamic=True)
+    found, expected = (torch.autograd.grad(f(x).sum(), [x, *mlp.parameters()]) for f in (compiled, block))
+    for gradient, wanted in zip(found, expected, strict=True):
+        assert_near(gradient, wanted, TOLERANCE)
+    assert len(launches) == 8
