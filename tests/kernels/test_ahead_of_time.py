@@ -71,9 +71,17 @@ def test_the_widest_heads_fit_tensor_memory():
 
 
 @pytest.mark.gluon
-def test_the_hopper_kernels():
-    kernels = assert_all_fit("sm_90", "tests.kernels.workload_recurrence:run_hopper", "--gluon")
-    assert {"fused_forward", "fused_backward", "prepare_pairs"} == {kernel["name"] for kernel in kernels}
+@pytest.mark.parametrize(
+    ("workload", "names"),
+    [
+        ("run_hopper", {"fused_forward", "fused_backward", "prepare_pairs"}),
+        pytest.param("run_hopper_sizes", {"prepare_pairs", "scan_slices", "chunk_gradients"}, marks=pytest.mark.slow),
+    ],
+    ids=["heads of 128", "other heads"],
+)
+def test_the_hopper_kernels(workload, names):
+    kernels = assert_all_fit("sm_90", f"tests.kernels.workload_recurrence:{workload}", "--gluon")
+    assert names == {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["barriers_left"]] == []  # see `retire`
     # Short of registers, ptxas waits after every matmul instruction, which costs a fifth of their time.
     assert [kernel for kernel in kernels if kernel["serialized"]] == []

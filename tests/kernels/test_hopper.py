@@ -82,6 +82,22 @@ def test_each_arrangement(gpu, kind, name, monkeypatch):
     assert_matches_token_loop(partial(run_by_name, kind), arguments, reference=partial(token_loop, erase=kind.erase))
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"keys": 64, "values": 64},
+        {"keys": 256, "values": 128, "length": 140, "offsets": [0, 1, 1, 135]},
+        {"keys": 256, "values": 512, "length": 20, "state": False},
+        pytest.param({"keys": 64, "values": 192, "heads": 2, "batch": 2}, marks=pytest.mark.slow),
+        pytest.param({"keys": 256, "values": 256, "length": 200, "value_heads": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_other_head_sizes(gpu, shape):
+    arguments = heads_of_128(gpu(1), **shape)
+    assert_matches_token_loop(delta, as_a_layer_calls(arguments) if "offsets" in shape else arguments)
+
+
 @pytest.mark.parametrize("options", [{}, {"allow_neg_eigval": True, "lower_bound": -4.0}], ids=str)
 @pytest.mark.parametrize("value_heads", [1, 2])
 def test_fused_activations(gpu, options, value_heads):

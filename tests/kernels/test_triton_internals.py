@@ -42,7 +42,7 @@ def run_on_portable_kernels(arguments):
         warnings.simplefilter("always")
         assert_matches_token_loop(delta, arguments)
         delta(**arguments)
-    assert {chosen for _, chosen in schedule._known._values.values()} == {("portable", "split", "portable")}
+    assert {chosen for _, chosen in schedule._known._values.values()} == {("portable", "split", "portable", "portable")}
     return [str(warning.message) for warning in caught if "portable kernels" in str(warning.message)]
 
 

@@ -45,3 +45,8 @@ def run_hopper():
         launch(kind, heads=96, **sizes)
         launch(kind, value_heads=2, **sizes)
     launch(GRID["delta, channel"], **sizes)
+
+
+def run_hopper_sizes():
+    launch(DELTA, keys=64, values=64, offsets=[0, 70])
+    launch(DELTA, keys=256, values=512, offsets=[0, 70])

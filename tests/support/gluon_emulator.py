@@ -211,7 +211,7 @@ def nothing(*arguments, **keywords):
 LANGUAGE = SimpleNamespace(
     **{name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32", "int64", "zeros_like")},
     **{name: tensors(getattr(torch, name)) for name in ("abs", "exp", "exp2", "log", "rsqrt", "sigmoid", "where")},
-    **dict.fromkeys(("BlockedLayout", "DotOperandLayout", "SliceLayout"), nothing),
+    **dict.fromkeys(("BlockedLayout", "DotOperandLayout", "NVMMADistributedLayout", "SliceLayout"), nothing),
     allocate_shared_memory=allocate,
     arange=lambda start, end, layout=None: torch.arange(start, end, dtype=torch.int32),
     associative_scan=lambda x, axis, combine: torch.stack(list(itertools.accumulate(x, combine))),
@@ -281,7 +281,7 @@ def emulated(value):
 
 # A kernel's `x += y` makes a new x.
 @mock.patch.multiple(torch.Tensor, __iadd__=torch.Tensor.add, __isub__=torch.Tensor.sub, __imul__=torch.Tensor.mul)
-def launch(kernel, programs, *arguments, maxnreg=None, **constants):
+def launch(kernel, programs, *arguments, maxnreg=None, num_warps=4, **constants):
     def given(x):
         if torch.is_tensor(x):
             return Pointer(x.detach().view(-1))

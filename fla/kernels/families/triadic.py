@@ -150,7 +150,7 @@ def prepare_triads(
     store_rows(pairs, 2 * cell + 1, reads * second_reads, 0, CHUNK, CHUNK)
     overlaps *= second_overlaps
     key_squares, overlaps = diagonal(overlaps), tl.where(token[:, None] > token[None, :], overlaps, 0)
-    solved = balance_rounding(solve(overlaps, strength, "bf16"), overlaps, strength, key_squares)
+    solved = balance_rounding(solve(overlaps, strength, "bf16"), overlaps, strength, key_squares, pairs)
     store_rows(pairs, 2 * cell, solved, 0, CHUNK, CHUNK)
 
 

@@ -33,7 +33,7 @@ def read_columns(
     for row in range(0, V, BV):
         queries = load_tokens(q + head * V, tokens, row, H, V, CHUNK, BV)
         out = matmul(queries, load_rows(states + column, cell, row, ROWS, COLUMNS, BV, BK), out, PRECISION)
-        written = load_errors(v + head * V, errors, cell, tokens, row, H, V, CHUNK, BV, ROWS)
+        written = load_errors(v + head * V, errors, cell, tokens, row, H, V, CHUNK, BV, ROWS)[0]  # its unit is 1
         reads = matmul(queries, tl.trans(written), reads, PRECISION)
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     reads = tl.where(rows >= columns, reads * load_factor(factors, cell, tiles.BETA, CHUNK)[None, :], 0)

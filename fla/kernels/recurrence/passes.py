@@ -28,7 +28,7 @@ def forward(x: Inputs, options: Options) -> tuple[Tensor, Tensor | None, Tensor,
         _hopper().forward(run, o, last)
     else:
         prepare(run, o)
-        portable.scan(run, scan_forward, run.x.v, run.x.state, last, run.at_cuts, o, None, None, None)
+        _scan_forward(run, last, o, None, None)
     if run.plan.padded:
         o, last = crop(o, x.v.shape), crop(last, x.state_shape(options.v_first))
     return o, last, run.pairs, run.factors
@@ -48,10 +48,15 @@ def backward(
     d_at_cuts, d_states, d_written = portable.gradients_at_cuts(run, do, d_last), None, None
     if run.schedule.backward != "fused":
         d_states, d_written = torch.empty_like(states), None if errors is None else torch.empty_like(errors)
-        portable.scan(run, scan_backward, do, d_last, d.state, d_at_cuts, d.v, d_states, d_written)
+        if run.schedule.scans == "hopper":
+            _hopper().scan(run, do, d_last, d.state, d_at_cuts, d.v, d_states, d_written, reverse=True)
+        else:
+            portable.scan(run, scan_backward, do, d_last, d.state, d_at_cuts, d.v, d_states, d_written)
     scans = Scans(states, errors, d_states, d_written)
     if run.schedule.backward == "portable":
         portable.gradients(run, do, scans, d)
+    elif run.schedule.backward == "chunks":
+        _hopper().gradients_by_chunk(run, do, scans, d)
     else:
         _hopper().gradients(run, do, scans, d_last, d_at_cuts, d)
     portable.finish_gradients(run, d)
@@ -76,15 +81,24 @@ def prepare(run: Run, o: Tensor | None) -> None:
 def rebuild_states(run: Run, last: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """The state that enters each chunk, and for the delta rule each token's error."""
     tiling = run.plan.tiling
-    states = run.pairs.new_empty(run.plan.cells * tiling.rows * tiling.scan["BK"])
-    errors = run.pairs.new_empty(run.plan.cells * tiling.rows * tiling.sizes["CHUNK"]) if run.options.erase else None
-    portable.scan(run, scan_forward, run.x.v, run.x.state, last, run.at_cuts, None, states, errors, None)
+    states = run.pairs.new_empty(run.plan.cells * tiling.matrix_size(tiling.rows, tiling.scan["BK"]))
+    error_size = run.plan.cells * tiling.matrix_size(tiling.rows, tiling.sizes["CHUNK"])
+    errors = run.pairs.new_empty(error_size) if run.options.erase else None
+    _scan_forward(run, last, None, states, errors)
     return states, errors
+
+
+def _scan_forward(run: Run, last: Tensor | None, *results: Tensor | None) -> None:
+    """`results` are o, S and E."""
+    if run.schedule.scans == "hopper":
+        _hopper().scan(run, run.x.v, run.x.state, last, run.at_cuts, *results)
+    else:
+        portable.scan(run, scan_forward, run.x.v, run.x.state, last, run.at_cuts, *results, None)
 
 
 def _allocate_gradients(run: Run) -> Gradients:
     x, plan, sizes = run.x, run.plan, run.plan.tiling.sizes
-    term_rows = GROUP.value * (1 + plan.tiling.key_parts) + WARPS.value * (run.schedule.backward != "portable")
+    term_rows = GROUP.value * (1 + run.term_parts) + WARPS.value * (run.schedule.backward in ("fused", "split"))
     terms = run.factors.new_empty(plan.writes, plan.cells * term_rows * sizes["CHUNK"])
     gate_sums = None
     if run.options.gate != "given":

@@ -50,12 +50,16 @@ class Plan:
         hopper = gpu.gluon and gpu.tile_kib >= 200 and triton_internals.has_gluon()
         self.hopper_keys = hopper and shape.dtype == torch.bfloat16 and sizes["K"] == 128 and not shape.probe
         self.hopper_heads = self.hopper_keys and sizes["V"] == 128 and not shape.by_channel
+        delta_by_head = shape.dtype == torch.bfloat16 and erase and not shape.by_channel and not shape.probe
+        self.hopper_other_heads = (
+            hopper and delta_by_head and sizes["K"] in (64, 256) and sizes["V"] == self.tiling.rows
+        )
 
         self.slots = count_slots(batch, self.length, x.cu_seqlens, sizes["CHUNK"])
         self.cells = self.slots * self.heads
         self.slices = self.tiling.rows // rows
         self.map_slices = self.slices + ceil_div(width, rows)
-        self.pair_size = self.cells * 2 * sizes["CHUNK"] ** 2
+        self.pair_size = self.cells * 2 * self.tiling.matrix_size(sizes["CHUNK"], sizes["CHUNK"])
         self.operand_size = self.writes * self.pair_size if erase or x.by_channel else 0
         if x.by_channel:
             self.operand_size += self.cells * (1 + erase + self.writes) * sizes["CHUNK"] * width

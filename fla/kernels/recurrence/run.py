@@ -30,6 +30,11 @@ class Run:
     def spans(self) -> tuple[Tensor | None, Tensor | None]:
         return span_tables(self.x.q, self.plan.tiling.sizes["CHUNK"]) if self.x.by_channel else (None, None)
 
+    @property
+    def term_parts(self) -> int:
+        """The tiles of K that each leave their own terms."""
+        return self.plan.tiling.key_parts if self.schedule.backward == "portable" else 1
+
     def ends(self, first: Tensor | None, last: Tensor | None, at_cuts: Tensor | None) -> tuple[Tensor | int, ...]:
         """An absent state is a run-time flag and a stand-in pointer, so that it needs no kernel of its own."""
         pointers = self.factors if first is None else first, self.factors if last is None else last

@@ -20,11 +20,14 @@ class Schedule(NamedTuple):
         prepare: `prepare_pairs` on Hopper, or the portable `prepare_chunks`.
         forward: `fused_forward` alone, or split into the preparation and `scan_forward`.
         backward: `fused_backward` with its own scan; the same after `scan_backward`; or the portable kernels alone.
+            At other head sizes, `chunk_gradients` after the scan.
+        scans: `scan_slices` on Hopper, or the portable `scan_forward` and `scan_backward`.
     """
 
     prepare: Literal["hopper", "portable"]
     forward: Literal["fused", "split"]
-    backward: Literal["fused", "split", "portable"]
+    backward: Literal["fused", "split", "chunks", "portable"]
+    scans: Literal["hopper", "portable"] = "portable"
 
 
 def occupancy(sizes: plan.Plan) -> float:
@@ -32,7 +35,16 @@ def occupancy(sizes: plan.Plan) -> float:
     return sizes.least_segments * sizes.heads / sizes.sms
 
 
+def _for_other_sizes(sizes: plan.Plan) -> Schedule:
+    """With narrower keys than 256, the portable scans already run at the GPU's bandwidth."""
+    shape = sizes.shape
+    backward: Literal["chunks", "portable"] = "chunks" if shape.value_heads == shape.heads else "portable"
+    return Schedule("hopper", "split", backward, "hopper" if sizes.tiling.sizes["K"] == 256 else "portable")
+
+
 def schedule(sizes: plan.Plan) -> Schedule:
+    if sizes.hopper_other_heads and sizes.length and sizes.sequences:
+        return _for_other_sizes(sizes)
     if not (sizes.hopper_keys and sizes.length and sizes.sequences):  # TMA cannot describe an empty tensor
         return Schedule("portable", "split", "portable")
     prepare: Literal["hopper", "portable"] = "hopper" if sizes.shape.erase else "portable"

@@ -74,6 +74,10 @@ class Tiling(NamedTuple):
     pairs: GradientTiles
     keys: GradientTiles
 
+    def matrix_size(self, rows: int, columns: int) -> int:
+        """In a workspace. In float16 that takes one more column (see `portable/operands.py`)."""
+        return rows * (columns + (self.operand == torch.float16))
+
 
 class ChunkRule(NamedTuple):
     """The first rule of a precision that a GPU has the memory for applies."""
@@ -85,34 +89,38 @@ class ChunkRule(NamedTuple):
 
 
 _EXACT_RULES = (ChunkRule(96, stages=1, chunk=32, wide_chunk=32), ChunkRule(0, stages=1, chunk=32, wide_chunk=16))
+_FAST_RULES = (
+    ChunkRule(200, stages=3, chunk=64, wide_chunk=64),
+    ChunkRule(160, stages=2, chunk=64, wide_chunk=64),
+    ChunkRule(96, stages=2, chunk=64, wide_chunk=32),
+    ChunkRule(0, stages=1, chunk=64, wide_chunk=32),
+)
 CHUNK_RULES = {
-    "bf16": (
-        ChunkRule(200, stages=3, chunk=64, wide_chunk=64),
-        ChunkRule(160, stages=2, chunk=64, wide_chunk=64),
-        ChunkRule(96, stages=2, chunk=64, wide_chunk=32),
-        ChunkRule(0, stages=1, chunk=64, wide_chunk=32),
-    ),
+    "bf16": _FAST_RULES,
+    "scaled": _FAST_RULES,
     "bf16x3": (ChunkRule(200, stages=1, chunk=64, wide_chunk=32), *_EXACT_RULES),
     "tf32x3": _EXACT_RULES,
     "ieee": _EXACT_RULES,
 }
 
 
-def matmul_precision(gpu: hardware.GPU, dtype: torch.dtype) -> str:
-    if dtype == torch.bfloat16:
+def matmul_precision(gpu: hardware.GPU, shape: Shape) -> str:
+    if shape.dtype == torch.bfloat16:
         return "bf16"
     if 0 < gpu.arch < 80:  # its tensor cores take neither bfloat16 nor TF32
         return "ieee"
-    if dtype == torch.float16:  # it cannot hold a state's range, so each matmul is three in bfloat16
-        return "bf16x3"
+    if shape.dtype == torch.float16:
+        # It cannot hold a state's range. So each operand is scaled into it, or else a matmul is three in bfloat16.
+        return "bf16x3" if shape.by_channel or shape.probe else "scaled"
     return "tf32x3" if gpu.arch else "ieee"
 
 
 @cache
 def tiling(gpu: hardware.GPU, shape: Shape) -> Tiling:
     keys, values = (ceil_div(size, ROW_MULTIPLE) * ROW_MULTIPLE for size in (shape.key_size, shape.value_size))
-    width, kib, precision = max(64, power_of_two(keys)), gpu.tile_kib, matmul_precision(gpu, shape.dtype)
-    fast, roomy = precision == "bf16", precision == "bf16" and kib >= 200
+    width, kib, precision = max(64, power_of_two(keys)), gpu.tile_kib, matmul_precision(gpu, shape)
+    fast = precision in ("bf16", "scaled")
+    roomy = fast and kib >= 200
     rule = next(rule for rule in CHUNK_RULES[precision] if kib >= rule.least_kib)
     chunk = rule.chunk if width <= 128 else rule.wide_chunk
     if width > 128 and (shape.by_channel or shape.probe):  # these bring more tiles
@@ -161,7 +169,7 @@ def tiling(gpu: hardware.GPU, shape: Shape) -> Tiling:
     row_block = max(scan["BV"], rows)
     three_to_an_sm = fast and shape.erase and not shape.by_channel and gpu.arch == 90
     return Tiling(
-        operand=torch.bfloat16 if fast else torch.float32,
+        operand=shape.dtype if fast else torch.float32,
         may_split=fast and width <= 128 and kib >= 96,
         rows=ceil_div(values, row_block) * row_block,
         key_parts=ceil_div(keys, key_tiles["BK"]),
@@ -175,13 +183,15 @@ def tiling(gpu: hardware.GPU, shape: Shape) -> Tiling:
 
 
 def _fit_scan(scan: ScanTiles, shape: Shape, chunk: int, kib: int) -> None:
-    """Adjusts a bfloat16 scan's warps and stages to the tiles that it loads."""
+    """Adjusts a 16-bit scan's warps and stages to the tiles that it loads."""
     width, probe = scan["BK"], shape.probe or (shape.erase and shape.by_channel)
     if kib >= 200 and chunk == 64 and (width > 128 or (probe and width == 128 and shape.writes == 1)):
         # Three stages do not fit, and two overlap nothing unless eight warps share them.
         scan.update({"BV": 128, "STAGES": 2, "num_warps": 8})
     elif kib >= 200 and not shape.erase and not shape.by_channel and shape.value_size > 64:
         scan.update({"BV": 128, "num_warps": 8})  # each program makes its own q k^T, so fewer are better
+    elif kib >= 200 and scan["PRECISION"] == "scaled" and shape.value_size > 64:
+        scan.update({"BV": 128, "num_warps": 8})  # four warps scale their operands while the other four multiply
     if probe or shape.writes == 2:
         stage_kib = chunk * ((1 + probe + shape.writes) * width + scan["BV"] + 2 * shape.writes * chunk) * 2 // 1024
         scan["STAGES"] = scan["num_stages"] = max(1, min(scan["STAGES"], (kib - 10) // stage_kib))

@@ -13,18 +13,16 @@ from fla.kernels.common.varlen import locate_chunk
 from fla.kernels.recurrence.portable import tiles
 from fla.kernels.recurrence.portable.channel_decay import block_bits, load_gate
 from fla.kernels.recurrence.portable.channel_gradients import channel_gradients
+from fla.kernels.recurrence.portable.operands import load_operand, load_square, load_unit, square_units, store_operand
 from fla.kernels.recurrence.portable.tiles import (
     decay_between,
     diagonal,
     factor_row,
     gram_matrices,
     load_factor,
-    load_pairs,
-    load_rows,
     load_tokens,
     matmul,
     shifted,
-    store_rows,
     store_tokens,
 )
 
@@ -48,11 +46,12 @@ def load_errors(
     v, errors, cell, tokens, row,
     HV: tl.constexpr, V: tl.constexpr, CHUNK: tl.constexpr, BV: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """Each token's written value before beta, as [tokens, values]. Without an erase, that is its value."""
+    """Each token's written value before beta, as [tokens, values], and its unit. Without an erase, that is v."""
     if errors is None:
-        return load_tokens(v, tokens, row, HV, V, CHUNK, BV)
+        return load_tokens(v, tokens, row, HV, V, CHUNK, BV), 1.0
     else:
-        return tl.trans(load_rows(errors, cell, row, ROWS, CHUNK, BV, CHUNK))
+        unit = load_unit(errors, cell, row, ROWS, CHUNK)
+        return tl.trans(load_operand(errors, cell, row, ROWS, CHUNK, BV, CHUNK)), unit
 
 
 @triton.jit(do_not_specialize=RUNTIME)
@@ -79,14 +78,16 @@ def pair_gradients(
     mirror = d_reads  # from swapped operands: some Triton releases miscompile a transposed accumulator
     value_head = (start * HV + head) * V
     for row in range(0, V, BV):
-        error = load_errors(v + value_head, errors, cell, tokens, row, HV, V, CHUNK, BV, ROWS)
-        d_out = load_tokens(do + value_head, tokens, row, HV, V, CHUNK, BV)
-        d_reads = matmul(d_out, tl.trans(error), d_reads, PRECISION)
+        error, unit = load_errors(v + value_head, errors, cell, tokens, row, HV, V, CHUNK, BV, ROWS)
         if ERASE:
-            d_target = load_rows(d_written, cell, row, ROWS, CHUNK, BV, CHUNK)
-            d_overlaps = matmul(tl.trans(d_target), tl.trans(error), d_overlaps, PRECISION)
+            both_units = unit * load_unit(d_written, cell, row, ROWS, CHUNK)
+        d_out = load_tokens(do + value_head, tokens, row, HV, V, CHUNK, BV)
+        d_reads = matmul(d_out, tl.trans(error), d_reads, PRECISION, unit)
+        if ERASE:
+            d_target = load_operand(d_written, cell, row, ROWS, CHUNK, BV, CHUNK)
+            d_overlaps = matmul(tl.trans(d_target), tl.trans(error), d_overlaps, PRECISION, both_units)
             if SYMMETRIC:
-                mirror = matmul(error, d_target, mirror, PRECISION)
+                mirror = matmul(error, d_target, mirror, PRECISION, both_units)
     weight = load_factor(factors, cell, tiles.BETA, CHUNK) * load_factor(factors, cell, tiles.KEY_NORM, CHUNK)
     query_weight = scale * load_factor(factors, cell, tiles.QUERY_NORM, CHUNK)
     own, other = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
@@ -103,7 +104,7 @@ def pair_gradients(
     if not ERASE and not BY_CHANNEL:
         tl.store(term_row(terms, cell, OWN_TERM, PARTS, CHUNK), diagonal(d_reads))
         d_reads = tl.where(own > other, d_reads, 0)
-    store_rows(d_pairs, 2 * cell + 1, d_reads, 0, CHUNK, CHUNK)
+    store_operand(d_pairs, 2 * cell + 1, d_reads, 0, CHUNK)
 
     if ERASE:
         tl.store(term_row(terms, cell, BETA_TERM, PARTS, CHUNK), diagonal(d_overlaps))
@@ -112,7 +113,7 @@ def pair_gradients(
             between = decay_between(seen[:, None], total[None, :], own > other) * weight[None, :]
         d_overlaps = tl.where(own > other, d_overlaps, tl.where(own < other, mirror, 0))
         d_overlaps *= between * (weight if WRITES == 2 else -weight)[:, None]
-        store_rows(d_pairs, 2 * cell, d_overlaps, 0, CHUNK, CHUNK)
+        store_operand(d_pairs, 2 * cell, d_overlaps, 0, CHUNK)
     if ERASE and DECAYS and not BY_CHANNEL:
         by_decay = tl.where(own > other, d_reads * reads, 0)
         by_probe = tl.where(own > other + PROBE_FIRST, d_overlaps * overlaps, 0)
@@ -147,7 +148,8 @@ def head_gradients(
 ):  # fmt: skip
     """As `channel_gradients`, for a decay per head: its gradient is left in `terms`."""
     CHUNK: tl.constexpr = keys.shape[0]
-    d_overlaps, d_reads = load_pairs(d_pairs, 2 * cell, CHUNK), load_pairs(d_pairs, 2 * cell + 1, CHUNK)
+    overlaps_unit, reads_unit = square_units(d_pairs, cell, CHUNK)
+    d_overlaps, d_reads = load_square(d_pairs, 2 * cell, CHUNK), load_square(d_pairs, 2 * cell + 1, CHUNK)
     beta, group = load_factor(factors, cell, tiles.BETA, CHUNK), GROUP * (1 + part)
     dq *= load_factor(factors, cell, tiles.READ, CHUNK)[:, None]
     dk *= (beta * load_factor(factors, cell, tiles.WRITE, CHUNK))[:, None]
@@ -160,14 +162,16 @@ def head_gradients(
         else:
             read += dp * probes.to(tl.float32)
     else:
-        dq, by_pairs = matmul(d_reads, keys, dq, PRECISION), matmul(tl.trans(d_reads), queries, None, PRECISION)
+        dq = matmul(d_reads, keys, dq, PRECISION, reads_unit)
+        by_pairs = matmul(tl.trans(d_reads), queries, None, PRECISION, reads_unit)
         read = dq * queries.to(tl.float32) - by_pairs * keys.to(tl.float32)
     carry = tl.where(tl.arange(0, CHUNK) == CHUNK - 1, load_factor(factors, cell, tiles.CARRY, CHUNK), 0)
     tl.store(term_row(terms, cell, group + READ_TERM, PARTS, CHUNK), tl.sum(read, 1) + carry * tl.sum(carried))
     if ERASE:  # chained matmuls would not be shared between the warps, so their results are added afterwards
-        dk, dp = matmul(tl.trans(d_reads), queries, dk, PRECISION), matmul(d_overlaps, keys, dp, PRECISION)
-        dk += dp if SHARED else matmul(tl.trans(d_overlaps), probes, None, PRECISION)
-        dq = matmul(d_reads, keys, dq, PRECISION)
+        dk = matmul(tl.trans(d_reads), queries, dk, PRECISION, reads_unit)
+        dp = matmul(d_overlaps, keys, dp, PRECISION, overlaps_unit)
+        dk += dp if SHARED else matmul(tl.trans(d_overlaps), probes, None, PRECISION, overlaps_unit)
+        dq = matmul(d_reads, keys, dq, PRECISION, reads_unit)
     else:
         own = tl.load(term_row(terms, cell, OWN_TERM, PARTS, CHUNK))[:, None]
         dq, dk = dq + own * keys.to(tl.float32), dk + by_pairs + own * queries.to(tl.float32)
@@ -231,18 +235,21 @@ def key_gradients(
         # Only its diagonal is needed. Elementwise, Triton 3.6 would refill a buffer that a matmul is still reading.
         carried = tl.zeros([BV, BV] if g is None else [BK, BK], tl.float32)
         for row in range(0, V, BV):
-            d_state = load_rows(d_states + column, cell, row, ROWS, COLUMNS, BV, BK)
-            error = load_errors(v + value_head, errors, cell, tokens, row, HV, V, CHUNK, BV, ROWS)
-            as_write = matmul(error, d_state, as_write, PRECISION)
+            d_unit = load_unit(d_states, cell, row, ROWS, COLUMNS)
+            unit = 1.0 if SECOND else load_unit(states, cell, row, ROWS, COLUMNS)
+            target_unit = load_unit(d_written, cell, row, ROWS, CHUNK) if ERASE else 1.0
+            d_state = load_operand(d_states + column, cell, row, ROWS, COLUMNS, BV, BK)
+            error, error_unit = load_errors(v + value_head, errors, cell, tokens, row, HV, V, CHUNK, BV, ROWS)
+            as_write = matmul(error, d_state, as_write, PRECISION, error_unit * d_unit)
             if not SECOND:
-                state = load_rows(states + column, cell, row, ROWS, COLUMNS, BV, BK)
+                state = load_operand(states + column, cell, row, ROWS, COLUMNS, BV, BK)
                 d_out = load_tokens(do + value_head, tokens, row, HV, V, CHUNK, BV)
-                as_query = matmul(d_out, state, as_query, PRECISION)
+                as_query = matmul(d_out, state, as_query, PRECISION, unit)
                 if ERASE:
-                    d_target = load_rows(d_written, cell, row, ROWS, CHUNK, BV, CHUNK)
-                    as_probe = matmul(tl.trans(d_target), state, as_probe, PRECISION)
+                    d_target = load_operand(d_written, cell, row, ROWS, CHUNK, BV, CHUNK)
+                    as_probe = matmul(tl.trans(d_target), state, as_probe, PRECISION, target_unit * unit)
                 if g is None:
-                    carried = matmul(state, tl.trans(d_state), carried, PRECISION)
+                    carried = matmul(state, tl.trans(d_state), carried, PRECISION, unit * d_unit)
                 else:
                     carried = matmul(tl.trans(state), d_state, carried, PRECISION)
 

@@ -118,7 +118,7 @@ def finish_gradients(run: Run, d: Gradients) -> None:
     launch(
         gate_gradients, plan.cells, d.terms, x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, d.q, d.k, d.probe,
         d.direction, d.v, d.g, d.beta, d.gate_sums, options.lower_bound, plan.sequences, plan.length,
-        **plan.tiling.sizes, PARTS=plan.tiling.key_parts, GATE=options.gate, BETA_RANGE=options.beta_range,
+        **plan.tiling.sizes, PARTS=run.term_parts, GATE=options.gate, BETA_RANGE=options.beta_range,
         BY_CHANNEL=x.by_channel, PROBE_FIRST=options.probe_first, ERASE=options.erase,
-        BY_WARP=run.schedule.backward != "portable", num_warps=1,
+        BY_WARP=run.schedule.backward in ("fused", "split"), num_warps=1,
     )  # fmt: skip

@@ -12,6 +12,7 @@ from fla.kernels.common.gates import LOG2_E, NORM_EPS, log_decay, write_strength
 from fla.kernels.common.varlen import locate_chunk, unused_tokens
 from fla.kernels.recurrence.portable import tiles
 from fla.kernels.recurrence.portable.channel_decay import level_pairs, prepare_channels
+from fla.kernels.recurrence.portable.operands import as_operand, store_operand
 from fla.kernels.recurrence.portable.tiles import (
     clear_tokens,
     decay_between,
@@ -20,7 +21,6 @@ from fla.kernels.recurrence.portable.tiles import (
     gram_matrices,
     load_tokens,
     matmul,
-    store_rows,
 )
 
 
@@ -58,12 +58,13 @@ def solve(overlaps, beta, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def balance_rounding(solved, overlaps, beta, key_squares):
-    """Puts on the free diagonal what rounding to bfloat16 takes from each row, along that token's own key.
+def balance_rounding(solved, overlaps, beta, key_squares, pairs):
+    """Puts on the free diagonal what rounding for `pairs` takes from each row, along that token's own key.
 
     Similar keys read nearly the same value from the state, so without this their rounding errors add up.
     """
-    lost = tl.sum((solved - rounded(solved, "bf16")) * overlaps * beta[None, :], 1)
+    stored, unit = as_operand(solved, pairs)
+    lost = tl.sum((solved - stored.to(tl.float32) * unit) * overlaps * beta[None, :], 1)
     token = tl.arange(0, solved.shape[0])
     return tl.where(token[:, None] == token[None, :], balance(lost, beta * key_squares)[:, None], solved)
 
@@ -145,15 +146,18 @@ def prepare_chunks(
         between = tl.where(causal, key_norm[None, :], 0)
 
     if ERASE or scaled is not None:  # otherwise the scans make this matrix faster than they could read it
-        store_rows(pairs, 2 * cell + 1, reads * between * (scale * query_norm)[:, None], 0, CHUNK, CHUNK)
+        store_operand(pairs, 2 * cell + 1, reads * between * (scale * query_norm)[:, None], 0, CHUNK)
     if ERASE:
         if PROBE_FIRST and scaled is None:
             between = decay_between(seen[:, None], total[None, :], earlier)
         overlaps = tl.where(earlier, overlaps * between * probe_norm[:, None], 0)
+        ROUNDS: tl.constexpr = pairs.dtype.element_ty != tl.float32
         if SECOND:
             solved = -overlaps
-        else:  # Unit keys bound the inverse, so float16's three more bits are safe to use.
-            solved = solve(overlaps, strength, "fp16" if PRECISION == "bf16" and NORMALIZE else PRECISION)
-        if PRECISION == "bf16" and p is None:
-            solved = balance_rounding(solved, overlaps, strength, key_squares)
-        store_rows(pairs, 2 * cell, solved, 0, CHUNK, CHUNK)
+        elif ROUNDS:  # Unit keys bound the inverse, so float16's three more bits are safe to use.
+            solved = solve(overlaps, strength, "fp16" if NORMALIZE else "bf16")
+        else:
+            solved = solve(overlaps, strength, PRECISION)
+        if ROUNDS and p is None:
+            solved = balance_rounding(solved, overlaps, strength, key_squares, pairs)
+        store_operand(pairs, 2 * cell, solved, 0, CHUNK)

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 
 from fla.kernels.recurrence.portable import tiles
+from fla.kernels.recurrence.portable.operands import as_operand, load_square, square_units, store_operand
 from fla.kernels.recurrence.portable.segments import SEGMENT_SIZES, locate_segment
 from fla.kernels.recurrence.portable.tiles import (
     decay_between,
     load_factor,
-    load_pairs,
     load_rows,
     load_tokens,
     matmul,
@@ -96,7 +96,7 @@ def scan_forward(
     else:
         state = load_rows(at_cuts, opening * HV + head, row, V, K, BV, BK, V_FIRST)
     # Rounded here: from a cast inside the loop, Triton 3.9 would store it to shared memory again in every pass.
-    identity = tl.where(tl.arange(0, CHUNK)[:, None] == tl.arange(0, CHUNK)[None, :], 1.0, 0.0).to(tl.bfloat16)
+    identity = tl.where(tl.arange(0, CHUNK)[:, None] == tl.arange(0, CHUNK)[None, :], 1.0, 0.0).to(v.dtype.element_ty)
 
     for chunk in tl.range(tl.cdiv(tokens, CHUNK), num_stages=STAGES):
         token, left = start + chunk * CHUNK, tokens - chunk * CHUNK
@@ -107,38 +107,43 @@ def scan_forward(
         with_values = tl.where(row < V, left, 0) if MAPS else left
         values = tl.trans(load_tokens(v + value_head, with_values, row, HV, V, CHUNK, BV))
 
-        operand = state.to(pairs.dtype.element_ty)
-        if states is not None:
-            store_rows(states, cell, operand, row, ROWS, BK)
+        if ERASE or scaled is not None:
+            solved_unit, reads_unit = square_units(pairs, cell, CHUNK)
+        if states is None:
+            operand, unit = as_operand(state, pairs, True)
+        else:
+            operand, unit = store_operand(states, cell, state, row, ROWS)
         error = None
         if ERASE:
             probes = keys if p is None else load_side(p + key_head, scaled, side + 2, left, H, K, CHUNK, BK)
-            error = weigh(matmul(operand, tl.trans(probes), None, PRECISION), scaled, factors, cell, tiles.PROBE)
+            error = weigh(matmul(operand, tl.trans(probes), None, PRECISION, unit), scaled, factors, cell, tiles.PROBE)
         if o is not None:
             queries = load_side(q + key_head, scaled, side, left, H, K, CHUNK, BK)
-            out = matmul(operand, tl.trans(queries), None, PRECISION)
+            out = matmul(operand, tl.trans(queries), None, PRECISION, unit)
         written = values
         if LOW_RANK:
-            written = matmul(values, tl.trans(load_pairs(second_pairs, 2 * cell, CHUNK)), error, PRECISION)
-        elif PRECISION == "bf16" and (ERASE or scaled is None):
+            written = matmul(values, tl.trans(load_square(second_pairs, 2 * cell, CHUNK)), error, PRECISION)
+        elif operand.dtype != tl.float32 and (ERASE or scaled is None):
             # Only the operands of a matmul are fetched ahead into shared memory, so the values pass through one.
             written = matmul(values, identity, error, PRECISION)
         elif ERASE:
             written = values.to(tl.float32) + error
         if ERASE:
             beta = load_factor(factors, cell, tiles.BETA, CHUNK)[None, :]
-            error = matmul(written * beta, tl.trans(load_pairs(pairs, 2 * cell, CHUNK)), written, PRECISION)
+            error = matmul(
+                written * beta, tl.trans(load_square(pairs, 2 * cell, CHUNK)), written, PRECISION, solved_unit
+            )
             if errors is not None:
-                store_rows(errors, cell, error, row, ROWS, CHUNK)
+                store_operand(errors, cell, error, row, ROWS)
             written = error * beta
         if o is not None:
             if ERASE or scaled is not None:
-                reads = tl.trans(load_pairs(pairs, 2 * cell + 1, CHUNK))
+                reads = tl.trans(load_square(pairs, 2 * cell + 1, CHUNK))
             else:
-                reads = additive_reads(queries, keys, factors, cell, scale, PRECISION, True)
-            out = matmul(written, reads, weigh(out, scaled, factors, cell, tiles.READ), PRECISION)
+                reads, reads_unit = additive_reads(queries, keys, factors, cell, scale, PRECISION, True), 1.0
+            out = matmul(written, reads, weigh(out, scaled, factors, cell, tiles.READ), PRECISION, reads_unit)
             if LOW_RANK:
-                out = matmul(values, tl.trans(load_pairs(second_pairs, 2 * cell + 1, CHUNK)), out, PRECISION)
+                out = matmul(values, tl.trans(load_square(second_pairs, 2 * cell + 1, CHUNK)), out, PRECISION)
             store_tokens(o + value_head, tl.trans(out.to(o.dtype.element_ty)), left, row, HV, V)
         written = weigh(written, scaled, factors, cell, tiles.WRITE)
         state = matmul(written, keys, carry(state, scaled, factors, cell, CHUNK), PRECISION)
@@ -191,20 +196,23 @@ def scan_backward(
         queries = load_side(q + key_head, scaled, side, left, H, K, CHUNK, BK)
         d_out = tl.trans(load_tokens(do + value_head, left, row, HV, V, CHUNK, BV))
 
-        operand = state.to(pairs.dtype.element_ty)
-        if not MAPS:
-            store_rows(d_states, cell, operand, row, ROWS, BK)
         if ERASE or scaled is not None:
-            reads = load_pairs(pairs, 2 * cell + 1, CHUNK)
+            solved_unit, reads_unit = square_units(pairs, cell, CHUNK)
+        if MAPS:
+            operand, unit = as_operand(state, pairs, True)
         else:
-            reads = additive_reads(queries, keys, factors, cell, scale, PRECISION, False)
-        total = weigh(matmul(operand, tl.trans(keys), None, PRECISION), scaled, factors, cell, tiles.WRITE)
-        total = matmul(d_out, reads, total, PRECISION)
+            operand, unit = store_operand(d_states, cell, state, row, ROWS)
+        if ERASE or scaled is not None:
+            reads = load_square(pairs, 2 * cell + 1, CHUNK)
+        else:
+            reads, reads_unit = additive_reads(queries, keys, factors, cell, scale, PRECISION, False), 1.0
+        total = weigh(matmul(operand, tl.trans(keys), None, PRECISION, unit), scaled, factors, cell, tiles.WRITE)
+        total = matmul(d_out, reads, total, PRECISION, reads_unit)
         if ERASE:
             beta = load_factor(factors, cell, tiles.BETA, CHUNK)[None, :]
-            total = matmul(total * beta, load_pairs(pairs, 2 * cell, CHUNK), total, PRECISION)
+            total = matmul(total * beta, load_square(pairs, 2 * cell, CHUNK), total, PRECISION, solved_unit)
             if not MAPS:
-                store_rows(d_written, cell, total, row, ROWS, CHUNK)
+                store_operand(d_written, cell, total, row, ROWS)
             total *= beta
         if not MAPS:
             d_values = total
@@ -212,8 +220,8 @@ def scan_backward(
                 second_keys = load_side(second_k + key_head, scaled, side + 3, left, H, K, CHUNK, BK)
                 d_values = matmul(operand, tl.trans(second_keys), None, PRECISION)
                 d_values = weigh(d_values, scaled, factors, cell, tiles.WRITE)
-                d_values = matmul(d_out, load_pairs(second_pairs, 2 * cell + 1, CHUNK), d_values, PRECISION)
-                d_values = matmul(total, load_pairs(second_pairs, 2 * cell, CHUNK), d_values, PRECISION)
+                d_values = matmul(d_out, load_square(second_pairs, 2 * cell + 1, CHUNK), d_values, PRECISION)
+                d_values = matmul(total, load_square(second_pairs, 2 * cell, CHUNK), d_values, PRECISION)
             store_tokens(dv + value_head, tl.trans(d_values.to(dv.dtype.element_ty)), left, row, HV, V)
         state = carry(state, scaled, factors, cell, CHUNK)
         if ERASE:

@@ -18,9 +18,43 @@ PITCH = tl.constexpr(64)  # of the rows, whatever the chunk
 
 
 @triton.jit
-def matmul(a, b, total, PRECISION: tl.constexpr):
-    """total + a b in float32. `total` may be None."""
-    if PRECISION == "bf16":
+def to_half(x, BY_ROW: tl.constexpr):
+    """`x` as a float16 tile times a unit: the power of two that brings its largest number, or each row's, near 2^15.
+
+    A unit is at least 2^-60, so that float32 holds the product of two.
+    """
+    largest = tl.max(tl.abs(x), 1)
+    largest = largest[:, None] if BY_ROW else tl.max(largest, 0)
+    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 14, 127 - 60)  # with float32's bias
+    inverse = ((2 * 127 - exponent) << 23).to(tl.float32, bitcast=True)
+    return (x * inverse).to(tl.float16), (exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scaled_matmul(a, b, total, unit):
+    """One matmul in float16, whatever the range of its float32 operands."""
+    if a.dtype == tl.float32:
+        a, row_units = to_half(a, True)
+        unit = row_units if unit is None else unit * row_units
+    if b.dtype == tl.float32:
+        b, own_unit = to_half(b, False)
+        unit = own_unit if unit is None else unit * own_unit
+    if unit is None:
+        return tl.dot(a, b, total)
+    elif total is None:
+        return tl.dot(a, b) * unit
+    elif total.shape[1] > 128:  # there are no registers for a second accumulator
+        return tl.dot(a, b, total * (1 / unit)) * unit
+    else:
+        return total + tl.dot(a, b) * unit
+
+
+@triton.jit
+def matmul(a, b, total, PRECISION: tl.constexpr, unit=None):
+    """total + a b in float32. `total` may be None. `unit` is the product of the operands' (see `operands.py`)."""
+    if PRECISION == "scaled":
+        return scaled_matmul(a, b, total, unit)
+    elif PRECISION == "bf16":
         return tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), total)
     elif PRECISION == "fp16":
         return tl.dot(a.to(tl.float16), b.to(tl.float16), total)
