@@ -31,14 +31,18 @@ SHAPES = {  # batch, length, key heads, value heads, K, V, packed documents
     "narrow": (1, 32768, 2, 8, 128, 128, 0),
     "wide": (4, 4096, 6, 6, 256, 512, 0),
     "short": (1, 512, 16, 16, 128, 128, 0),
+    "heads of 64": (8, 4096, 32, 32, 64, 64, 0),
+    "heads of 256": (8, 4096, 8, 8, 256, 256, 0),
 }
 PER_TOKEN = ("q", "k", "v", "g", "beta")
 
 
-def inputs(shape: tuple[int, ...], device: str = "cuda", op: str = "gated_delta_rule") -> Row:
+def inputs(
+    shape: tuple[int, ...], device: str = "cuda", op: str = "gated_delta_rule", dtype: torch.dtype = torch.bfloat16
+) -> Row:
     batch, length, heads, value_heads, keys, values, documents = shape
     torch.manual_seed(0)
-    draw = partial(torch.randn, batch, length, device=device, dtype=torch.bfloat16)
+    draw = partial(torch.randn, batch, length, device=device, dtype=dtype)
     given: Row = {"q": draw(heads, keys), "k": draw(heads, keys), "v": draw(value_heads, values)}
     given["beta"] = draw(value_heads).sigmoid()
     # From almost no decay to a strong one, as the heads of trained models are.
@@ -73,12 +77,13 @@ def floors(given: Row) -> Row:
 def speed() -> Cases:
     """The gated delta rule, unless the row names another op."""
 
-    def row(shape: str, op: str = "gated_delta_rule") -> Row:
-        given = inputs(SHAPES[shape], op=op)
+    def row(shape: str, op: str = "gated_delta_rule", dtype: torch.dtype = torch.bfloat16) -> Row:
+        given = inputs(SHAPES[shape], op=op, dtype=dtype)
         floor = floors(given)
         return measure(partial(passes, given, op)) | floor
 
     yield from ((shape, partial(row, shape)) for shape in SHAPES)
+    yield "float16", partial(row, "train", dtype=torch.float16)
     yield from ((f"kda: {shape}", partial(row, shape, "kda")) for shape in LARGE)
     yield "simple_gla: train", partial(row, "train", "simple_gla")
 
@@ -92,8 +97,14 @@ def accuracy() -> Cases:
     from tests.ops.core.reference import expected, results
     from tests.support.compare import relative_error
 
-    def row(shape: str, decay: float | None = None, beta: float | None = None, spread: float | None = None) -> Row:
-        given = inputs((1, 512, *SHAPES[shape][2:6], min(SHAPES[shape][6], 3)))
+    def row(
+        shape: str,
+        decay: float | None = None,
+        beta: float | None = None,
+        spread: float | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> Row:
+        given = inputs((1, 512, *SHAPES[shape][2:6], min(SHAPES[shape][6], 3)), dtype=dtype)
         if decay is not None:
             given["g"].fill_(decay)
         if beta is not None:
@@ -103,7 +114,9 @@ def accuracy() -> Cases:
         found, wanted = results(ops.chunk_gated_delta_rule, given, through_state=False), expected(given, False)
         return {name: 1e3 * relative_error(found[name], value) for name, value in wanted.items()}
 
-    yield from ((shape, partial(row, shape)) for shape in ("train", "grouped", "packed", "wide"))
+    shapes = "train", "grouped", "packed", "wide", "heads of 64", "heads of 256"
+    yield from ((shape, partial(row, shape)) for shape in shapes)
+    yield "float16", partial(row, "train", dtype=torch.float16)
     if hasattr(fla, "patch"):  # only this package computes in float64
         yield from ((f"{shape}, whole", partial(whole_errors, SHAPES[shape])) for shape in LARGE)
     yield "no decay", partial(row, "train", 0.0)

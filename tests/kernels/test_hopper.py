@@ -146,9 +146,9 @@ def test_repeated_keys(gpu):
         assert_near(value, wanted[name], 3e-2, name)
 
 
-@pytest.mark.parametrize("sms", [1, 7])
-def test_nan_reaches_no_other_sequence(gpu, sms, monkeypatch):
-    arguments, empty_like = heads_of_128(gpu(sms), 200, offsets=[0, 70, 150]), torch.empty_like
+@pytest.mark.parametrize(("sms", "keys"), [(1, 128), (7, 128), (1, 256)])
+def test_nan_reaches_no_other_sequence(gpu, sms, keys, monkeypatch):
+    arguments, empty_like = heads_of_128(gpu(sms), 200, keys=keys, offsets=[0, 70, 150]), torch.empty_like
     clean = results(delta, arguments)
     for name in ("q", "k", "v", "g", "beta"):
         arguments[name][:, 70:] = torch.nan

@@ -38,17 +38,17 @@ def busy_gpu():
 @pytest.mark.gpu
 @pytest.mark.huge  # so that it runs alone: its other process slows every test beside it
 @pytest.mark.parametrize(
-    ("op", "heads"),
-    [(delta, 16), (delta, 8), (additive, 16), (additive, 8)],
-    ids=["delta", "delta, grouped", "additive", "additive, grouped"],
+    ("op", "heads", "size"),
+    [(delta, 16, 128), (delta, 8, 128), (delta, 16, 256), (additive, 16, 128), (additive, 8, 128)],
+    ids=["delta", "delta, grouped", "delta, heads of 256", "additive", "additive, grouped"],
 )
-def test_gradients_keep_their_bits(busy_gpu, op, heads):
+def test_gradients_keep_their_bits(busy_gpu, op, heads, size):
     """The calls are queued without a wait, so that time slices end inside their kernels."""
 
     def draw(*shape):
         return torch.randn(32, 1024, *shape, device="cuda", dtype=torch.bfloat16)
 
-    inputs = [draw(heads, 128), draw(heads, 128), draw(16, 128), -0.1 * draw(16).float().abs()]
+    inputs = [draw(heads, size), draw(heads, size), draw(16, size), -0.1 * draw(16).float().abs()]
     inputs = [x.requires_grad_() for x in inputs]
 
     def gradients():

@@ -42,7 +42,8 @@ def run_on_portable_kernels(arguments):
         warnings.simplefilter("always")
         assert_matches_token_loop(delta, arguments)
         delta(**arguments)
-    assert {chosen for _, chosen in schedule._known._values.values()} == {("portable", "split", "portable", "portable")}
+    schedules = {chosen for _, chosen in schedule._known._values.values()}
+    assert schedules == {schedule.Schedule("portable", "split", "portable")}
     return [str(warning.message) for warning in caught if "portable kernels" in str(warning.message)]
 
 
