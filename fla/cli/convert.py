@@ -1,14 +1,13 @@
 """`fla convert`."""
 
 import argparse
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 import fla
-from fla.cli.loading import is_ours, load_tokenizer
+from fla.cli.loading import is_ours
 from fla.evals.inputs import on_disk
+from fla.evals.user_input import has_tokenizer, load_tokenizer, load_weights
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -16,10 +15,9 @@ def run(arguments: argparse.Namespace) -> None:
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise ValueError(f"{output} exists and is not an empty folder")
     folder = on_disk(arguments.model)
-    goes_back, tokenizer = is_ours(folder), load_tokenizer(folder)
+    goes_back, tokenizer = is_ours(folder), load_tokenizer(folder) if has_tokenizer(folder) else None
     if goes_back:
-        ours: Any = AutoModelForCausalLM.from_pretrained(folder, torch_dtype=dtype or "auto", use_safetensors=True)
-        model = fla.to_transformers(ours, share_weights=True)
+        model = fla.to_transformers(load_weights(folder, dtype or "auto"), share_weights=True)
     else:
         model = fla.from_transformers(folder, dtype=dtype)
     model.save_pretrained(output)

@@ -1,6 +1,7 @@
 """Runs a subcommand, and reports bad input in one line."""
 
 import sys
+import traceback
 from importlib import import_module
 
 from fla.cli.arguments import build_parser
@@ -32,6 +33,16 @@ def main(argv: list[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         if arguments.traceback:
             raise
-        sys.exit(f"fla {arguments.command}: {' '.join(str(error).split())}")
+        sys.exit(_one_line(f"fla {arguments.command}: {error}"))
+    except SystemExit as end:
+        if isinstance(end.code, str):
+            if arguments.traceback:
+                traceback.print_exc()
+            sys.exit(_one_line(end.code))
+        raise
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
+
+
+def _one_line(message: str) -> str:
+    return " ".join(message.split())

@@ -63,6 +63,9 @@ def run(arguments: argparse.Namespace) -> None:
     training_text, held_out_text = split_text(text)
     training = cut_examples("training", training_text, tokenizer, arguments.length)
     held_out = cut_examples("held-out (unrepeated)", held_out_text, tokenizer, arguments.length)
+    rows = model.get_input_embeddings().num_embeddings
+    if (largest := int(max(training.max(), held_out.max()))) >= rows:
+        sys.exit(f"The tokenizer of {arguments.checkpoint} gives the id {largest}, outside its vocabulary of {rows}.")
     try:
         arguments.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -5,6 +5,8 @@ import json
 import math
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -68,25 +70,48 @@ def read_config(path: Path) -> Any:
             sys.exit(f'{path}: "{name}" must be a finite number, got {value}.')
     try:  # as `AutoConfig.from_pretrained` does, which tells our mamba from the one in transformers
         return CONFIG_MAPPING[fields["model_type"]].from_dict(fields, name_or_path=str(path.parent))
-    except (TypeError, ValueError) as error:
+    except Exception as error:  # transformers' errors for a field of the wrong type have no narrower class
         sys.exit(f"{path}: {error}")
 
 
-def load_checkpoint(folder: Path, dtype: Any = None) -> tuple[Any, Any]:
-    """The model and the tokenizer in `folder`. Weights must be safetensors, as the older format is a pickle."""
+def check_is_checkpoint(folder: Path) -> None:
     if not (folder / "config.json").is_file():
         sys.exit(f"{folder} is not a checkpoint folder: it has no config.json.")
-    if not any(folder.glob("tokenizer*")):
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(folder.glob("tokenizer*"))
+
+
+def load_checkpoint(folder: Path, dtype: Any = None) -> tuple[Any, Any]:
+    """The model and the tokenizer in `folder`."""
+    check_is_checkpoint(folder)
+    tokenizer = load_tokenizer(folder)
+    return load_weights(folder, dtype), tokenizer
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not has_tokenizer(folder):
         sys.exit(f"{folder} has no tokenizer. Add the model's with `tokenizer.save_pretrained`.")
-    config = read_config(folder)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config)
+    with _loading(folder):
+        return AutoTokenizer.from_pretrained(folder, config=read_config(folder))
+
+
+def load_weights(folder: Path, dtype: Any = None) -> Any:
+    """The model in `folder`. Weights must be safetensors, as the older format is a pickle."""
+    with _loading(folder):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, config=config, torch_dtype=dtype, use_safetensors=True, output_loading_info=True
+            folder, config=read_config(folder), torch_dtype=dtype, use_safetensors=True, output_loading_info=True
         )
-    except Exception as error:  # tokenizers and safetensors report a damaged file with no narrower class
-        sys.exit(f"Cannot load the checkpoint in {folder}: {type(error).__name__}: {error}")
     model, report = loaded
     if report["missing_keys"]:
         sys.exit(f"The weights in {folder} do not fit its config.json: {min(report['missing_keys'])} is missing.")
-    return model, tokenizer
+    return model
+
+
+@contextmanager
+def _loading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # tokenizers and safetensors report a damaged file with no narrower class
+        sys.exit(f"Cannot load the checkpoint in {folder}: {type(error).__name__}: {error}")

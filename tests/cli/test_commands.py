@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fla.cli import doctor
@@ -187,6 +187,36 @@ def test_bad_input_gives_one_line(folder, tmp_path, capsys):
                 main(arguments)
             message = capsys.readouterr().err.strip() if end.value.code == 2 else end.value.code
             assert cause in message and "\n" not in message
+
+
+def test_a_damaged_checkpoint_gives_one_line(folder, tmp_path, capsys):
+    def refusal(*arguments):
+        with pytest.raises(SystemExit) as end:
+            main([str(argument) for argument in arguments])
+        assert "\n" not in end.value.code
+        return end.value.code
+
+    ours, output = tmp_path / "ours", tmp_path / "output"
+    main(["convert", folder, str(ours)])
+    weights = load_file(ours / "model.safetensors")
+    del weights["lm_head.weight"]
+    save_file(weights, ours / "model.safetensors", {"format": "pt"})
+    assert "lm_head.weight is missing" in refusal("convert", ours, output)
+    (ours / "model.safetensors").write_bytes(b"cut short")
+    assert "Cannot load" in refusal("convert", ours, output)
+
+    theirs = shutil.copytree(folder, tmp_path / "theirs")
+    assert "not a checkpoint folder" in refusal("chat", theirs / "config.json")
+    original("llama", vocab_size=50, num_hidden_layers=1).save_pretrained(theirs)
+    assert "vocabulary of 50" in refusal("train", "--checkpoint", theirs, "--output", output)
+    (theirs / "tokenizer.json").write_text("{}")
+    assert "Cannot load" in refusal("chat", theirs)
+    capsys.readouterr()
+    assert "Cannot load" in refusal("convert", theirs, output, "--traceback")
+    assert "Traceback" in capsys.readouterr().err
+    (theirs / "config.json").write_text(json.dumps({"model_type": "llama", "hidden_size": "wide"}))
+    assert "config.json" in refusal("chat", theirs)
+    assert not output.exists()
 
 
 def test_a_missing_extra_is_named(folder, monkeypatch):
