@@ -51,12 +51,13 @@ class PrefixCache:
         return len(self.snapshots) * self.capacity.slot_bytes + len(self.held) * self.capacity.page_bytes
 
     def find(self, request: Request, longest: int) -> Snapshot:
-        found = Snapshot(0, self.capacity.empty_slot, [])
-        for key in _keys(request, sorted(length for length in self.lengths if length <= longest)):
-            if key in self.snapshots:
+        """The longest hit. A chat's earlier ends do not count as used, or they would push out others' latest."""
+        keys = _keys(request, sorted(length for length in self.lengths if length <= longest))
+        hits = [key for key in keys if key in self.snapshots]
+        for key in hits:
+            if key is hits[-1] or key not in self.ends:
                 self.snapshots.move_to_end(key)
-                found = self.snapshots[key]
-        return found
+        return self.snapshots[hits[-1]] if hits else Snapshot(0, self.capacity.empty_slot, [])
 
     def add(self, request: Request, is_end: bool) -> int | None:
         """Returns the slot to which the request's state must be copied, if it is to be kept."""

@@ -294,3 +294,19 @@ def test_a_chats_next_turn_reuses_all_that_it_can(ending, where):
         chats = [
             chat + reply + new for chat, reply, new in zip(chats, replies, draw(3, 3, 3, 3, seed=turn), strict=True)
         ]
+
+
+@pytest.mark.parametrize(("users", "first", "reply", "added"), [(8, 300, 50, 30), (80, 20, 2, 3)])
+def test_interleaved_chats_reuse_their_history_with_the_defaults(users, first, reply, added):
+    """Eight users at a time have a turn, so each waits for all the others."""
+    engine, chats = Engine(HYBRID.model(), watch_model=False), draw(*[first] * users)
+    reused = possible = 0
+    for turn in range(5):
+        for start in range(0, users, 8):
+            group = chats[start : start + 8]
+            results = engine.generate(group, max_new_tokens=reply, ignore_eos=True)
+            for chat, result, new in zip(group, results, draw(*[added] * 8, seed=turn), strict=True):
+                reused += result.cached_tokens
+                possible += len(chat) - added if turn else 0
+                chat += result.token_ids + new
+    assert reused >= 0.9 * possible, reused / possible
