@@ -53,7 +53,9 @@ def test_tokens_and_scores_are_unchanged_cold_and_warm(drafter, where, packs, mo
             assert_near(torch.tensor(result.logprobs), torch.tensor(plain.logprobs), 1e-4)
             assert [list(top) for top in result.top_logprobs] == [list(top) for top in plain.top_logprobs]
     assert 0 < engine.stats.accepted_drafts < engine.stats.drafted_tokens
-    assert graphs.replays > 10 and not graphs.refusals
+    assert graphs.replays > 10 and engine._runner.decodes.graphs.refusal is None
+    # In float32 a window's prefill takes SDPA, which reads the lengths on the host.
+    assert graphs.refusals == (where == "cuda" and drafter != "mtp")
 
 
 @pytest.mark.slow
