@@ -1,5 +1,6 @@
 """The chunked recurrences in plain PyTorch, for the CPU and wherever the kernels do not run."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -172,7 +173,8 @@ def _chunk_step(
 
     def decays(reached: Tensor, first_hidden: int) -> Tensor:
         gaps = reached[..., None, :] - total[..., None, :, :]
-        return gaps.masked_fill(square.triu(first_hidden)[..., None], -torch.inf).exp()
+        # On a CPU, `exp` takes four times as long as `exp2` where the result is 0.
+        return (gaps.masked_fill(square.triu(first_hidden)[..., None], -torch.inf) * math.log2(math.e)).exp2()
 
     def pairs(left: Tensor, right: Tensor, between: Tensor) -> Tensor:
         if g.shape[-1] == 1:
