@@ -115,6 +115,17 @@ def oja_rule2(d: Draw, form: str = "chunk", **state: Any) -> Passes:
     return passes(function, d.q, d.v, d.unit, d.gk, d.fraction(d.K), d.fraction(d.K), **L2, **state)
 
 
+def bounded_kda(d: Draw) -> Passes:
+    """As a layer with a `lower_bound` of -5 calls it."""
+    rates, bias = torch.zeros(d.H, device=d.device), d.parameter(d.H * d.K) - 1
+
+    def call(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, A_log: Tensor, dt_bias: Tensor) -> Any:
+        gate = {"use_gate_in_kernel": True, "safe_gate": True, "lower_bound": -5.0}
+        return op("kda")(q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, **gate, **L2)
+
+    return passes(call, *d.qkv, d.normal(d.K), d.beta, rates, bias)
+
+
 def gka(d: Draw, form: str = "chunk", **state: Any) -> Passes:
     q, alpha = F.normalize(d.q, dim=-1), d.fraction().float()
     return passes(op("gka", f"{form}_gka"), q, d.unit, d.v, d.g, d.g.clone(), alpha, **STATE, **state)
@@ -183,6 +194,7 @@ ROWS: dict[str, Callable[[Draw], Passes]] = {
     "kda": lambda d: passes(op("kda"), *d.qkv, d.gk, d.beta, **L2),
     "kda: long": lambda d: passes(op("kda"), *d.qkv, d.gk, d.beta, **L2),
     "kda: strong gates": lambda d: passes(op("kda"), *d.qkv, -5 * F.softplus(d.normal(d.K).float()), d.beta, **L2),
+    "kda: bounded gates": bounded_kda,
     "gdn2": lambda d: passes(op("gdn2"), *d.qkv, d.gk, d.fraction(d.K), d.fraction(d.K), **L2),
     "comba": lambda d: passes(op("comba"), *d.qkv, d.k * d.fraction(d.K), d.g, d.beta, **L2),
     "gated_delta_product": two_steps,

@@ -75,9 +75,14 @@ def test_the_widest_heads_fit_tensor_memory():
     ("workload", "names"),
     [
         ("run_hopper", {"fused_forward", "fused_backward", "prepare_pairs"}),
+        pytest.param(
+            "run_hopper_by_channel",
+            {"prepare_by_channel", "scan_by_channel", "gradients_by_channel"},
+            marks=pytest.mark.slow,
+        ),
         pytest.param("run_hopper_sizes", {"prepare_pairs", "scan_slices", "chunk_gradients"}, marks=pytest.mark.slow),
     ],
-    ids=["heads of 128", "other heads"],
+    ids=["heads of 128", "a decay by channel", "other heads"],
 )
 def test_the_hopper_kernels(workload, names):
     kernels = assert_all_fit("sm_90", f"tests.kernels.workload_recurrence:{workload}", "--gluon")

@@ -23,9 +23,10 @@ from tests.ops.core.cases import (
 from tests.ops.core.reference import expected, results, token_loop
 from tests.support import gluon_emulator
 from tests.support.compare import assert_near
+from tests.support.tolerances import OP_TOLERANCE, SUMMED
 
 DELTA, ADDITIVE, KDA = RecurrenceVariant("delta", erase=True), GRID["additive, head"], GRID["delta, channel"]
-delta = partial(run_by_name, DELTA)
+delta, kda = partial(run_by_name, DELTA), partial(run_by_name, KDA)
 heads_of_128 = partial(make, heads=1, keys=128, values=128)
 
 
@@ -48,6 +49,7 @@ def gpu(request, kernel_device, monkeypatch):
 
     choose.seen = []
     monkeypatch.setattr(passes, "launch", listed)
+    monkeypatch.setattr("fla.kernels.recurrence.hopper.channel_passes.launch", listed)
     monkeypatch.setattr(plan, "SEGMENT_CHUNKS", 1)
     yield choose
     assert bool(choose.seen) == gluon
@@ -104,23 +106,75 @@ def test_fused_activations(gpu, options, value_heads):
     assert_matches_token_loop(delta, as_a_layer_calls(heads_of_128(gpu(1), value_heads=value_heads), **options))
 
 
-@pytest.mark.parametrize("shape", [{}, {"value_heads": 2, "values": 64, "offsets": [0, 1, 1, 70, 130]}], ids=str)
 @pytest.mark.parametrize("fused_gate", [False, True])
+@pytest.mark.parametrize("shape", [{}, {"value_heads": 2, "values": 64, "offsets": [0, 1, 1, 70, 130]}], ids=str)
 def test_a_decay_by_channel(gpu, shape, fused_gate):
     arguments = heads_of_128(gpu(1), **shape)
-    assert_matches_token_loop(
-        partial(run_by_name, KDA), for_kind(KDA, as_a_layer_calls(arguments) if fused_gate else arguments)
-    )
+    arguments = as_a_layer_calls(arguments, lower_bound=None if shape else -5.0) if fused_gate else arguments
+    assert_matches_token_loop(kda, for_kind(KDA, arguments))
+
+
+@pytest.mark.parametrize("gpu", ["gluon"], indirect=True)
+@pytest.mark.parametrize("name", ["one token", "split", pytest.param("split, dense rows", marks=pytest.mark.slow)])
+def test_each_arrangement_by_channel(gpu, name):
+    sms, shape = SHAPES[name]
+    arguments = for_kind(KDA, heads_of_128(gpu(sms), **shape))
+    assert_matches_token_loop(kda, arguments)
+    assert set(gpu.seen) == {"prepare_by_channel", "scan_by_channel", "gradients_by_channel"}
+    assert gpu.seen.count("scan_by_channel") == (5 if name.startswith("split") else 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", ["gluon"], indirect=True)
+def test_grouped_packed_and_split_by_channel(gpu, monkeypatch):
+    """The tokens outside the sequences hold NaN, as do all new buffers."""
+    shape = {"length": 460, "value_heads": 3, "offsets": [0, 1, 1, 20, 450]}
+    arguments, empty_like = for_kind(KDA, as_a_layer_calls(heads_of_128(gpu(18), **shape))), torch.empty_like
+    arguments["g"] = arguments["g"].bfloat16()
+    clean = assert_matches_token_loop(kda, arguments)
+    assert gpu.seen.count("scan_by_channel") == 5
+    for name in ("q", "k", "v", "g", "beta"):
+        arguments[name][:, 450:] = torch.nan
+    monkeypatch.setattr(torch, "empty_like", lambda *args, **kwargs: empty_like(*args, **kwargs).fill_(torch.nan))
+    for name, value in results(kda, arguments).items():
+        assert torch.equal(value, clean[name]), name
 
 
 @pytest.mark.parametrize("step", [-2.0, -30.0, -torch.inf])
 @pytest.mark.parametrize("channels", [slice(6, 36), slice(70, 100)], ids=["first half", "second half"])
 def test_steep_channels_change_no_earlier_bit(gpu, step, channels):
-    """The kernel takes 64 channels at a time. Steep ones enter loops that must leave the next 64 right."""
+    """The portable kernel takes 64 channels at a time. Steep ones enter loops that must leave the next 64 right."""
     arguments = for_kind(KDA, heads_of_128(gpu(1)))
-    gentle = run_by_name(KDA, **arguments)[0]
+    gentle = kda(**arguments)[0]
     arguments["g"][:, 20:, :, channels] = step
-    assert torch.equal(assert_matches_token_loop(partial(run_by_name, KDA), arguments)["o"][:, :20], gentle[:, :20])
+    assert torch.equal(assert_matches_token_loop(kda, arguments)["o"][:, :20], gentle[:, :20])
+
+
+@pytest.mark.parametrize("gpu", ["gluon"], indirect=True)
+@pytest.mark.parametrize("step", [-5.0, -20.0])
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**20])
+def test_steep_steps_leave_the_whole_range_to_the_inputs(gpu, step, size):
+    arguments = for_kind(KDA, heads_of_128(gpu(1), 70))
+    assert_matches_token_loop(kda, arguments | {"g": torch.full_like(arguments["g"], step), "q": arguments["q"] * size})
+
+
+@pytest.mark.parametrize("gpu", ["gluon"], indirect=True)
+def test_a_steep_step_among_gentle_ones_keeps_the_digits_of_its_gradient(gpu):
+    arguments, steep = for_kind(KDA, heads_of_128(gpu(1))), [0, 15, 16, 37, 63, 100]
+    arguments["g"][:, steep[::2], :, ::2], arguments["g"][:, steep[1::2], :, 1::2] = -16.0, -16.0
+    found, wanted, chosen = results(kda, arguments)["dg"], expected(arguments)["dg"], arguments["g"] == -16
+    assert_near(found[chosen], wanted[chosen], OP_TOLERANCE[torch.bfloat16] * SUMMED["dg"])
+
+
+@pytest.mark.parametrize("gate", ["softplus", "bounded"])
+def test_the_activation_by_channel_keeps_the_digits_of_float32(gate):
+    activation = pytest.importorskip("fla.kernels.recurrence.hopper.channel_gates").channel_log_decay
+    raw = torch.linspace(-20, 20, 4001)
+    x, log_rate = raw.double().requires_grad_(), torch.zeros_like(raw).double().requires_grad_()
+    exact = -log_rate.exp() * F.softplus(x) if gate == "softplus" else -5 * (log_rate.exp() * x).sigmoid()
+    found = gluon_emulator.emulated(activation)(raw, (None, None, -5.0), 0, 0, gate)
+    for value, wanted in zip(found, (exact, *torch.autograd.grad(exact.sum(), (x, log_rate))), strict=True):
+        torch.testing.assert_close(value.double(), wanted, rtol=2e-6, atol=0)  # the exponent rounds by up to 1e-6
 
 
 def test_absent_gates(gpu):

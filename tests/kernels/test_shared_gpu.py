@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from fla.ops import chunk_gated_delta_rule, chunk_simple_gla
+from fla.ops import chunk_gated_delta_rule, chunk_kda, chunk_simple_gla
 
 BUSY = """
 import torch
@@ -19,6 +19,11 @@ while True:
 
 def delta(q, k, v, g):
     return chunk_gated_delta_rule(q, k, v, g, g.detach().exp(), use_qk_l2norm_in_kernel=True)[0]
+
+
+def by_channel(q, k, v, g):
+    decays = g[..., None] * torch.linspace(0, 20, q.shape[3], device=g.device)  # some chunks have a steep token
+    return chunk_kda(q, k, v, decays, g.detach().exp(), use_qk_l2norm_in_kernel=True)[0]
 
 
 def additive(q, k, v, g):
@@ -39,8 +44,14 @@ def busy_gpu():
 @pytest.mark.huge  # so that it runs alone: its other process slows every test beside it
 @pytest.mark.parametrize(
     ("op", "heads", "size"),
-    [(delta, 16, 128), (delta, 8, 128), (delta, 16, 256), (additive, 16, 128), (additive, 8, 128)],
-    ids=["delta", "delta, grouped", "delta, heads of 256", "additive", "additive, grouped"],
+    [
+        pytest.param(delta, 16, 128, id="delta"),
+        pytest.param(delta, 8, 128, id="delta, grouped"),
+        pytest.param(delta, 16, 256, id="delta, heads of 256"),
+        pytest.param(by_channel, 16, 128, id="delta, by channel"),
+        pytest.param(additive, 16, 128, id="additive"),
+        pytest.param(additive, 8, 128, id="additive, grouped"),
+    ],
 )
 def test_gradients_keep_their_bits(busy_gpu, op, heads, size):
     """The calls are queued without a wait, so that time slices end inside their kernels."""

@@ -44,7 +44,10 @@ def run_hopper():
     for kind in (DELTA, GRID["additive, head"]):
         launch(kind, heads=96, **sizes)
         launch(kind, value_heads=2, **sizes)
-    launch(GRID["delta, channel"], **sizes)
+
+
+def run_hopper_by_channel():
+    launch(GRID["delta, channel"], keys=128, values=128, offsets=[0, 70])
 
 
 def run_hopper_sizes():

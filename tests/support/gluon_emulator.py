@@ -58,8 +58,8 @@ class Shared:
         return Shared(self.memory, self.places.permute(*order), None)
 
     def reinterpret(self, dtype, shape, layout):
-        assert dtype == self.dtype and math.prod(shape) == self.places.numel()
-        return Shared(self.memory, self.places.min() + arrangement(dtype, shape, layout), layout)
+        assert dtype.itemsize == self.dtype.itemsize and math.prod(shape) == self.places.numel()
+        return Shared(self.memory.view(dtype), self.places.min() + arrangement(dtype, shape, layout), layout)
 
     def load(self, layout=None):
         return self.memory[self.places]
@@ -77,9 +77,12 @@ def arrangement(dtype, shape, layout):
     return places.reshape(shape)
 
 
-def allocate(dtype, shape, layout):
+def allocate(dtype, shape, layout, value=None):
     memory = torch.full([math.prod(shape)], torch.nan if dtype.is_floating_point else 0, dtype=dtype)
-    return Shared(memory, arrangement(dtype, shape, layout), layout)
+    view = Shared(memory, arrangement(dtype, shape, layout), layout)
+    if value is not None:
+        view.store(value)
+    return view
 
 
 class Program:
@@ -192,7 +195,9 @@ def wait_for_products(keep, deps):
 
 
 def inline(code, constraints, arguments, dtype, pure, pack):
-    """The kernels use assembly only for casts and for opaque zeros."""
+    """The kernels use assembly only for casts, a multiply-add and opaque zeros."""
+    if code.startswith("fma"):
+        return (arguments[0].float() * arguments[1] + arguments[2]).to(dtype)
     return arguments[0].to(dtype) if dtype.is_floating_point else 0
 
 

@@ -45,18 +45,20 @@ def backward(
     d = _allocate_gradients(run)
 
     states, errors = rebuild_states(run)
-    d_at_cuts, d_states, d_written = portable.gradients_at_cuts(run, do, d_last), None, None
+    d_at_cuts, d_states, d_written = _at_cuts(run).gradients_at_cuts(run, do, d_last), None, None
     if run.schedule.backward != "fused":
         d_states, d_written = torch.empty_like(states), None if errors is None else torch.empty_like(errors)
-        if run.schedule.scans == "hopper":
-            _hopper().scan(run, do, d_last, d.state, d_at_cuts, d.v, d_states, d_written, reverse=True)
-        else:
+        if run.schedule.scans == "portable":
             portable.scan(run, scan_backward, do, d_last, d.state, d_at_cuts, d.v, d_states, d_written)
+        else:
+            _hopper_scans(run).scan(run, do, d_last, d.state, d_at_cuts, d.v, d_states, d_written, reverse=True)
     scans = Scans(states, errors, d_states, d_written)
     if run.schedule.backward == "portable":
         portable.gradients(run, do, scans, d)
     elif run.schedule.backward == "chunks":
         _hopper().gradients_by_chunk(run, do, scans, d)
+    elif run.schedule.backward == "channel":
+        _by_channel().gradients(run, do, scans, d)
     else:
         _hopper().gradients(run, do, scans, d_last, d_at_cuts, d)
     portable.finish_gradients(run, d)
@@ -72,10 +74,12 @@ def prepare(run: Run, o: Tensor | None) -> None:
     """Fills the workspaces, and zeroes `o` outside the packed sequences."""
     if run.schedule.prepare == "hopper":
         _hopper().prepare(run, o)
+    elif run.schedule.prepare == "channel":
+        _by_channel().prepare(run, o)
     else:
         portable.prepare(run, o)
     if run.plan.cuts.number:
-        portable.find_states_at_cuts(run)
+        _at_cuts(run).find_states_at_cuts(run)
 
 
 def rebuild_states(run: Run, last: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -90,10 +94,10 @@ def rebuild_states(run: Run, last: Tensor | None = None) -> tuple[Tensor, Tensor
 
 def _scan_forward(run: Run, last: Tensor | None, *results: Tensor | None) -> None:
     """`results` are o, S and E."""
-    if run.schedule.scans == "hopper":
-        _hopper().scan(run, run.x.v, run.x.state, last, run.at_cuts, *results)
-    else:
+    if run.schedule.scans == "portable":
         portable.scan(run, scan_forward, run.x.v, run.x.state, last, run.at_cuts, *results, None)
+    else:
+        _hopper_scans(run).scan(run, run.x.v, run.x.state, last, run.at_cuts, *results)
 
 
 def _allocate_gradients(run: Run) -> Gradients:
@@ -121,6 +125,20 @@ def _allocate_gradients(run: Run) -> Gradients:
 @cache
 def _hopper() -> ModuleType:
     return import_module("fla.kernels.recurrence.hopper.passes")  # not every release of Triton can import it
+
+
+@cache
+def _by_channel() -> ModuleType:
+    return import_module("fla.kernels.recurrence.hopper.channel_passes")
+
+
+def _hopper_scans(run: Run) -> ModuleType:
+    return _by_channel() if run.schedule.scans == "channel" else _hopper()
+
+
+def _at_cuts(run: Run) -> ModuleType:
+    """The launches that find the states at the cuts, and their gradients."""
+    return _by_channel() if run.schedule.scans == "channel" else portable
 
 
 def _like(gradient: Tensor, x: Tensor) -> Tensor:

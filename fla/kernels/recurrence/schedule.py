@@ -22,12 +22,14 @@ class Schedule(NamedTuple):
         backward: `fused_backward` with its own scan; the same after `scan_backward`; or the portable kernels alone.
             At other head sizes, `chunk_gradients` after the scan.
         scans: `scan_slices` on Hopper, or the portable `scan_forward` and `scan_backward`.
+
+    "channel" stands for the Hopper kernels of the delta rule with a decay per channel.
     """
 
-    prepare: Literal["hopper", "portable"]
+    prepare: Literal["hopper", "channel", "portable"]
     forward: Literal["fused", "split"]
-    backward: Literal["fused", "split", "chunks", "portable"]
-    scans: Literal["hopper", "portable"] = "portable"
+    backward: Literal["fused", "split", "chunks", "channel", "portable"]
+    scans: Literal["hopper", "channel", "portable"] = "portable"
 
 
 def occupancy(sizes: plan.Plan) -> float:
@@ -47,6 +49,9 @@ def schedule(sizes: plan.Plan) -> Schedule:
         return _for_other_sizes(sizes)
     if not (sizes.hopper_keys and sizes.length and sizes.sequences):  # TMA cannot describe an empty tensor
         return Schedule("portable", "split", "portable")
+    if sizes.shape.erase and sizes.shape.by_channel:
+        rest: Literal["channel", "portable"] = "channel" if sizes.tiling.sizes["V"] == 128 else "portable"
+        return Schedule("channel", "split", rest, rest)
     prepare: Literal["hopper", "portable"] = "hopper" if sizes.shape.erase else "portable"
     if not sizes.hopper_heads:
         return Schedule(prepare, "split", "portable")

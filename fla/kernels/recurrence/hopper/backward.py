@@ -43,6 +43,7 @@ from fla.kernels.recurrence.hopper.tma import (
     arrive,
     expecting,
     fetch_head,
+    fetch_matrix,
     new_barriers,
     publish,
     retire,
@@ -79,14 +80,6 @@ def locate_step(place, step, HV: gl.constexpr, MEMBERS: gl.constexpr):
     key_head, start, tokens, slot, _ = place
     chunk, head = (tokens - 1) // CHUNK - step // MEMBERS, key_head * MEMBERS + step % MEMBERS
     return start + chunk * CHUNK, tokens - chunk * CHUNK, head, (slot + chunk) * HV + head
-
-
-@gluon.jit
-def fetch_matrix(source, cell, barrier, target):
-    DOWN: gl.constexpr = target.shape[0] // 64
-    for index in gl.static_range(DOWN * target.shape[1] // 64):
-        corner = cell * target.shape[0] + index % DOWN * 64, index // DOWN * 64
-        tma_load(source, corner, barrier, square(target, index))
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ from fla.kernels.recurrence.hopper.gradients import chunk_gradients
 from fla.kernels.recurrence.hopper.prepare import prepare_pairs
 from fla.kernels.recurrence.hopper.scan import GROUPS, scan_slices
 from fla.kernels.recurrence.hopper.tma import token_descriptor, workspace_descriptor
-from fla.kernels.recurrence.plan import Cuts
+from fla.kernels.recurrence.plan import Cuts, Plan
 from fla.kernels.recurrence.run import Gradients, Run, Scans
 
 WAVES = 4  # of programs that only take gradients, so that uneven sequences even out
@@ -31,14 +31,19 @@ def forward(run: Run, o: Tensor, last: Tensor | None) -> None:
 def prepare(run: Run, o: Tensor | None, longer_than: int = 0) -> None:
     """Fills the workspaces of the sequences that have more than `longer_than` chunks."""
     x, plan, options = run.x, run.plan, run.options
-    scaled = None if run.scaled is None else workspace_descriptor(run.scaled, 128)
     launch(
         prepare_pairs, plan.cells, run.factors, o, token_descriptor(x.q), token_descriptor(x.k),
-        workspace_descriptor(run.pairs, 64), scaled, x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, options.scale,
+        workspace_descriptor(run.pairs, 64), x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, options.scale,
         options.lower_bound, plan.sequences, plan.length, longer_than, H=plan.tiling.sizes["H"], HV=plan.heads,
         K=plan.tiling.sizes["K"], V=plan.tiling.sizes["V"], NORMALIZE=options.normalize, GATE=options.gate,
-        BETA_RANGE=options.beta_range, maxnreg=None if x.by_channel else PREPARE_REGISTERS[plan.tiling.sizes["K"]],
+        BETA_RANGE=options.beta_range, maxnreg=PREPARE_REGISTERS[plan.tiling.sizes["K"]],
     )  # fmt: skip
+
+
+def free_cuts(plan: Plan) -> Cuts:
+    """For programs that only take gradients. No state passes these cuts, so they cost nothing."""
+    span = ceil_div(plan.slots * plan.tiling.sizes["H"], WAVES * plan.sms)
+    return Cuts((plan.slots - 1) // span, span, span)
 
 
 def gradients(
@@ -46,10 +51,7 @@ def gradients(
 ) -> None:
     """Fills dq, dk and the terms. Without `scans.d_states` it also scans back from `d_last`, for dv and dS."""
     x, plan, options = run.x, run.plan, run.options
-    heads, cuts = plan.tiling.sizes["H"], plan.cuts
-    if scans.d_states is not None:  # no state passes these cuts, so they cost nothing
-        span = ceil_div(plan.slots * heads, WAVES * plan.sms)
-        cuts = Cuts((plan.slots - 1) // span, span, span)
+    heads, cuts = plan.tiling.sizes["H"], plan.cuts if scans.d_states is None else free_cuts(plan)
     stacks = (
         (run.pairs, 64),
         (run.factors, 64),

@@ -1,4 +1,4 @@
-"""`prepare_chunks` for the delta rule with keys of 64, 128 or 256, where the forward pass is not one kernel."""
+"""`prepare_chunks` for the delta rule by head with keys of 64, 128 or 256, where `fused_forward` does not run."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from fla.kernels.common.triton_internals import tma_store
 from fla.kernels.common.varlen import locate_chunk
-from fla.kernels.recurrence.hopper.channel_decay import channel_pairs, read_steps
 from fla.kernels.recurrence.hopper.factors import activate_gates, load_gates, new_table, write_factors
 from fla.kernels.recurrence.hopper.state_io import LINE, clear_unused
 from fla.kernels.recurrence.hopper.tiles import CHUNK, TILE, new_squares, square
@@ -23,7 +22,7 @@ def two_squares(tile):
 
 @gluon.jit(do_not_specialize=["sequences", "length", "longer_than"])
 def prepare_pairs(
-    factors, o, q, k, pairs, scaled, g, beta, A_log, dt_bias, cu_seqlens, scale, lower_bound, sequences, length,
+    factors, o, q, k, pairs, g, beta, A_log, dt_bias, cu_seqlens, scale, lower_bound, sequences, length,
     longer_than, H: gl.constexpr, HV: gl.constexpr, K: gl.constexpr, V: gl.constexpr, NORMALIZE: gl.constexpr,
     GATE: gl.constexpr, BETA_RANGE: gl.constexpr,
 ):  # fmt: skip
@@ -40,22 +39,16 @@ def prepare_pairs(
     mbarrier.expect(loaded, K // 32 * SQUARE_BYTES)
     fetch_head(q, start.to(gl.int32), tokens, head // (HV // H), loaded, queries)
     fetch_head(k, start.to(gl.int32), tokens, head // (HV // H), loaded, keys)
-    gates = g if scaled is None else None, beta, A_log, dt_bias, lower_bound
+    gates = g, beta, A_log, dt_bias, lower_bound
     raw, saved = load_gates(gates, start, tokens, head, HV), factors + cell.to(gl.int64) * (tiles.FACTORS * tiles.PITCH)
-    if scaled is not None:
-        steps = read_steps((g, beta, A_log, dt_bias, lower_bound), start, tokens, head, saved, HV, GATE)
     decays = activate_gates(gates, raw, tokens, head, GATE, BETA_RANGE)
     mbarrier.wait(loaded, 0)
-    SAVED_ROWS: gl.constexpr = tiles.FACTORS if scaled is None else tiles.READ
-    write_factors(queries, keys, decays, scale, table, saved, SAVED_ROWS, NORMALIZE)
+    write_factors(queries, keys, decays, scale, table, saved, tiles.FACTORS, NORMALIZE)
     publish()
-    if scaled is None:
-        matmuls = raw_pairs(queries, keys)
-    else:
-        matmuls = channel_pairs(queries, keys, steps, table, scale, scaled, cell)
+    matmuls = raw_pairs(queries, keys)
     sync()  # the results and the solver take the places of q and k
     solved, reads = two_squares(queries)
-    overlaps = weigh_pairs(matmuls, table, scale, reads, scaled is None)
+    overlaps = weigh_pairs(matmuls, table, scale, reads, True)
     high, low = two_squares(keys)
     solve(overlaps, table, (high, low, new_blocks()), solved)
     publish()

@@ -11,13 +11,13 @@ LINE = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
-def locate(cu_seqlens, run, sequences, length, cuts, span, longest):
+def locate(cu_seqlens, run, sequences, length, cuts, span, longest, BEFORE_CUT: gl.constexpr = False):
     """As `locate_segment`, with a first token of 32 bits, which the TMA unit takes.
 
     A cut that does not exist gets no tokens.
     """
     sequence, start, tokens, slot, opening, closing = locate_segment(
-        cu_seqlens, run, sequences, length, cuts, span, longest, CHUNK, False, indices(64, 64, NARROW),
+        cu_seqlens, run, sequences, length, cuts, span, longest, CHUNK, BEFORE_CUT, indices(64, 64, NARROW),
         gl.arange(0, 128, LINE),
     )  # fmt: skip
     return sequence, start.to(gl.int32), gl.where(sequence < 0, 0, tokens), slot, opening, closing

@@ -44,6 +44,12 @@ def widen(x):
 
 
 @gluon.jit
+def narrow_fma(a, b, total):
+    """a * b + total in bfloat16, two numbers at a time."""
+    return gl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, total], gl.bfloat16, True, 2)
+
+
+@gluon.jit
 def operand(x, LAYOUT: gl.constexpr):
     """Rounds `x` to be the left side of a matmul that has LAYOUT."""
     rounded = x if x.dtype == gl.bfloat16 else narrow(x)

@@ -62,6 +62,14 @@ def fetch_head(source, token, left, head, barrier, target):
 
 
 @gluon.jit
+def fetch_matrix(source, cell, barrier, target):
+    DOWN: gl.constexpr = target.shape[0] // 64
+    for index in gl.static_range(DOWN * target.shape[1] // 64):
+        corner = cell * target.shape[0] + index % DOWN * 64, index // DOWN * 64
+        tma_load(source, corner, barrier, square(target, index))
+
+
+@gluon.jit
 def send_tokens(target, start, tokens, column, source):
     box = reinterpret(source, gl.bfloat16, [1, 1, 64, 64], TOKEN_BOX)
     tma_store(target, token_box(start, tokens, column), box)

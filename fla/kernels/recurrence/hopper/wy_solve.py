@@ -36,18 +36,18 @@ WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 1, 16], [1, 32, 1], [4, 1, 1], [2
 
 
 @gluon.jit
-def strips(x):
+def strips(x, LAYOUT: gl.constexpr = STRIP):
     """The four strips of 16 columns. No data moves."""
-    even, odd = gl.split(x.reshape([CHUNK, 2, 2, BLOCK]).permute(0, 3, 1, 2))
+    even, odd = gl.split(x.reshape([x.shape[0], 2, 2, BLOCK]).permute(0, 3, 1, 2))
     first, third = gl.split(even)
     second, fourth = gl.split(odd)
-    return [gl.convert_layout(strip, STRIP, assert_trivial=True) for strip in (first, second, third, fourth)]
+    return [gl.convert_layout(strip, LAYOUT, assert_trivial=True) for strip in (first, second, third, fourth)]
 
 
 @gluon.jit
 def joined(x):
     """The reverse of `strips`. Triton puts a barrier between two stores to one buffer, so a tile is stored whole."""
-    return gl.join(gl.join(x[0], x[2]), gl.join(x[1], x[3])).permute(0, 2, 3, 1).reshape([CHUNK, CHUNK])
+    return gl.join(gl.join(x[0], x[2]), gl.join(x[1], x[3])).permute(0, 2, 3, 1).reshape([x[0].shape[0], CHUNK])
 
 
 @gluon.jit

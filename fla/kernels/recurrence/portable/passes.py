@@ -56,7 +56,7 @@ def find_states_at_cuts(run: Run) -> None:
     """Fills `run.at_cuts` and `run.transitions`."""
     x, programs = run.x, run.plan.cuts.number * run.plan.heads * run.plan.map_slices
     scan(run, scan_forward, x.v, x.state, None, run.at_cuts, None, None, None, run.transitions, programs=programs)
-    _chain(run, run.at_cuts, reverse=False)
+    chain(run, run.at_cuts, reverse=False)
 
 
 def gradients_at_cuts(run: Run, do: Tensor, d_last: Tensor | None) -> Tensor | None:
@@ -65,11 +65,11 @@ def gradients_at_cuts(run: Run, do: Tensor, d_last: Tensor | None) -> Tensor | N
         return None
     d_at_cuts, programs = torch.empty_like(run.at_cuts), run.plan.cuts.number * run.plan.heads * run.plan.slices
     scan(run, scan_backward, do, d_last, None, d_at_cuts, None, None, None, programs=programs)
-    _chain(run, d_at_cuts, reverse=True)
+    chain(run, d_at_cuts, reverse=True)
     return d_at_cuts
 
 
-def _chain(run: Run, at_cuts: Tensor | None, reverse: bool) -> None:
+def chain(run: Run, at_cuts: Tensor | None, reverse: bool) -> None:
     plan, sizes = run.plan, run.plan.tiling.sizes
     launch(
         chain_segments, plan.cuts.number * plan.heads * ceil_div(sizes["V"], CHAIN_ROWS), at_cuts, run.transitions,
