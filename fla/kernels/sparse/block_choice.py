@@ -8,6 +8,7 @@ from fla.kernels.attention import tiles
 from fla.kernels.attention.indexing import LOWEST, load_rows, locate_keys
 from fla.kernels.common.gates import LOG2_E
 from fla.kernels.common.launch import ceil_div, launch, power_of_two
+from fla.kernels.common.rowwise import dense
 from fla.kernels.common.varlen import count_slots, locate_chunk
 from fla.kernels.sparse.problem import FEW_QUERIES
 from fla.kernels.sparse.ranking import sortable
@@ -132,7 +133,8 @@ def choose(
     slots = count_slots(len(q), q.shape[1], cu_queries, tokens)
     launch(
         choose_blocks, slots * choosers,
-        q.contiguous(), means, cu_queries, cu_keys, lengths, indices, scale, sequences, slots, q.shape[1], key_tokens,
+        q.contiguous(), means, *map(dense, (cu_queries, cu_keys, lengths)), indices, scale, sequences, slots,
+        q.shape[1], key_tokens,
         H=q.shape[2], H_KV=means.shape[2], CHOOSERS=choosers, K=q.shape[3], K_TILE=width, SIZE=size, COUNT=count,
         COUNT_TILE=power_of_two(count), HEADS=heads, TOKENS=tokens,
         TURNS_TILE=power_of_two(ceil_div(sharers, heads)), BLOCKS=blocks, BY_ATTENTION=by_attention,

@@ -40,10 +40,12 @@ def sparse_forward(
     k += kv_head * k_head
     v += kv_head * v_head
     peak, total = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32)
-    sums = tl.zeros([ROWS, V_TILE], tl.float32)
+    sums, lacks_page = tl.zeros([ROWS, V_TILE], tl.float32), tl.zeros([KEYS], tl.int1)
     for start in range(begin, end, KEYS):
         key, is_read, visible = listed_keys(order, choices, start, end, position, SIZE, KEYS)
-        holder, place = key_places(page_table, entry, column, key, is_read, table_stride, pages, page_size, columns)
+        holder, place, is_lost = key_places(page_table, entry, column, key, is_read, table_stride, pages, page_size,
+                                            columns)  # fmt: skip
+        lacks_page |= is_lost
         k_tile = load_rows(k + holder * k_entry + place * k_token, is_read, K, K_TILE)
         logits = tl.where(visible, tl.dot(q_tile, tl.trans(k_tile)) * (scale * LOG2_E), float("-inf"))
         top = tl.maximum(peak, tl.max(logits, 1))
@@ -51,6 +53,9 @@ def sparse_forward(
         peak, total = top, total * shrink + tl.sum(weights, 1)
         v_tile = load_rows(v + holder * v_entry + place * v_token, is_read, V, V_TILE)
         sums = tl.dot(weights.to(v_tile.dtype), v_tile, sums * shrink[:, None])
+    if page_table is not None:
+        is_bad = (tl.load(lengths + entry) > key_tokens) | (tl.max(lacks_page.to(tl.int32), 0) > 0)
+        total = tl.where(is_bad, float("nan"), total)
     total = tl.where(total == 0, 1.0, total)
     store_rows(o + (row * PARTS + part) * V, sums * (1 / total)[:, None], exists, V)
     tl.store(log_sums + row * PARTS + part, peak + tl.log2(total), exists)

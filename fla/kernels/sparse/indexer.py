@@ -11,6 +11,7 @@ from torch import Tensor
 from fla.kernels.attention import tiles
 from fla.kernels.attention.indexing import load_rows, locate_keys
 from fla.kernels.common.launch import ceil_div, launch
+from fla.kernels.common.rowwise import dense
 from fla.kernels.common.varlen import count_slots, locate_chunk
 from fla.kernels.sparse.problem import FEW_QUERIES
 from fla.kernels.sparse.ranking import sortable
@@ -141,8 +142,8 @@ def choose(
     at_once = max(min(MOST_SCORES // (tokens * key_tiles * keys), slots), 1)
     scores = q.new_empty(at_once * tokens, key_tiles * keys, dtype=torch.int32)
     kept_scores = torch.full_like(indices, -(2**31)) if best_first else None
-    q, k, w = q.contiguous(), k.contiguous(), None if w is None else w.contiguous()
-    layout, sizes = (cu_queries, cu_keys, lengths), (sequences, q.shape[1], key_tokens)
+    q, k, w = q.contiguous(), k.contiguous(), dense(w)
+    layout, sizes = (dense(cu_queries), dense(cu_keys), dense(lengths)), (sequences, q.shape[1], key_tokens)
     for first_slot in range(0, slots, at_once):
         taken = min(at_once, slots - first_slot)
         parts = min(ceil_div(8 * gpu.sms, taken), key_tiles)

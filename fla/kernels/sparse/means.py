@@ -13,6 +13,7 @@ from fla.kernels.attention.forward import launch_forward
 from fla.kernels.attention.indexing import load_rows, locate_keys, store_rows
 from fla.kernels.attention.problem import Problem, paging
 from fla.kernels.common.launch import launch, power_of_two
+from fla.kernels.common.rowwise import dense
 from fla.kernels.common.varlen import count_slots, locate_chunk
 from fla.kernels.sparse.pages import key_places
 
@@ -41,10 +42,10 @@ def average_blocks(
     sums = tl.zeros([TOKENS, D_TILE], tl.float32)
     for start in range(0, SIZE, TOKENS):
         token = start + tl.arange(0, TOKENS)
-        holder, place = key_places(page_table, entry, column, before + token, token < SIZE, table_stride, pages,
-                                   page_size, columns)  # fmt: skip
+        holder, place, is_lost = key_places(page_table, entry, column, before + token, token < SIZE, table_stride,
+                                            pages, page_size, columns)  # fmt: skip
         rows = x + holder * x_entry + place * x_token + head.to(tl.int64) * x_head
-        sums += load_rows(rows, token < SIZE, D, D_TILE).to(tl.float32)
+        sums += tl.where(is_lost[:, None], float("nan"), load_rows(rows, token < SIZE, D, D_TILE).to(tl.float32))
     channel = tl.arange(0, D_TILE)
     tl.store(means + row * D + channel, tl.sum(sums, 0) / SIZE, channel < D)
 
@@ -73,13 +74,13 @@ def _constants(x: Tensor, size: int) -> dict[str, int]:
 def average(
     x: Tensor, cu_keys: Tensor | None, lengths: Tensor | None, page_table: Tensor | None, size: int, means: Tensor
 ) -> None:
-    x = x if x.stride(3) == 1 else x.contiguous()
+    x, page_table = x if x.stride(3) == 1 else x.contiguous(), dense(page_table)
     key_tokens = x.shape[1] * (1 if page_table is None else page_table.shape[1])
     sequences = len(means) if cu_keys is None else len(cu_keys) - 1
     launch(
         average_blocks, count_slots(len(means), key_tokens, cu_keys, size) * x.shape[2],
-        x, cu_keys, lengths, page_table, means, *x.stride()[:3], *paging(x, page_table), sequences, key_tokens,
-        **_constants(x, size),
+        x, dense(cu_keys), dense(lengths), page_table, means, *x.stride()[:3], *paging(x, page_table), sequences,
+        key_tokens, **_constants(x, size),
     )  # fmt: skip
 
 
@@ -88,7 +89,7 @@ def spread(d_means: Tensor, x: Tensor, cu_keys: Tensor | None, lengths: Tensor |
     sequences = len(x) if cu_keys is None else len(cu_keys) - 1
     launch(
         spread_over_blocks, count_slots(len(x), x.shape[1], cu_keys, size) * x.shape[2],
-        d_means.contiguous(), cu_keys, lengths, dx, sequences, x.shape[1], **_constants(x, size),
+        d_means.contiguous(), dense(cu_keys), dense(lengths), dx, sequences, x.shape[1], **_constants(x, size),
     )  # fmt: skip
 
 

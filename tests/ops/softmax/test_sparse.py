@@ -215,6 +215,17 @@ def test_offsets_that_do_not_fit_are_refused(kernel_device):
         ops.parallel_nsa(q, q[:, :4], q[:, :4], q[..., 0])
 
 
+@pytest.mark.parametrize("fault", ["no such page", "too few columns"])
+def test_a_table_that_does_not_fit_gives_nan_to_its_sequence(fault, kernel_device):
+    q, pool = (torch.randn(*shape, 64).to(kernel_device, HALF) for shape in [(2, 1, 2), (4, 64, 1)])
+    table, lengths = ([[4, 1], [2, 3]], [100, 70]) if fault == "no such page" else ([[0, 1], [2, 3]], [129, 70])
+    kv = PagedKV(pool, pool, *(torch.tensor(x).int().to(kernel_device) for x in (table, lengths)))
+    choice = torch.tensor([1, 0]).int().expand(2, 1, 1, 2).to(kernel_device)
+    o = sparse.attend_to_blocks(q, KVView(kv), choice, 64, 0.125)
+    assert o[0].isnan().all() and o[1].isfinite().all()
+    assert sparse.block_means(pool, kv, 64).isnan().flatten(1).any(1).tolist() == [fault == "no such page", False]
+
+
 @pytest.mark.gpu
 def test_long_inputs_on_a_gpu():
     """Pipelined loops run for many tiles, at the widths and block sizes of real models."""
