@@ -26,7 +26,7 @@ _MOST_PARTS = 16  # each is a copy of the output
 _BITS_REACH = 32  # keys for each chosen one, up to which a bit for each is no larger than an int32 for each chosen
 
 # By the wider of the padded key and value widths, for Hopper. The rows of the first two follow the team.
-BY_QUERY = {64: Tile(16, 64, 1, 2), 128: Tile(16, 64, 4, 2), 256: Tile(16, 32, 4, 3)}
+BY_QUERY = {64: Tile(16, 32, 1, 3), 128: Tile(16, 64, 4, 2), 256: Tile(16, 32, 4, 3)}
 BY_QUERY_GRADIENTS = {64: Tile(16, 32, 1, 3), 128: Tile(16, 64, 4, 2), 256: Tile(16, 32, 4, 3)}
 BY_BLOCK = {64: Tile(64, 64, 4, 2), 128: Tile(64, 64, 4, 2), 256: Tile(64, 64, 4, 2)}
 BY_BLOCK_GRADIENTS = {64: Tile(64, 64, 4, 2), 128: Tile(64, 64, 4, 2), 256: Tile(64, 32, 4, 2)}
