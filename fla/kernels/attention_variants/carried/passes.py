@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fla.kernels.attention_variants import gates
 from fla.kernels.attention_variants.blocks import BLOCK, Blocks
-from fla.kernels.attention_variants.carried import attention, path, tree, wall
+from fla.kernels.attention_variants.carried import attention, path, tree, wall, wall_inference
 from fla.kernels.common.launch import ceil_div
 from fla.kernels.common.rowwise import dense
 from fla.kernels.recurrence.portable.channel_decay import span_tables
@@ -61,10 +61,14 @@ def forward(
     lengths: Tensor | None,
     scale: float,
     window: int | None,
+    is_training: bool,
     o: Tensor,
     log_sums: Tensor,
 ) -> None:
+    """In training, the logits must be rounded as the backward pass will round them, which takes the tree."""
     x = Blocks(q, k, v, (cu_queries, cu_keys, lengths), scale, window)
+    if g is not None and not is_training:
+        return wall_inference.forward(x, g.contiguous(), gate, dense(sink), window is not None, o, log_sums)
     work = _Tree(x, dense(g), dense(w), dense(beta), keeps_inverses=False)
     x.launch(
         attention.carried_forward, work.carried, work.scores, x.v, *gates.summed(x, gate), dense(sink), o, log_sums,

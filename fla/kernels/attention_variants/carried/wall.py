@@ -27,15 +27,27 @@ _LEVELS = tl.constexpr(6)
 
 
 @triton.jit
-def _load_steps(g, token, head, is_real, H: tl.constexpr, K: tl.constexpr, K_TILE: tl.constexpr):
+def load_steps(g, token, head, is_real, H: tl.constexpr, K: tl.constexpr, K_TILE: tl.constexpr):
     gates = load_tokens(g, token, head, is_real, H, K, K_TILE).to(tl.float32)
     return tl.where(gates < DECAY_FLOOR, DECAY_FLOOR, gates) * LOG2_E
 
 
 @triton.jit
-def _decays(spans, which, steps):
+def decays_over(spans, which, steps):
     """In float16, the steps change a decay by less than 2^-12."""
     return decay_over(spans, which, steps, "fp16")
+
+
+@triton.jit
+def own_scores(q_tile, k_tile, spans, steps):
+    """The scores of a block for itself. Those above the diagonal mean nothing."""
+    rows, columns = tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
+    pairs = tl.dot(q_tile, tl.trans(k_tile))  # right on the diagonal
+    for bit in tl.range(_LEVELS, num_stages=1):
+        token = tl.where((rows >> bit) % 2 == 1, q_tile, k_tile)
+        operand = (token * decays_over(spans, bit + FIRST_LEVEL, steps)).to(k_tile.dtype)
+        pairs = tl.where(is_level(rows, columns, bit), tl.dot(operand, tl.trans(operand)), pairs)
+    return pairs
 
 
 @triton.jit
@@ -54,22 +66,15 @@ def wall_blocks(
     )
     if start >= count:
         return
-    position, rows, columns = start + tl.arange(0, BLOCK), tl.arange(0, BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
+    position = start + tl.arange(0, BLOCK)
     q_tile = load_tokens(q, first_query + start, head, (position >= past) & (position < count), H, K, K_TILE)
     k_tile = load_tokens(k, first_key + start, head // GROUP, position < count, H // GROUP, K, K_TILE)
-    steps = _load_steps(g, first_key + start, head, position < count, H, K, K_TILE)
+    steps = load_steps(g, first_key + start, head, position < count, H, K, K_TILE)
     tl.store(node_at(transitions, cell, 0, 0, K_TILE, False), tl.exp2(tl.sum(steps, 0, keep_dims=True)))
     steps = steps.to(tl.float16)
-    tl.store(operand_at(edges, 0, cell, K_TILE), (q_tile * _decays(spans, SO_FAR, steps)).to(q_tile.dtype))
-    tl.store(operand_at(edges, 1, cell, K_TILE), (k_tile * _decays(spans, TO_COME, steps)).to(k_tile.dtype))
-
-    pairs = tl.dot(q_tile, tl.trans(k_tile))  # right on the diagonal
-    for bit in tl.range(_LEVELS, num_stages=1):
-        operand = (tl.where((rows >> bit) % 2 == 1, q_tile, k_tile) * _decays(spans, bit + FIRST_LEVEL, steps)).to(
-            k_tile.dtype
-        )
-        pairs = tl.where(is_level(rows, columns, bit), tl.dot(operand, tl.trans(operand)), pairs)
-    tl.store(matrix_at(scores, cell, BLOCK, BLOCK), pairs)
+    tl.store(operand_at(edges, 0, cell, K_TILE), (q_tile * decays_over(spans, SO_FAR, steps)).to(q_tile.dtype))
+    tl.store(operand_at(edges, 1, cell, K_TILE), (k_tile * decays_over(spans, TO_COME, steps)).to(k_tile.dtype))
+    tl.store(matrix_at(scores, cell, BLOCK, BLOCK), own_scores(q_tile, k_tile, spans, steps))
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -89,15 +94,15 @@ def wall_block_gradients(
     q_tile = load_tokens(q, first_query + start, head, is_query, H, K, K_TILE)
     k_tile = load_tokens(k, first_key + start, head // GROUP, is_real, H // GROUP, K, K_TILE)
     dtype: tl.constexpr = k_tile.dtype
-    steps = _load_steps(g, first_key + start, head, is_real, H, K, K_TILE)
+    steps = load_steps(g, first_key + start, head, is_real, H, K, K_TILE)
     d_total = tl.load(
         node_at(d_transitions, cell, 0, 0, K_TILE, False), is_passed(start // BLOCK, 0, tl.cdiv(count, BLOCK)), 0.0
     )
     d_steps = tl.broadcast_to(d_total * tl.exp2(tl.sum(steps, 0, keep_dims=True)), BLOCK, K_TILE)
     steps = steps.to(tl.float16)
-    dq_tile = tl.load(operand_at(d_edges, 0, cell, K_TILE)) * _decays(spans, SO_FAR, steps)
+    dq_tile = tl.load(operand_at(d_edges, 0, cell, K_TILE)) * decays_over(spans, SO_FAR, steps)
     d_steps = _add_step_gradients(d_steps, spans_transposed, SO_FAR, (dq_tile * q_tile).to(dtype))
-    dk_tile = tl.load(operand_at(d_edges, 1, cell, K_TILE)) * _decays(spans, TO_COME, steps)
+    dk_tile = tl.load(operand_at(d_edges, 1, cell, K_TILE)) * decays_over(spans, TO_COME, steps)
     d_steps = _add_step_gradients(d_steps, spans_transposed, TO_COME, (dk_tile * k_tile).to(dtype))
 
     d_own = tl.load(d_scores + cell * (BLOCK * BLOCK) + rows * (BLOCK + 1))
@@ -107,7 +112,7 @@ def wall_block_gradients(
     d_pairs = tl.load(matrix_at(d_scores, cell, BLOCK, BLOCK)).to(dtype)
     d_pairs = tl.where(rows > columns, d_pairs, tl.trans(d_pairs))
     for bit in tl.range(_LEVELS, num_stages=1):
-        is_late, decays = (rows >> bit) % 2 == 1, _decays(spans, bit + FIRST_LEVEL, steps)
+        is_late, decays = (rows >> bit) % 2 == 1, decays_over(spans, bit + FIRST_LEVEL, steps)
         token = tl.where(is_late, q_tile, k_tile)
         d_level = tl.where(is_level(rows, columns, bit), d_pairs, 0.0).to(dtype)
         d_token = tl.dot(d_level, (token * decays).to(dtype)) * decays

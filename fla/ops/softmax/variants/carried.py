@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fla.ops.core.custom_op import KernelOp, Op
+from fla.ops.core.custom_op import KernelOp, Op, may_be_differentiated
 from fla.ops.softmax.triton_backend import sink_gradient
 from fla.ops.softmax.variants.layout import Layout, blank, for_query_heads, sum_groups
 
@@ -29,7 +29,8 @@ def attend(
     sink: Tensor | None = None,
 ) -> Tensor:
     """Give either wall attention's `channel_gate`, or PaTH's `w` and `beta`."""
-    return _FORWARD(q, k, v, channel_gate, w, beta, gate, sink, *layout, scale, window)[0]
+    inputs = (q, k, v, channel_gate, w, beta, gate, sink)
+    return _FORWARD(*inputs, *layout, scale, window, may_be_differentiated(*inputs))[0]
 
 
 def _allocate_outputs(
@@ -46,6 +47,7 @@ def _allocate_outputs(
     lengths: Tensor | None,
     scale: float,
     window: int | None,
+    is_training: bool,
 ) -> tuple[Tensor, Tensor]:
     layout = (cu_queries, cu_keys, lengths)
     return blank(q, (*q.shape[:3], v.shape[3]), layout), blank(q, (q.shape[2], *q.shape[:2]), layout, torch.float32)
@@ -87,7 +89,7 @@ def _gradients(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*inputs[:11], *output)
-    ctx.settings = inputs[11:]
+    ctx.settings = inputs[11:13]
 
 
 def _differentiate(ctx: Any, do: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
