@@ -1,20 +1,24 @@
 """Softmax attention on a GPU, in bfloat16: `python -m benchmarks.attention`.
 
 Decoding is given as a share of copy bandwidth. Training is timed against SDPA and PyTorch's variable-length attention.
-Sparse attention is timed at two lengths, apart from the choice of its blocks.
+Sparse attention is timed at two lengths, apart from the choice of its blocks. Three variants are timed in decoding.
 """
 
 from collections.abc import Callable
 from itertools import accumulate, product
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.meters import copy_bandwidth, describe, gpu_ms, graph_ms
+from fla.ops.forgetting_attn import forgetting_attention
+from fla.ops.path_attn import path_attention
 from fla.ops.softmax import sparse, triton_backend
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV, PagedKV
 from fla.ops.softmax.sdpa import fused
+from fla.ops.wall_attn import wall_attention
 
 PAGE_SIZE = 64
 HEADS = [(8, 2, 256), (32, 8, 128), (16, 16, 64)]  # query heads, KV heads, width
@@ -24,6 +28,8 @@ LAYOUTS = ("dense", "packed", "window")
 WINDOW = 1024
 SPARSE = {"nsa": (1, 64, 16), "moba": (16, 256, 4)}  # KV heads, and a block's size and count, as in `softmax.py`
 SPARSE_LENGTHS = (4096, 40960)
+VARIANTS = ("forgetting", "wall", "path")
+VARIANT_HISTORIES = {"1 x 32,768": (1, 32768), "64 x 2,048": (64, 2048)}
 _LAYERS = 4  # each with its own pool, so that no call finds its keys in the L2 cache
 
 
@@ -102,6 +108,20 @@ def time_sparse(name: str, length: int) -> tuple[float, float, float]:
     return *time_training(lambda: sparse.attend_to_blocks(q, view, choice, size, scale), inputs), gpu_ms(choose, wall=1)
 
 
+def variant_step(name: str, sequences: int, length: int) -> Callable[[], Tensor]:
+    """One query for each sequence, with 16 heads of 64. Gates and reflections are float32, as the layers cache them."""
+    shape = (sequences * length // PAGE_SIZE, PAGE_SIZE, 16, 64)
+    table = torch.randperm(shape[0], dtype=torch.int32, device="cuda").view(sequences, -1)
+    q, noise = draw(sequences, 1, *shape[2:]), draw(*shape).float()
+    kv = PagedKV(draw(*shape), draw(*shape), table, table.new_full((sequences,), length))
+    if name == "path":
+        view = KVView(kv, (F.normalize(noise, dim=-1), 2 * noise[..., 0].sigmoid(), None))
+        return lambda: path_attention(q, view)
+    gates = F.logsigmoid(noise + 8)
+    view = KVView(kv, (gates, None) if name == "wall" else (gates[..., 0].contiguous(),))
+    return lambda: (wall_attention if name == "wall" else forgetting_attention)(q, view)
+
+
 def main() -> None:
     bandwidth = copy_bandwidth()
     print(f"{describe('cuda')}; a copy moves {bandwidth / 1e6:.0f} GB/s")
@@ -119,6 +139,9 @@ def main() -> None:
     for name, length in product(SPARSE, SPARSE_LENGTHS):
         forward, both, choice = time_sparse(name, length)
         print(f"  {name:4} {length:6} tokens {forward:6.2f} ms forward, {both:6.2f} with backward, {choice:.2f} choice")
+    print("\n16 heads of 64")
+    for name, (history, sizes) in product(VARIANTS, VARIANT_HISTORIES.items()):
+        print(f"  decode {name:10} {history} {graph_ms(variant_step(name, *sizes)):6.3f} ms")
 
 
 if __name__ == "__main__":

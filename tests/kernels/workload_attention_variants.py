@@ -26,6 +26,7 @@ def continue_history(name, width, dtype=torch.bfloat16):
 
 def run():
     continue_history("deltaformer", 64)
+    continue_history("wall-all", 64)
     for name in ONE_OF_EACH:
         train(name, 64)
         read_pages(name, 64)
@@ -36,3 +37,5 @@ def run_rest():
         train(name, 128, torch.float16)
         read_pages(name, 256, torch.float32)
     train("deltaformer", 256)
+    continue_history("wall-all", 128, torch.float16)
+    read_pages("path-gate", 128)

@@ -1,9 +1,9 @@
-"""Decoding for all variants, from pages or a dense KV cache in place, in float32 and without matmuls.
+"""Decoding for all variants, from pages or a dense KV cache in place, in float32.
 
 A program takes one query, one head and one split of the history, and walks from the newest key back. So the gates and
 reflections after a key are met before it, and the cache holds them as they came. What the newer splits do to a split
 is a number for a scalar gate or a stick, which the merge applies. For a gate by channel or reflections it changes the
-query, so `decode_transitions` works that out first.
+query, so other kernels work that out first.
 """
 
 from math import prod
@@ -14,8 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fla.kernels.attention.forward import normalizer
-from fla.kernels.attention.indexing import LOWEST, load_rows, locate_keys, store_rows
+from fla.kernels.attention.indexing import LOWEST, load_rows, store_rows
+from fla.kernels.attention_variants import reflections
 from fla.kernels.attention_variants.gates import log2_gates
+from fla.kernels.attention_variants.reflections import after_each, load_reflections
+from fla.kernels.attention_variants.splits import SIZES, locate_cells, locate_split
 from fla.kernels.attention_variants.stickbreaking import shares_and_costs
 from fla.kernels.common.gates import LOG2_E
 from fla.kernels.common.launch import ceil_div, launch, power_of_two
@@ -25,124 +28,55 @@ from fla.utils.invariance import is_batch_invariant
 
 FEWEST_KEYS_IN_SPLIT = 64
 _MOST_SPLITS = tl.constexpr(32)
-_FEWEST_REFLECTING_SPLITS = 5  # fewer do not pay for their transitions
 _WARPS_PER_SM = 16
-_ROWS = tl.constexpr(16)  # of a transition, at a time
-_SIZES = ["query_tokens", "key_tokens", "entry_tokens", "pages", "columns", "window", "splits"]
+_FEWEST_REFLECTING_SPLITS = 4  # fewer do not pay for their products
+_MOST_REFLECTING_SPLITS = 64
+_REFLECTING_WARPS_PER_SM = 8  # as many as its registers hold
 
 
-@triton.jit
-def _locate_split(
-    part, lengths, page_table, query_tokens, key_tokens, window, splits, H: tl.constexpr, KEYS: tl.constexpr,
-    OWN: tl.constexpr,
-):  # fmt: skip
-    """Returns the head, the batch entry, the column of its first key, the query's position, and the split's keys."""
-    query = part // splits // H
-    entry, column, count = locate_keys(None, lengths, page_table, query // query_tokens, key_tokens)
-    own = count - query_tokens + query % query_tokens
-    oldest, end = tl.maximum(own - window + 1, 0), own + OWN
-    share = tl.cdiv(tl.maximum(end - oldest, 0), splits * KEYS) * KEYS
-    high = end - part % splits * share
-    return part // splits % H, entry, column, own, tl.maximum(high - share, oldest), high
-
-
-@triton.jit
-def _cells(position, is_read, page_table, entry, column, key_tokens, entry_tokens, pages, columns):
-    """Each position's token in the cache, and whether it is to be read. That is false for a page outside the pool."""
-    if page_table is None:
-        return entry * entry_tokens + column + position, is_read
-    else:
-        page = tl.load(page_table + entry * columns + position // key_tokens % columns, is_read, -1)
-        return page.to(tl.int64) * entry_tokens + position % key_tokens, (page >= 0) & (page < pages)
-
-
-@triton.jit
-def _load_reflections(w, beta, cells, is_read, kv_head, KV_HEADS: tl.constexpr, K: tl.constexpr, K_TILE: tl.constexpr):
-    directions = load_rows(w + (cells * KV_HEADS + kv_head) * K, is_read, K, K_TILE).to(tl.float32)
-    return directions, tl.load(beta + cells * KV_HEADS + kv_head, is_read, 0.0).to(tl.float32)[:, None]
-
-
-@triton.jit
-def _reflect(queries, directions, strengths, index):
-    """Applies the M of token `index` to each row of `queries`."""
-    is_chosen = tl.arange(0, directions.shape[0])[:, None] == index
-    direction = tl.sum(tl.where(is_chosen, directions, 0.0), 0, keep_dims=True)
-    strength = tl.sum(tl.where(is_chosen, strengths, 0.0), 0, keep_dims=True)
-    return queries - tl.sum(queries * direction, 1, keep_dims=True) * (strength * direction)
-
-
-@triton.jit(do_not_specialize=_SIZES)
-def decode_transitions(
-    transitions, g, w, beta,
+@triton.jit(do_not_specialize=SIZES)
+def sum_channel_gates(
+    gate_sums, g,
     lengths, page_table, query_tokens, key_tokens, entry_tokens, pages, columns, window, splits,
-    H: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, K_TILE: tl.constexpr, KEYS: tl.constexpr,
+    H: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, K_TILE: tl.constexpr, GRAIN: tl.constexpr,
+    KEYS: tl.constexpr, SMALL_PAGES: tl.constexpr,
 ):  # fmt: skip
-    """Writes what a split does to a query: the sum of its gates, or `_ROWS` rows of the product of its M."""
-    PIECES: tl.constexpr = 1 if w is None else K_TILE // _ROWS
-    part, channel = tl.program_id(0) // PIECES, tl.arange(0, K_TILE)[None, :]
-    head, entry, column, own, low, high = _locate_split(
-        part, lengths, page_table, query_tokens, key_tokens, window, splits, H, KEYS, 1
+    """Writes the sum of the gates that a query meets in one split."""
+    part = tl.program_id(0)
+    head, entry, column, own, low, high = locate_split(
+        part, lengths, page_table, query_tokens, key_tokens, window, splits, H, GRAIN, 1
     )
-    if w is None:
-        tile = tl.zeros([KEYS, K_TILE], tl.float32)
-    else:
-        rows = tl.program_id(0) % PIECES * _ROWS + tl.arange(0, _ROWS)[:, None]
-        tile = tl.where(rows == channel, 1.0, 0.0)
+    sums = tl.zeros([KEYS, K_TILE], tl.float32)
     for back in range(0, high - low, KEYS):
         after = high - back - tl.arange(0, KEYS)
-        cells, is_read = _cells(after, (after > low) & (after <= own), page_table, entry, column, key_tokens,
-                                entry_tokens, pages, columns)  # fmt: skip
-        if w is None:
-            tile += log2_gates(load_rows(g + (cells * H + head) * K, is_read, K, K_TILE).to(tl.float32))
-        else:
-            directions, strengths = _load_reflections(w, beta, cells, is_read, head // GROUP, H // GROUP, K, K_TILE)
-            for index in tl.static_range(KEYS):
-                tile = _reflect(tile, directions, strengths, index)
-    if w is None:
-        tl.store(transitions + part.to(tl.int64) * K_TILE + channel, tl.sum(tile, 0, keep_dims=True))
-    else:
-        tl.store(transitions + (part.to(tl.int64) * K_TILE + rows) * K_TILE + channel, tile)
+        cells, is_read = locate_cells(high - back, (after > low) & (after <= own), page_table, entry, column,
+                                      key_tokens, entry_tokens, pages, columns, SMALL_PAGES)  # fmt: skip
+        sums += log2_gates(load_rows(g + (cells * H + head) * K, is_read, K, K_TILE).to(tl.float32))
+    tl.store(gate_sums + part.to(tl.int64) * K_TILE + tl.arange(0, K_TILE), tl.sum(sums, 0))
 
 
-@triton.jit
-def _after_newer_splits(query, transitions, part, splits, IS_MATRIX: tl.constexpr):
-    K_TILE: tl.constexpr = query.shape[1]
-    channel = tl.arange(0, K_TILE)[None, :]
-    if IS_MATRIX:
-        for newer in range(part - part % splits, part):
-            carried = tl.zeros([_ROWS, K_TILE], tl.float32)
-            for first in tl.static_range(0, K_TILE, _ROWS):
-                rows = first + tl.arange(0, _ROWS)[:, None]
-                factors = tl.sum(tl.where(rows == channel, query, 0.0), 1, keep_dims=True)
-                carried += factors * tl.load(
-                    transitions + (tl.cast(newer, tl.int64) * K_TILE + rows) * K_TILE + channel
-                )
-            query = tl.sum(carried, 0, keep_dims=True)
-    else:
-        split = tl.arange(0, _MOST_SPLITS)[:, None]
-        sums = tl.load(
-            transitions + (part - part % splits + split).to(tl.int64) * K_TILE + channel, split < part % splits, 0.0
-        )
-        query *= tl.exp2(tl.sum(sums, 0, keep_dims=True))
-    return query
-
-
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=SIZES)
 def decode_splits(
-    q, r, k, v, gate, g, w, beta, transitions, partials, statistics, scale, gate_scale,
+    q, r, k, v, gate, g, w, beta, gate_sums, carried, partials, statistics, scale, gate_scale,
     lengths, page_table, query_tokens, key_tokens, entry_tokens, pages, columns, window, splits,
-    H: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, K_TILE: tl.constexpr, KEYS: tl.constexpr,
-    V_GROUP: tl.constexpr, V: tl.constexpr, V_TILE: tl.constexpr, OWN: tl.constexpr, STICK: tl.constexpr,
+    H: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr, K_TILE: tl.constexpr, GRAIN: tl.constexpr,
+    KEYS: tl.constexpr, SMALL_PAGES: tl.constexpr, V_GROUP: tl.constexpr, V: tl.constexpr, V_TILE: tl.constexpr,
+    OWN: tl.constexpr, STICK: tl.constexpr, BY_MATMUL: tl.constexpr,
 ):  # fmt: skip
     """`partials` [parts, 2, V] gets sum(p v) and sum(p a v). `statistics`: p's peak, sum(p), sum(p a) and the decay."""
     part, channel, back_in_tile = tl.program_id(0), tl.arange(0, K_TILE)[None, :], tl.arange(0, KEYS)
-    head, entry, column, own, low, high = _locate_split(
-        part, lengths, page_table, query_tokens, key_tokens, window, splits, H, KEYS, OWN
+    head, entry, column, own, low, high = locate_split(
+        part, lengths, page_table, query_tokens, key_tokens, window, splits, H, GRAIN, OWN
     )
     q_row = (part // splits).to(tl.int64) * K + channel
-    query = tl.load(q + q_row, channel < K, 0.0).to(tl.float32) * (scale * LOG2_E)
-    if transitions is not None:
-        query = _after_newer_splits(query, transitions, part, splits, w is not None)
+    if carried is None:
+        query = tl.load(q + q_row, channel < K, 0.0).to(tl.float32) * (scale * LOG2_E)
+    else:
+        query = tl.load(carried + part.to(tl.int64) * K_TILE + channel, high > low, 0.0) * (scale * LOG2_E)
+    if gate_sums is not None:
+        newer = part - part % splits + tl.arange(0, _MOST_SPLITS)[:, None]
+        skipped = tl.load(gate_sums + newer.to(tl.int64) * K_TILE + channel, newer < part, 0.0)
+        query *= tl.exp2(tl.sum(skipped, 0, keep_dims=True))
     if r is not None:
         second_query = tl.load(r + q_row, channel < K, 0.0).to(tl.float32)
     peak, decay = tl.full([], 0.0 if STICK else LOWEST, tl.float32), tl.zeros([], tl.float32)
@@ -151,10 +85,11 @@ def decode_splits(
 
     for back in range(0, high - low, KEYS):
         key = high - 1 - back - back_in_tile
-        cells, is_read = _cells(key, key >= low, page_table, entry, column, key_tokens, entry_tokens, pages, columns)
+        cells, is_read = locate_cells(high - 1 - back, key >= low, page_table, entry, column, key_tokens,
+                                      entry_tokens, pages, columns, SMALL_PAGES)  # fmt: skip
         # A key meets the gate or the M of the token after it.
-        next_cells, has_next = _cells(key + 1, (key >= low) & (key < own), page_table, entry, column, key_tokens,
-                                      entry_tokens, pages, columns)  # fmt: skip
+        next_cells, has_next = locate_cells(high - back, (key >= low) & (key < own), page_table, entry, column,
+                                            key_tokens, entry_tokens, pages, columns, SMALL_PAGES)  # fmt: skip
         keys = load_rows(k + (cells * (H // GROUP) + head // GROUP) * K, is_read, K, K_TILE).to(tl.float32)
         values = load_rows(v + (cells * (H // V_GROUP) + head // V_GROUP) * V, is_read, V, V_TILE).to(tl.float32)
         queries = tl.broadcast_to(query, KEYS, K_TILE)
@@ -163,10 +98,10 @@ def decode_splits(
             queries *= tl.exp2(tl.cumsum(steps, 0))
             query *= tl.exp2(tl.sum(steps, 0, keep_dims=True))
         if w is not None:
-            reflections = _load_reflections(w, beta, next_cells, has_next, head // GROUP, H // GROUP, K, K_TILE)
-            for index in tl.static_range(KEYS):
-                query = _reflect(query, reflections[0], reflections[1], index)
-                queries = tl.where(back_in_tile[:, None] == index, query, queries)
+            directions, strengths = load_reflections(
+                w, beta, next_cells, has_next, head // GROUP, H // GROUP, K, K_TILE
+            )
+            queries, query = after_each(query, directions, strengths, BY_MATMUL)
         logits = tl.where(key >= low, tl.sum(queries * keys, 1), float("-inf"))
         if gate is not None:
             gates = log2_gates(tl.load(gate + next_cells * H + head, has_next, 0.0).to(tl.float32) * gate_scale)
@@ -205,9 +140,10 @@ def decode_splits(
 @triton.jit(do_not_specialize=["splits"])
 def decode_merge(
     partials, statistics, sink, o, remainders, splits,
-    H: tl.constexpr, V: tl.constexpr, V_TILE: tl.constexpr, TILTED: tl.constexpr, STICK: tl.constexpr,
+    H: tl.constexpr, V: tl.constexpr, V_TILE: tl.constexpr, SPLITS: tl.constexpr, TILTED: tl.constexpr,
+    STICK: tl.constexpr,
 ):  # fmt: skip
-    row, split, channel = tl.program_id(0).to(tl.int64), tl.arange(0, _MOST_SPLITS), tl.arange(0, V_TILE)
+    row, split, channel = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, V_TILE)
     part, exists = row * splits + split, split < splits
     newer = tl.cumsum(tl.load(statistics + 4 * (part - 1) + 3, exists & (split > 0), 0.0), 0)
     peaks = tl.load(statistics + 4 * part, exists, LOWEST) + newer
@@ -262,41 +198,40 @@ def decode(
     (k_cells, v_cells, gate, g, w, beta), entry_tokens = _with_one_pitch([k, v, gate, g, w, beta])
     heads, key_width, value_width = q.shape[2], q.shape[3], v.shape[3]
     key_tile, value_tile = max(power_of_two(key_width), 16), max(power_of_two(value_width), 16)
-    # Reflections follow each other, and one warp needs no barrier between them.
-    warps, keys = (4, 4096 // max(key_tile, value_tile, 64)) if w is None else (1, 8)
+    gpu, width = hardware.gpu(q.device), max(key_tile, value_tile, 64)
+    # GPUs before Ampere lack the matmuls in bfloat16.
+    by_matmul = w is not None and q.dtype != torch.float32 and width <= 128 and not 0 < gpu.arch < 80
     columns = 1 if page_table is None else page_table.shape[1]
     window = min(window or 2**30, 2**30)
     rows = q.shape[0] * q.shape[1] * heads
     longest = window if is_batch_invariant() else min(k.shape[1] * columns, window)
-    wanted = ceil_div(_WARPS_PER_SM * hardware.gpu(q.device).sms, rows * warps)
-    splits = min(wanted, ceil_div(longest, FEWEST_KEYS_IN_SPLIT), _MOST_SPLITS.value)
-    if w is not None and splits < _FEWEST_REFLECTING_SPLITS:
-        splits = 1
+    possible = ceil_div(longest, FEWEST_KEYS_IN_SPLIT)
+    if w is None:
+        warps, keys, grain, most_splits = 4, 4096 // width, 4096 // width, _MOST_SPLITS.value
+        splits = min(ceil_div(_WARPS_PER_SM * gpu.sms, rows * warps), possible, most_splits)
+    else:  # reflections follow each other, and one warp needs no barrier between them
+        warps, keys = (width // 64, 16) if by_matmul else (1, 8)
+        grain, most_splits = FEWEST_KEYS_IN_SPLIT, _MOST_REFLECTING_SPLITS
+        splits = min(_REFLECTING_WARPS_PER_SM * gpu.sms // (rows * warps), possible, most_splits)
+        splits = 1 if splits < _FEWEST_REFLECTING_SPLITS else splits
     layout = (dense(lengths), dense(page_table), q.shape[1], k.shape[1], entry_tokens, len(k), columns, window, splits)
-    constants = {"H": heads, "GROUP": heads // k.shape[2], "K": key_width, "K_TILE": key_tile, "KEYS": keys}
-    transitions = None
-    if splits > 1 and (g is not None or w is not None):
-        transitions = q.new_empty(rows * splits, 1 if w is None else key_tile, key_tile, dtype=torch.float32)
-        programs = len(transitions) * ceil_div(transitions.shape[1], _ROWS.value)
-        launch(decode_transitions, programs, transitions, g, w, beta, *layout, **constants, num_warps=warps)
+    constants = {"H": heads, "GROUP": heads // k.shape[2], "K": key_width, "K_TILE": key_tile, "GRAIN": grain}
+    constants |= {"KEYS": keys, "SMALL_PAGES": page_table is not None and k.shape[1] < keys}
+    q, gate_sums, carried = q.contiguous(), None, None
+    if splits > 1 and g is not None:
+        gate_sums = q.new_empty(rows * splits, key_tile, dtype=torch.float32)
+        launch(sum_channel_gates, rows * splits, gate_sums, g, *layout, **constants, num_warps=warps)
+    if splits > 1 and w is not None and beta is not None:
+        carried = reflections.queries_of_splits(q, w, beta, layout, constants, by_matmul)
     partials = q.new_empty(rows * splits, 2, value_width, dtype=torch.float32)
     statistics = partials.new_empty(rows * splits, 4)
     values = {"V": value_width, "V_TILE": value_tile, "STICK": breaks_stick}
     launch(
-        decode_splits, rows * splits, q.contiguous(), dense(r), k_cells, v_cells, gate, g, w, beta, transitions,
-        partials, statistics, scale, gate_scale, *layout,
-        **constants, **values, V_GROUP=heads // v.shape[2], OWN=int(sees_own_key), num_warps=warps,
+        decode_splits, rows * splits, q, dense(r), k_cells, v_cells, gate, g, w, beta, gate_sums, carried,
+        partials, statistics, scale, gate_scale, *layout, **constants, **values,
+        V_GROUP=heads // v.shape[2], OWN=int(sees_own_key), BY_MATMUL=by_matmul, num_warps=warps,
     )  # fmt: skip
     launch(
-        decode_merge,
-        rows,
-        partials,
-        statistics,
-        dense(sink),
-        o,
-        remainders,
-        splits,
-        H=heads,
-        **values,
-        TILTED=r is not None,
-    )
+        decode_merge, rows, partials, statistics, dense(sink), o, remainders, splits,
+        H=heads, **values, SPLITS=most_splits, TILTED=r is not None,
+    )  # fmt: skip

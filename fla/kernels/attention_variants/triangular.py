@@ -5,13 +5,24 @@ import triton.language as tl
 
 
 @triton.jit
+def _in_two_parts(x):
+    """x as bfloat16, and the rest. Rounding by integer arithmetic lets the conversions run in pairs, at full rate."""
+    x = x.to(tl.float32)
+    high = ((x.to(tl.int32, bitcast=True) + 0x8000) & -0x10000).to(tl.float32, bitcast=True)
+    return high.to(tl.bfloat16), (x - high).to(tl.bfloat16)
+
+
+@triton.jit
 def precise_dot(a, b, total=None):
     """total + a b. An operand that is not bfloat16 is split into two that are."""
-    a_high, b_high = a.to(tl.bfloat16), b.to(tl.bfloat16)
-    if a.dtype != tl.bfloat16:
-        total = tl.dot((a.to(tl.float32) - a_high.to(tl.float32)).to(tl.bfloat16), b_high, total)
+    a_high, b_high = a, b
     if b.dtype != tl.bfloat16:
-        total = tl.dot(a_high, (b.to(tl.float32) - b_high.to(tl.float32)).to(tl.bfloat16), total)
+        b_high, b_rest = _in_two_parts(b)
+    if a.dtype != tl.bfloat16:
+        a_high, a_rest = _in_two_parts(a)
+        total = tl.dot(a_rest, b_high, total)
+    if b.dtype != tl.bfloat16:
+        total = tl.dot(a_high, b_rest, total)
     return tl.dot(a_high, b_high, total)
 
 
@@ -22,14 +33,22 @@ def is_level(rows, columns, bit):
 
 
 @triton.jit
+def _doubled(inverse, strict, is_coupling):
+    return precise_dot(tl.where(is_coupling, -precise_dot(inverse, strict), 0.0), inverse, inverse)
+
+
+@triton.jit
 def unit_inverse(strict):
-    """(I + strict)^-1 for a strictly lower or upper triangular 64 x 64 matrix.
+    """(I + strict)^-1 for a strictly lower or upper triangular matrix of 16 or 64 rows.
 
     The inverted blocks double in size. Unlike a power series, that stays bounded when rows repeat.
     """
-    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    rows, columns = tl.arange(0, strict.shape[0])[:, None], tl.arange(0, strict.shape[0])[None, :]
     inverse = tl.where(rows == columns, 1.0, tl.where(is_level(rows, columns, 0), -strict, 0.0))
-    for bit in tl.range(1, 6, num_stages=1):
-        coupling = tl.where(is_level(rows, columns, bit), -precise_dot(inverse, strict), 0.0)
-        inverse = precise_dot(coupling, inverse, inverse)
+    if strict.shape[0] == 16:  # unrolled, as Triton pipelines only the innermost loop
+        for bit in tl.static_range(1, 4):
+            inverse = _doubled(inverse, strict, is_level(rows, columns, bit))
+    else:
+        for bit in tl.range(1, 6, num_stages=1):
+            inverse = _doubled(inverse, strict, is_level(rows, columns, bit))
     return inverse

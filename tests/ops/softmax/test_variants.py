@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.meters import peak_mib
 from fla import ops
-from fla.ops.softmax.kv import PackedKV, PagedKV
+from fla.ops.softmax.kv import DenseKV, PackedKV, PagedKV
 from tests.ops.softmax import variants
 from tests.ops.softmax.variants import VARIANTS, dense_errors, draw, packed_errors, padded_errors, paged_errors
 from tests.support.compare import HALF
@@ -50,6 +51,29 @@ def test_a_padded_cache_with_queries_that_see_no_key(name, kernel_device):
     assert_small(padded_errors(name, kernel_device, torch.bfloat16, [330, 0, 7], 20), torch.bfloat16)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "width"),
+    [("wall", HALF, 24), pytest.param("wall-all", torch.float16, 128, marks=SLOW_WITHOUT_GPU)],
+)
+def test_wall_without_gradients(name, dtype, width, kernel_device):
+    """A padded cache, with queries that see no key and gates that erase a channel."""
+    lengths = [1500 if HAS_GPU else 200, 0, 1, 70]
+    given = draw(name, (4, lengths[0]), dtype, widths=(width, width))
+    given["g"][:, 5::37, ..., ::5] = -torch.inf
+    given = variants.with_queries(given, (slice(None), slice(-90, None)))
+
+    def padded(k, v, to):
+        return DenseKV(k, v, to(torch.tensor(lengths))), None
+
+    assert_small(variants.errors(name, given, kernel_device, dtype, padded, False), dtype)
+
+
+@pytest.mark.gpu
+def test_wall_without_gradients_takes_little_more_memory_than_its_output():
+    q, k, v, g = (x.to("cuda", HALF) for x in draw("wall", (1, 8192), HALF, widths=(64, 64)).values())
+    assert peak_mib(lambda: ops.parallel_wall_attn(q, k, v, g)) < 2.5 * q.nbytes / 2**20
+
+
 @pytest.mark.slow
 @each([*PLAIN, "deltaformer"])
 def test_the_widest_heads(name, kernel_device):
@@ -60,9 +84,27 @@ def test_the_widest_heads(name, kernel_device):
 @each(WITH_ALL_OPTIONS, PLAIN)
 @pytest.mark.parametrize("queries", [1, pytest.param(3, marks=SLOW_WITHOUT_GPU)])
 def test_pages_with_nan_where_unused(name, queries, kernel_device):
-    dtype = torch.bfloat16 if name in WITH_ALL_OPTIONS else torch.float16
+    dtype, page_size = (torch.bfloat16, 72) if name in WITH_ALL_OPTIONS else (torch.float16, 12)
     lengths = [1500, 0, queries, 77] if HAS_GPU else [80, 0]
-    assert_small(paged_errors(name, kernel_device, dtype, lengths, queries, 16), dtype)
+    assert_small(paged_errors(name, kernel_device, dtype, lengths, queries, page_size), dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"),
+    [(HALF, 24), *(pytest.param(*x, marks=SLOW_WITHOUT_GPU) for x in [(torch.float16, 128), (torch.float32, 24)])],
+)
+def test_path_decodes_a_split_history(dtype, width, kernel_device):
+    lengths = [9000, 0, 70] if HAS_GPU else [270, 70]
+    assert_small(paged_errors("path-gate", kernel_device, dtype, lengths, 1, 16, widths=(width, 40)), dtype)
+
+
+@pytest.mark.slow
+def test_path_decodes_nearly_equal_reflections(kernel_device):
+    given = draw("path", (1, 9000 if HAS_GPU else 270), torch.float16)
+    given["w"], given["beta"] = F.normalize(1 + given["w"], dim=-1).float().double(), (2 - given["beta"] / 64)
+    given = variants.with_queries(given, (slice(None), slice(-1, None)))
+    errors = variants.errors("path", given, kernel_device, torch.float16, lambda k, v, _: (DenseKV(k, v), None), False)
+    assert_small(errors, torch.float16)
 
 
 @each(slow=WITH_ALL_OPTIONS)
