@@ -142,6 +142,25 @@ def slstm(d: Draw) -> Passes:
     return passes(op("slstm", "fused_recurrent_slstm"), d.normal(4, d.K).transpose(2, 3).contiguous(), weight)
 
 
+def momentum(d: Draw) -> Passes:
+    log_mu = F.logsigmoid(d.normal().float())
+    return passes(
+        op("momentum_delta_rule"), *d.qkv, d.g, log_mu, d.normal(d.K) / 4 + d.k, d.beta, d.fraction(), **STATE
+    )
+
+
+def ttt(d: Draw, form: str = "chunk") -> Passes:
+    w, b = (d.parameter(d.H, d.K).bfloat16() for _ in range(2))
+    return passes(op("ttt", f"{form}_ttt_linear"), d.q, d.unit, d.v, w, b, d.fraction(1) / 100, **STATE)
+
+
+def titans(d: Draw) -> Passes:
+    w, b = (d.parameter(d.H, d.K).bfloat16() for _ in range(2))
+    rates = [d.fraction(1) / 100, d.fraction(1) / 100, d.fraction(1)]
+    q, k, v, *rates = (x.transpose(1, 2).contiguous() for x in (d.q, d.unit, d.v, *rates))
+    return passes(op("titans", "chunk_titans_linear"), q, k, v, w, b, *rates, 1e-6, 16, None, True)
+
+
 def hyper_connections(d: Draw, writes: bool, streams: int = 4) -> Passes:
     x = torch.stack([d.normal(d.K).flatten(2) for _ in range(streams)], 2)
     weights, mixing = d.parameter(*x.shape[:3]), d.parameter(*x.shape[:3], streams)
@@ -215,6 +234,10 @@ ROWS: dict[str, Callable[[Draw], Passes]] = {
     "triadic_gdn": triadic,
     "triadic_gdn: 2 slices": partial(triadic, slices=2),
     "slstm": slstm,
+    "momentum_delta_rule": momentum,
+    "ttt": ttt,
+    "ttt: fused": partial(ttt, form="fused_chunk"),
+    "titans": titans,
     "hc_pre": partial(hyper_connections, writes=False),
     "hc_post": partial(hyper_connections, writes=True),
     "dynamic_conv": dynamic_conv,
@@ -230,6 +253,9 @@ SIZES = {  # where they are not those of `Draw`
     "rwkv7": {"H": 32, "K": 64, "V": 64},
     "triadic_gdn": {"B": 4},
     "slstm": {"T": 1024, "K": 64, "V": 64},
+    "ttt": {"T": 2048},
+    "ttt: fused": {"T": 2048},
+    "titans": {"T": 1024, "K": 64, "V": 64},
     "hc_pre": {"B": 2},
     "hc_post": {"B": 2},
     **{name: {"B": 16, "T": 1} for name in ROWS if name.endswith("a token")},

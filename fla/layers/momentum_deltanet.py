@@ -33,7 +33,7 @@ class MomentumDeltaNet(DeltaMixer):
     """
 
     no_weight_decay = ("A_log", "dt_bias", "Mu_log", "mu_bias", "log_factor", "D_log")
-    replayable = False  # its op runs in PyTorch, from a schedule made on the host
+    replayable = False  # with keys wider than 256 its op runs in PyTorch, from a schedule made on the host
 
     def __init__(
         self,

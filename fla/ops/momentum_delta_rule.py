@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import NORM_EPS
-from fla.ops.core.arguments import autocast, check_head_first
+from fla.ops.core.arguments import autocast, check_head_first, check_scale
 from fla.ops.core.buffers import check_buffer, into_out
+from fla.ops.core.online_kernels import delta_fits, momentum_rates, train_online
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.test_time_training import Momentum, check_qkv, scan, state_or_zeros
 from fla.ops.core.value_dtype import any_value_dtype
-from fla.utils.checks import check_cu_seqlens, check_tensor
+from fla.ops.nn.l2norm import l2_normalize
+from fla.utils.checks import check_counts, check_cu_seqlens, check_tensor
 
 __all__ = [
     "MOMENTUM_DELTA_RULE",
@@ -65,7 +67,7 @@ def chunk_momentum_delta_rule(
         initial_state: [2, N, H, K, V]: S, then U.
         use_qk_l2norm_in_kernel: Whether to scale q, k and p to unit length.
         use_p_times_alpha: Whether p is then multiplied by alpha.
-        chunk_size: Tokens in a chunk. It changes no result.
+        chunk_size: Tokens in a chunk, where PyTorch computes the op. It changes no result.
         inplace_final_state: Writes the last state over `initial_state`, and returns that. It has no gradient.
 
     Returns:
@@ -99,11 +101,14 @@ def _run(
     cu_seqlens: Tensor | None,
     flags: tuple[bool, bool],
     chunk_size: int,
+    is_reference: bool = False,
 ) -> tuple[Tensor, Tensor]:
     q, k, v = autocast(q, k, v)
     check_qkv(q, k, v, square=False)
-    p = k if p is None else p
-    check_tensor("p", p, k.shape, q.device)
+    check_counts(chunk_size=chunk_size)
+    check_scale(scale)
+    if p is not None:
+        check_tensor("p", p, k.shape, q.device)
     ones = q.new_ones(q.shape[:3])
     beta, eta = (ones if x is None else x for x in (beta, eta))
     rates = {"log_alpha": log_alpha, "log_mu": log_mu, "beta": beta, "eta": eta}
@@ -112,10 +117,37 @@ def _run(
     shape = (2, check_cu_seqlens(cu_seqlens, q), *q.shape[2:], v.shape[3])
     state = state_or_zeros("initial_state", initial_state, shape, q)
     scale = q.shape[3] ** -0.5 if scale is None else scale
+    if delta_fits(q) and not is_reference:
+        return _on_kernels(q, k, v, p, log_alpha, log_mu, beta, eta, scale, state, cu_seqlens, *flags)
     advance = partial(_advance, scale, *flags)
-    tensors = (q, k, v, p, *(rate[..., None] for rate in rates.values()))
+    tensors = (q, k, v, k if p is None else p, *(rate[..., None] for rate in rates.values()))
     o, state = scan(advance, tensors, state.transpose(0, 1), cu_seqlens, chunk_size)
     return o, state.transpose(0, 1)
+
+
+def _on_kernels(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: Tensor | None,
+    log_alpha: Tensor,
+    log_mu: Tensor,
+    beta: Tensor,
+    eta: Tensor,
+    scale: float,
+    state: Tensor,
+    cu_seqlens: Tensor | None,
+    normalize: bool,
+    decay_p: bool,
+) -> tuple[Tensor, Tensor]:
+    if p is not None:
+        p = l2_normalize(p, dtype=k.dtype) if normalize else p.to(k.dtype)
+    if normalize:
+        q, k = l2_normalize(q), l2_normalize(k)
+    alpha = log_alpha.float().exp()
+    rates = momentum_rates(alpha, log_mu.float().exp(), -beta, -eta, alpha if decay_p else torch.ones_like(alpha))
+    o, *final = train_online("delta", q, k, v, rates, state[0], state[1], cu_seqlens, scale, p)
+    return o, torch.stack(final)
 
 
 def chunk_momentum_delta_rule_ref(
@@ -135,30 +167,18 @@ def chunk_momentum_delta_rule_ref(
     *,
     head_first: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """`chunk_momentum_delta_rule` with q, k and p taken as they are. Note that p comes before the decays.
+    """`chunk_momentum_delta_rule` in plain PyTorch, with q, k and p taken as they are.
 
-    The initial S and U are passed apart, as `initial_S` and `initial_M` [B, H, K, V].
+    Note that p comes before the decays. The initial S and U are passed apart, as `initial_S` and `initial_M`
+    [B, H, K, V].
     """
     check_head_first(head_first)
     check_qkv(q, k, v, square=False)
     shape = (q.shape[0], *q.shape[2:], v.shape[3])
     S, U = state_or_zeros("initial_S", initial_S, shape, q), state_or_zeros("initial_M", initial_M, shape, q)
-    return chunk_momentum_delta_rule(
-        q,
-        k,
-        v,
-        log_alpha,
-        log_mu,
-        p,
-        beta,
-        eta,
-        scale,
-        torch.stack([S, U]),
-        output_final_state,
-        use_qk_l2norm_in_kernel=False,
-        use_p_times_alpha=False,
-        chunk_size=chunk_size,
-    )
+    inputs = (q, k, v, log_alpha, log_mu, p, beta, eta, scale, torch.stack([S, U]))
+    o, state = _run(*inputs, None, (False, False), chunk_size, is_reference=True)
+    return o, state.contiguous() if output_final_state else None
 
 
 def recurrent_momentum_delta_rule_ref(

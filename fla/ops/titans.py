@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.core.arguments import autocast
+from fla.ops.core.online_kernels import blocks_fit, momentum_rates, train_online
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.test_time_training import InnerNorm, Momentum, check_qkv, resume_blocks, scan, state_or_zeros
 from fla.ops.core.value_dtype import any_value_dtype
@@ -63,9 +64,23 @@ def chunk_titans_linear(
     tensors = tuple(x.transpose(1, 2) if head_first else x for x in (q, k, v, theta, alpha, eta, torch.ones_like(eta)))
     batch, _, heads, size = tensors[0].shape
     W = state_or_zeros("initial_state", initial_state, (batch, heads, size, size), q)
-    advance = partial(_advance, InnerNorm.checked(w, b, eps, W))
-    o, state = scan(advance, tensors, torch.stack([W, torch.zeros_like(W)], 1), None, chunk_size)
+    o, state = _run(
+        InnerNorm.checked(w, b, eps, W), tensors, torch.stack([W, torch.zeros_like(W)], 1), None, chunk_size
+    )
     return o.transpose(1, 2).contiguous() if head_first else o, state[:, 0].contiguous() if output_final_state else None
+
+
+def _run(
+    norm: InnerNorm, tensors: tuple[Tensor, ...], state: Tensor, cu_seqlens: Tensor | None, chunk_size: int
+) -> tuple[Tensor, Tensor]:
+    """`tensors` are those of `_advance`, with time before heads. The state is [N, 2, H, K, K]: W, then U."""
+    q, k, v, *columns = tensors
+    if not blocks_fit(q, chunk_size):
+        return scan(partial(_advance, norm), tensors, state, cu_seqlens, chunk_size)
+    theta, alpha, eta, ones = (x[..., 0].float() for x in columns)
+    rates, (W, U) = momentum_rates(1 - alpha, eta, ones, -2 * theta, ones), state.unbind(1)
+    o, *final = train_online("titans", q, k, v, rates, W, U, cu_seqlens, norm=norm, block=chunk_size)
+    return o, torch.stack(final, 1)
 
 
 def _advance(
@@ -107,14 +122,14 @@ def _continue(
     _check_rates(q, theta=theta, alpha=alpha, eta=eta)
     heads, size = q.shape[2:]
     empty = q.new_zeros(check_cu_seqlens(cu_seqlens, q), 2, heads, size, size, dtype=dtype)
-    advance = partial(_advance, InnerNorm.checked(w, b, eps, empty[:, 0]))
+    norm = InnerNorm.checked(w, b, eps, empty[:, 0])
     tensors = (q, k, v, theta, alpha, eta, torch.ones_like(eta))
     if initial_state is None and not output_final_state:
-        return scan(advance, tensors, empty, cu_seqlens, chunk_size)[0], None
+        return _run(norm, tensors, empty, cu_seqlens, chunk_size)[0], None
 
     def run(*arguments: Tensor) -> tuple[Tensor, Tensor]:
         *tokens, memory = arguments
-        return scan(advance, tuple(tokens), memory, None, chunk_size)
+        return _run(norm, tuple(tokens), memory, None, chunk_size)
 
     o, state = resume_blocks(run, tensors, empty, initial_state, cu_seqlens, chunk_size)
     return o, state if output_final_state else None

@@ -21,6 +21,7 @@ EACH_KERNEL = ",".join(
 EACH_VARIANT = {
     "each kernel": EACH_KERNEL,
     "small families": "tests.kernels.workload_cells:run",
+    "online learners": "tests.kernels.workload_online:run",
     "update rules": "tests.kernels.workload_recurrence:run_grid",
     "sizes and dtypes": "tests.kernels.workload_recurrence:run_rest",
     "attention variants": "tests.kernels.workload_attention_variants:run",
@@ -51,6 +52,11 @@ def test_each_kernel(target):
 @pytest.mark.parametrize("workload", EACH_VARIANT)
 def test_each_variant(workload, target):
     assert_all_fit(target, EACH_VARIANT[workload])
+
+
+@pytest.mark.slow
+def test_the_online_learners_before_ampere():
+    assert_all_fit("sm_75", "tests.kernels.workload_online:run_float16")
 
 
 @pytest.mark.slow

@@ -104,21 +104,22 @@ CHUNK_RULES = {
 }
 
 
-def matmul_precision(gpu: hardware.GPU, shape: Shape) -> str:
-    if shape.dtype == torch.bfloat16:
+def matmul_precision(gpu: hardware.GPU, dtype: torch.dtype, may_scale: bool = False) -> str:
+    if dtype == torch.bfloat16:
         return "bf16"
     if 0 < gpu.arch < 80:  # its tensor cores take neither bfloat16 nor TF32
         return "ieee"
-    if shape.dtype == torch.float16:
+    if dtype == torch.float16:
         # It cannot hold a state's range. So each operand is scaled into it, or else a matmul is three in bfloat16.
-        return "bf16x3" if shape.by_channel or shape.probe else "scaled"
+        return "scaled" if may_scale else "bf16x3"
     return "tf32x3" if gpu.arch else "ieee"
 
 
 @cache
 def tiling(gpu: hardware.GPU, shape: Shape) -> Tiling:
     keys, values = (ceil_div(size, ROW_MULTIPLE) * ROW_MULTIPLE for size in (shape.key_size, shape.value_size))
-    width, kib, precision = max(64, power_of_two(keys)), gpu.tile_kib, matmul_precision(gpu, shape)
+    width, kib = max(64, power_of_two(keys)), gpu.tile_kib
+    precision = matmul_precision(gpu, shape.dtype, may_scale=not (shape.by_channel or shape.probe))
     fast = precision in ("bf16", "scaled")
     roomy = fast and kib >= 200
     rule = next(rule for rule in CHUNK_RULES[precision] if kib >= rule.least_kib)

@@ -1,6 +1,6 @@
 """Shared parts of the ops that train their state at test time: momentum, and a loss behind a layer norm.
 
-These run in plain PyTorch on every device. Within a chunk, tensors are [sequences, heads, tokens, channels].
+These are plain PyTorch, for any device. Within a chunk, tensors are [sequences, heads, tokens, channels].
 """
 
 from collections.abc import Callable
@@ -141,6 +141,10 @@ class InnerNorm(NamedTuple):
         if not isinstance(eps, int | float) or not eps > 0:  # a state of zeros has no variance
             raise ValueError(f"`eps` must be a positive number, got {eps!r}")
         return cls(w.to(state.dtype)[:, None], b.to(state.dtype)[:, None], eps)
+
+    def stacked(self) -> Tensor:
+        """The weight and the bias as [2, H, K]."""
+        return torch.stack([self.weight[:, 0], self.bias[:, 0]])
 
     def output(self, y: Tensor) -> Tensor:
         return y + self.weight * F.layer_norm(y, y.shape[-1:], eps=self.eps) + self.bias

@@ -65,7 +65,8 @@ class Case:
     split_at: int = 37
     kernel_sizes: dict = field(default_factory=dict)  # where K = V = 64 does not suit
     slack: dict = field(default_factory=dict)  # result -> its multiple of the tolerance; say why beside it
-    lacks: dict = field(default_factory=dict)  # "packing", "state", "kernels", "compile" or "packed compile" -> why
+    # "packing", "state", "kernels", "cpu op", "compile" or "packed compile" -> why
+    lacks: dict = field(default_factory=dict)
 
     @property
     def name(self):

@@ -6,7 +6,7 @@ from tests.ops.families.case import Case
 from tests.ops.families.loops import outer, read, steps, zeros
 
 BLOCK, EPS = 16, 1e-6
-IN_PYTORCH = {"kernels": "it is plain PyTorch", "packed compile": "it reads the offsets on the host"}
+ON_A_CPU = {"cpu op": "it is plain PyTorch there", "packed compile": "there it reads the offsets on the host"}
 
 
 def momentum_delta_rule(state, q, k, v, log_alpha, log_mu, p, beta, eta, plain=False):
@@ -101,7 +101,7 @@ CASES = [
         state=lambda d: [d.state(2, d.H, d.K, d.V)],
         call=call_momentum,
         gates=("log_alpha", "log_mu"),
-        lacks=IN_PYTORCH,
+        lacks=ON_A_CPU,
     ),
     Case(
         "ttt",
@@ -112,7 +112,7 @@ CASES = [
         shared=norm_parameters,
         call=call_ttt,
         split_at=2 * BLOCK,  # each call starts a block
-        lacks=IN_PYTORCH,
+        lacks=ON_A_CPU,
     ),
     Case(
         "titans",
@@ -122,7 +122,7 @@ CASES = [
         state=lambda d: [d.state(d.H, d.K, d.K)],
         shared=norm_parameters,
         call=call_titans,
-        lacks=IN_PYTORCH | {"packing": "it has no `cu_seqlens`", "state": "its state leaves out the momentum"},
+        lacks=ON_A_CPU | {"packing": "it has no `cu_seqlens`", "state": "its state leaves out the momentum"},
     ),
 ]
 _MOMENTUM = (

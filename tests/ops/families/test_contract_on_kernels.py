@@ -101,6 +101,6 @@ def test_opcheck_on_the_kernels(kernel_device, case, monkeypatch):
     assert opcheck(case, draw(case, kernel_device, [0, 5, 12]), monkeypatch)
 
 
-@each_case("kernels")
+@each_case("kernels", "cpu op")
 def test_opcheck(case, monkeypatch):
     assert opcheck(case, draw(case, "cpu", [0, 5, 12]), monkeypatch)

@@ -13,15 +13,7 @@ from tests.ops.families.support import assert_matches_reference, chunked, exact
 from tests.ops.families.table import BY_NAME
 from tests.support.compare import assert_near
 
-MOMENTUM, TTT, TITANS = CASES = [BY_NAME[name] for name in ("momentum_delta_rule", "ttt", "titans")]
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-
-
-@each_case
-@pytest.mark.gpu
-def test_on_a_gpu(case):
-    sizes = {"batch": 2} if case is TITANS else {"offsets": [0, 20, 70]}
-    assert_matches_reference(case, chunked(case), Sample.of(case, dtype=torch.bfloat16, **sizes).map(torch.Tensor.cuda))
+MOMENTUM, TTT, TITANS = (BY_NAME[name] for name in ("momentum_delta_rule", "ttt", "titans"))
 
 
 @pytest.mark.parametrize(
@@ -71,3 +63,9 @@ def test_the_ref_forms_neither_normalise_nor_rescale(name):
 def test_a_setting_of_zero_is_named(name):
     with pytest.raises(ValueError, match=rf"`{name}` must be (a positive|an integer of at least 1)"):
         fla.ops.chunk_ttt_linear(**Sample.of(TTT).arguments(), **{name: 0})
+
+
+@pytest.mark.parametrize("case", [MOMENTUM, TTT], ids=lambda case: case.name)
+def test_a_tensor_is_no_scale(case):
+    with pytest.raises(TypeError, match="`scale` must be a number or None, got Tensor"):
+        getattr(fla.ops, case.forms[0])(**Sample.of(case).arguments(), scale=torch.ones((), requires_grad=True))

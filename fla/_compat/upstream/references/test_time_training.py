@@ -1,7 +1,8 @@
-"""References of TTT and Titans, whose ops are plain PyTorch already."""
+"""References of TTT and Titans."""
 
 from torch import Tensor
 
+from fla._compat.upstream.references.exact import in_pytorch
 from fla.ops.titans import chunk_titans_linear
 from fla.ops.ttt import chunk_ttt_linear
 
@@ -22,7 +23,7 @@ def chunk_ttt_linear_ref(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`chunk_ttt_linear`, whose `chunk_size` is `mini_batch_size` here."""
     states = (initial_state, initial_state_bias, output_final_state)
-    return chunk_ttt_linear(q, k, v, w, b, eta, scale, eps, mini_batch_size, *states)
+    return in_pytorch(chunk_ttt_linear, v, q, k, v, w, b, eta, scale, eps, mini_batch_size, *states)
 
 
 def chunk_titans_linear_ref(
@@ -42,4 +43,4 @@ def chunk_titans_linear_ref(
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_titans_linear` with time before heads. No result depends on `use_chunk`."""
     options = (eps, chunk_size, initial_state, output_final_state)
-    return chunk_titans_linear(q, k, v, w, b, theta, alpha, eta, *options, head_first=False)
+    return in_pytorch(chunk_titans_linear, v, q, k, v, w, b, theta, alpha, eta, *options, head_first=False)
