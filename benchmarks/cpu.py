@@ -10,7 +10,7 @@ It prints JSON lines, which `python -m benchmarks.results` reads.
 import argparse
 import json
 import time
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 import torch
@@ -90,7 +90,7 @@ def generate(model: Any, ids: torch.Tensor, tokens: int) -> tuple[Times, torch.T
 
 
 def compare(models: tuple[Any, Any], ids: torch.Tensor, tokens: int, repeats: int) -> list[Times]:
-    """The median times of each model. Raises if their tokens differ."""
+    """The geometric mean of each model's runs, from whose ratio a drifting clock cancels. Raises if tokens differ."""
     for model in models:
         generate(model, ids[:, :8], 1)
     runs: list[list[Times]] = [[], []]
@@ -102,7 +102,7 @@ def compare(models: tuple[Any, Any], ids: torch.Tensor, tokens: int, repeats: in
             outputs.append(output)
         if not torch.equal(*outputs):
             raise RuntimeError("the two models generate different tokens")
-    return [Times(*map(median, zip(*times, strict=True))) for times in runs]
+    return [Times(*map(geometric_mean, zip(*times, strict=True))) for times in runs]
 
 
 def main() -> None:
@@ -125,8 +125,8 @@ def main() -> None:
             models = build(kind, size)
             ids = torch.randint(VOCABULARY, (args.batch, args.prompt))
             case = f"{kind}, {size}, {args.batch} × {args.prompt}"
-            medians = compare(models, ids, args.tokens, args.repeats)
-            for who, times in zip(("ours", "transformers"), medians, strict=True):
+            means = compare(models, ids, args.tokens, args.repeats)
+            for who, times in zip(("ours", "transformers"), means, strict=True):
                 figures = {"prefill ms": round(times.prefill, 1), "ms a token": round(times.token, 2)}
                 print(json.dumps({"suite": "cpu", "case": case, "who": who, "device": device} | figures), flush=True)
 

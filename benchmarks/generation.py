@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def milliseconds(model: Any, new: int = NEW, **options: Any) -> tuple[float, flo
     times = []
     for count in (new // 2, new):
         generate(count)
-        times.append(1e3 * seconds(partial(generate, count)))
+        times.append(1e3 * median(seconds(partial(generate, count)) for _ in range(3)))
     return (times[1] - times[0]) / (new // 2), times[0]
 
 

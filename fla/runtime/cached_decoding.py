@@ -4,7 +4,6 @@ A graph reads and writes fixed addresses. So it owns a pool, borrows a cache's s
 kept for the next loop unless the model has changed.
 """
 
-import threading
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -13,13 +12,11 @@ from torch import Tensor, nn
 
 from fla.runtime.cuda_graph import has_graphs
 from fla.runtime.decode_runner import DecodeRunner, Forward, SlotCall
+from fla.runtime.idle_graphs import IdleGraphs
 from fla.runtime.model_guard import Fingerprint, ModelClasses, count_hooks, fingerprint
 from fla.state.batch import check_mask
 from fla.state.loan import Headroom, LoanedStates, pool_key
 from fla.state.store import StateStore
-from fla.utils.lru import LRUCache
-
-_KEPT_GRAPHS = 3  # each holds a full set of states
 
 
 class PooledGraph(NamedTuple):
@@ -29,34 +26,6 @@ class PooledGraph(NamedTuple):
     states: LoanedStates
     runner: DecodeRunner
     loop: Any = None  # the buffers of a graph that also chooses the tokens
-
-
-class IdleGraphs:
-    """The graphs of one model that no loop is using. They hold no reference to it, and a copy of them is empty."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._model: Fingerprint | None = None
-        self._graphs: LRUCache[PooledGraph] = LRUCache(_KEPT_GRAPHS)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()
-
-    def clear(self) -> None:
-        self._graphs = LRUCache(_KEPT_GRAPHS)
-
-    def take(self, model: Fingerprint, key: Hashable) -> PooledGraph | None:
-        with self._lock:
-            return self._valid_for(model).pop(key)
-
-    def put(self, model: Fingerprint, graph: PooledGraph) -> None:
-        with self._lock:
-            self._valid_for(model).put(graph.key, graph)
-
-    def _valid_for(self, model: Fingerprint) -> LRUCache[PooledGraph]:
-        if model != self._model:
-            self._model, self._graphs = model, LRUCache(_KEPT_GRAPHS)
-        return self._graphs
 
 
 class CachedDecoding:
@@ -71,25 +40,34 @@ class CachedDecoding:
     """
 
     def __init__(
-        self, model: nn.Module, classes: ModelClasses, forward: Forward, cache: StateStore, idle: IdleGraphs
+        self,
+        model: nn.Module,
+        classes: ModelClasses,
+        forward: Forward,
+        cache: StateStore,
+        idle: IdleGraphs[PooledGraph],
     ) -> None:
         self._model, self._classes, self._forward, self._cache, self._idle = model, classes, forward, cache, idle
         self._graph: PooledGraph | None = None
         self._fingerprint = Fingerprint([], replayable=False)
         self._hooks = -1
 
+    def watch(self, device: torch.device) -> Fingerprint | None:
+        """Returns the model's fingerprint if its next call on `device` may be a replay."""
+        if not has_graphs(device) or self._cache.offloading or self._cache.is_recording:
+            return None
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return None
+        if self._hooks != count_hooks():  # the first call, or a hook has been added somewhere since
+            self.close()
+            self._hooks = count_hooks()
+            self._fingerprint = fingerprint(self._model, device, self._classes, is_called=True)
+        return self._fingerprint if self._fingerprint.replayable else None
+
     def step(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor | None:
         """Returns the output for `input_ids` [B, 1], or None if the ordinary forward pass has to run."""
         cache = self._cache
-        if input_ids.shape[1:] != (1,) or not has_graphs(input_ids.device):
-            return None
-        if cache.offloading or cache.is_recording or torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return None
-        if self._hooks != count_hooks():  # the first step, or a hook has been added somewhere since
-            self.close()
-            self._hooks = count_hooks()
-            self._fingerprint = fingerprint(self._model, input_ids.device, self._classes, is_called=True)
-        if not self._fingerprint.replayable:
+        if input_ids.shape[1:] != (1,) or self.watch(input_ids.device) is None:
             return None
         if attention_mask is not None:
             check_mask(attention_mask, len(input_ids), cache.get_seq_length(), 1)
@@ -111,7 +89,7 @@ class CachedDecoding:
         if self._graph is not None:
             self._cache.reclaim()
             self._cache.copy_logged_tokens()
-            self._idle.put(self._fingerprint, self._graph)
+            self._idle.put(self._fingerprint, self._graph.key, self._graph, self._graph.runner.graphs.device)
             self._graph = None
 
     def _continues(self, states: LoanedStates, input_ids: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +52,12 @@ def has_graphs(device: torch.device) -> bool:
     return device.type in GRAPH_DEVICES
 
 
+def bucket(size: int, least: int) -> int:
+    """The next of least, 2 least, 3 least, 4 least, 6 least, 8 least, 12 least and so on."""
+    step = max(least, (1 << (size - 1).bit_length()) // 4)
+    return -(-size // step) * step
+
+
 class GraphCache:
     """Graphs by key. They share their working memory, so they must not run at once.
 
@@ -79,7 +85,7 @@ class GraphCache:
         if not self._graphs and self.device.type == "cuda":  # a memory pool ends with its last graph
             self._memory = torch.cuda.graph_pool_handle()
         buffer = inputs.clone(memory_format=torch.contiguous_format)
-        captured = capture(lambda: step(buffer), self.device, self._memory)
+        captured = capture(partial(step, buffer), self.device, self._memory)
         if captured.replay is None:
             self.enabled, self.refusal = False, captured.refusal
         else:

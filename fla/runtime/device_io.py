@@ -27,11 +27,17 @@ class Arrival:
     """The point that the current stream has reached now. After `wait`, all earlier downloads may be read."""
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def wait(self) -> None:
         if self._event is not None:
             self._event.synchronize()
+
+    def hold_stream(self) -> None:
+        """Makes the stream that is current now wait, and not the host."""
+        if self._event is not None:
+            torch.cuda.current_stream(self._device).wait_event(self._event)
 
 
 class PackedRecord(Generic[R]):

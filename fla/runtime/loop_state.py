@@ -73,7 +73,7 @@ class LoopState:
     """A loop's tensors, at fixed addresses.
 
     Attributes:
-        last: [N, 1], the newest tokens.
+        last: [N, 1], the newest tokens, in a loop without drafts.
         newest: [N], their column.
         no_inputs: Empty, as a step needs nothing from the host.
         noise: [N * T, V]. For sampling, the caller draws it before each step, so that torch's generator decides.

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fla.ops.nn.sampling import NOT_FINITE
-from fla.runtime.cached_decoding import IdleGraphs, PooledGraph
+from fla.runtime.cached_decoding import PooledGraph
 from fla.runtime.decode_runner import DecodeRunner, SlotCall, Verified
 from fla.runtime.device_io import Arrival, download, upload
 from fla.runtime.drafters import REJECTED, Drafter
+from fla.runtime.idle_graphs import IdleGraphs
 from fla.runtime.loop_state import LoopRules, LoopShape, LoopState
 from fla.runtime.model_guard import Fingerprint
 from fla.state.batch import Batch
@@ -23,6 +24,8 @@ from fla.state.slots import SlotStates
 from fla.state.store import StateStore
 
 _HEADROOM = 1024  # a pool is sized for this many new tokens, or all that are wanted if those are fewer
+# Drafts make a step a third longer. So after 8 steps without a right one, only every third step has any.
+_PATIENCE, _PAUSE = 8, 3
 
 
 class NoPool(Exception):
@@ -40,7 +43,7 @@ class LoopModel(NamedTuple):
 
     decoder: Callable[[Tensor, Batch, StateProvider], Tensor]
     head: Callable[[Tensor], Tensor]
-    idle: IdleGraphs
+    idle: IdleGraphs[PooledGraph]
     fingerprint: Fingerprint
     uses_graphs: bool = True
     drafter: Drafter | None = None
@@ -69,6 +72,8 @@ class TokenLoop:
         on_tokens: Gets each step's tokens [N, count], on the CPU.
         runs_ahead: Whether a step may start before the last one's tokens are known. Without a drafter, the cache can
             then end one token too far.
+        pauses_drafts: Whether plain steps may replace those whose drafts keep failing. The drafter must have no
+            states, and a stop token can then leave the cache one token too far.
 
     Attributes:
         logits: Those [N, V] before each new token, if the rules keep them.
@@ -83,6 +88,7 @@ class TokenLoop:
         drafter_layers: Sequence[FLALayer] = (),
         on_tokens: Callable[[Tensor], None] | None = None,
         runs_ahead: bool = True,
+        pauses_drafts: bool = False,
     ) -> None:
         self.sequences, self.logits = sequences, list[Tensor]()
         self._model, self._rules, self._cache, self._drafter_layers = model, rules, cache, drafter_layers
@@ -91,6 +97,8 @@ class TokenLoop:
         self._length, self._has_stopped = sequences.shape[1], [False] * len(sequences)
         self._new: list[Tensor] = []  # the tokens that `sequences` lacks
         self._pending: deque[_Step] = deque()
+        self._pauses_drafts = pauses_drafts
+        self._misses = 0  # the latest steps that have each given only one token
 
     def run(self, logits: Tensor) -> None:
         """Runs to the end, from the `logits` [N, 1, V] after the prompt. It may overwrite them."""
@@ -137,7 +145,7 @@ class TokenLoop:
                 cache.log_tokens(self.sequences[:, -1 - graph.states.steps : -1].clone())
         finally:
             cache.reclaim()
-            model.idle.put(model.fingerprint, graph)
+            model.idle.put(model.fingerprint, key, graph, device)
 
     def _run_on(self, graph: PooledGraph) -> None:
         """Steps until the end, or until the pool is full or a reader of the cache has ended the loan."""
@@ -146,16 +154,18 @@ class TokenLoop:
             reach = (len(pending) + 1) * self._width  # the most tokens that the pending steps and one more can add
             fits = states.steps + reach <= states.most_steps and not 0 < history <= self._length + reach
             if fits and len(pending) < self._most_pending and self._length + len(pending) < self._rules.max_length:
-                self._start_step(graph)
+                is_paused = self._pauses_drafts and self._misses >= _PATIENCE and self._misses % _PAUSE != 0
+                # Unlike one with drafts, a plain step would go on after a pending one has reached `max_length`.
+                is_plain = is_paused and self._length + reach <= self._rules.max_length
+                self._start_step(graph, None if is_plain else self._model.drafter)
             elif pending:
                 self._receive(pending.popleft(), states)
             else:
                 return
         pending.clear()
 
-    def _start_step(self, graph: PooledGraph) -> None:
-        model, state, where = self._model, graph.loop.state, graph.states.where
-        drafter, pool = model.drafter, graph.states.pool
+    def _start_step(self, graph: PooledGraph, drafter: Drafter | None) -> None:
+        model, state, where, pool = self._model, graph.loop.state, graph.states.where, graph.states.pool
 
         def forward(tokens: Tensor, batch: Batch, states: SlotStates) -> Tensor | Verified:
             hidden = model.decoder(tokens, batch, states)
@@ -166,13 +176,14 @@ class TokenLoop:
 
         def make_call(_: Tensor) -> SlotCall:
             if drafter is None:
-                return SlotCall(forward, state.last, where)
+                newest = state.last if model.drafter is None else state.ring.recent(None, state.newest, 1)
+                return SlotCall(forward, newest, where._replace(batch=Batch(len(newest), 1)))
             recent = state.ring.recent(None, state.newest, min(drafter.context, state.ring.size))
             return SlotCall(forward, drafter.propose(recent, pool, where), where)
 
         if state.shape.sampler.samples:
             state.noise.exponential_()
-        self._send(state, graph.runner.run(None, state.no_inputs, make_call))
+        self._send(state, graph.runner.run(drafter is None, state.no_inputs, make_call))
 
     def _send(self, state: LoopState, tokens: Tensor, is_first: bool = False) -> None:
         logits = state.logits.clone() if state.shape.keeps_logits else None
@@ -189,6 +200,7 @@ class TokenLoop:
                 self._has_stopped[index] = True
         self._new.append(torch.tensor([row[:count] for row in rows], device="cpu"))
         self._length += count
+        self._misses = self._misses + 1 if count == 1 else 0
         states.steps += 0 if step.is_first else count
         if step.logits is not None:
             self.logits += step.logits[:, :count].unbind(1)

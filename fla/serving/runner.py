@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.nn.sampling import NOT_FINITE, choose_tokens
+from fla.runtime.cuda_graph import bucket
 from fla.runtime.decode_runner import SlotCall, Verified
 from fla.runtime.device_io import Arrival, PackedRecord, download, upload_integers
 from fla.runtime.drafters import count_accepted, mark_rejected
@@ -18,7 +19,7 @@ from fla.serving.pooled_model import PooledModel
 from fla.serving.request import STOPS_ON_DEVICE, Request, Span
 from fla.serving.sampler import NONE_ALLOWED, Choosing, decode_settings, encode_settings, round_top, sample, with_scores
 from fla.serving.scheduler import MOST_PROMPTS, Plan
-from fla.serving.step_inputs import SpanInputs, batch_bucket, bucket, has_adapters
+from fla.serving.step_inputs import SpanInputs, batch_bucket, has_adapters
 from fla.state.batch import Batch
 from fla.state.slots import SlotBatch, SlotStates
 

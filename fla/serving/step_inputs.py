@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fla.runtime.cuda_graph import bucket
 from fla.runtime.device_io import upload
 from fla.serving.lora import NO_ADAPTER
 from fla.serving.pages import Capacity
@@ -46,12 +47,6 @@ class SpanInputs(NamedTuple):
 
 def has_adapters(spans: list[Span]) -> bool:
     return any(span.request.adapter for span in spans)
-
-
-def bucket(size: int, least: int) -> int:
-    """The next of least, 2 least, 3 least, 4 least, 6 least, 8 least, 12 least and so on."""
-    step = max(least, (1 << (size - 1).bit_length()) // 4)
-    return -(-size // step) * step
 
 
 def batch_bucket(size: int) -> int:

@@ -69,10 +69,10 @@ class Batch:
         return batch if reset_rows is None or not seen else replace(batch, restarts=tuple(reset_rows.tolist()))
 
     @classmethod
-    def from_mask(cls, x: Tensor, attention_mask: Tensor, seen: int = 0) -> "Batch":
+    def from_mask(cls, x: Tensor, attention_mask: Tensor, seen: int = 0, keeps_pads: bool = False) -> "Batch":
         rows, length = x.shape[:2]
         check_mask(attention_mask, rows, seen, length)
-        keeps_pads = shapes_are_fixed(x)
+        keeps_pads = keeps_pads or shapes_are_fixed(x)
         if not keeps_pads and check_mask_values(attention_mask):
             return cls(rows, length)
         whole = attention_mask.to(x.device, torch.bool)

@@ -1,6 +1,7 @@
 """`generate` with its loop on the device, against transformers' own loop."""
 
 import copy
+from functools import wraps
 
 import pytest
 import torch
@@ -159,6 +160,31 @@ def test_speculation_gives_the_greedy_outputs(graphs, steps, drafter, options, m
     assert [token for piece in streamer.pieces for token in piece[0]] == theirs.sequences[0].tolist()
 
 
+@pytest.mark.parametrize("new", [30, 41, 42, 43])
+def test_lookups_that_keep_failing_pause_until_one_is_right(graphs, new, monkeypatch):
+    model, prompt, drafted = graphs.model("hybrid"), graphs.tokens(1, 5), []
+    options = {"max_new_tokens": new, "repetition_penalty": 1.3, **SCORED}
+    theirs = model.generate(prompt, disable_compile=True, **options)
+    right = torch.nn.functional.pad(theirs.sequences[0], (0, 8))
+    drafts = torch.where(torch.arange(len(right), device=graphs.device) < 30, (right + 1) % 100, right)
+
+    def propose(drafter, recent, pool, where):
+        later = where.seen + torch.arange(1, 4, device=graphs.device)
+        return torch.cat([recent[:, :1], drafts[later][None]], 1)
+
+    start = token_loop.TokenLoop._start_step
+    monkeypatch.setattr(token_loop.TokenLoop, "_start_step", lambda *a: drafted.append(bool(a[2])) or start(*a))
+    monkeypatch.setattr(LookupDrafter, "propose", propose)
+    assert_same_outputs(model, model.generate(prompt, prompt_lookup_num_tokens=3, **options), theirs)
+    assert drafted[:15] == [True] * 8 + [False, True, False, False, True, False, False] and all(drafted[-2:])
+    assert new == 30 or len(drafted) < 35
+    drafted.clear()
+    options["eos_token_id"] = int(theirs.sequences[0, 25])  # a step too many would spoil the returned cache
+    ours = model.generate(prompt, prompt_lookup_num_tokens=3, **options)
+    assert_same_outputs(model, ours, model.generate(prompt, disable_compile=True, **options))
+    assert all(drafted)
+
+
 def test_a_stop_token_among_right_drafts_and_a_filled_cache(graphs, steps):
     model, prompt = graphs.model("hybrid"), graphs.tokens(1, 9)
     draft, plain = copy.deepcopy(model), model.generate(prompt, max_new_tokens=12, disable_compile=True)
@@ -243,3 +269,40 @@ def test_mtp_runs_without_graphs_and_refuses_what_it_cannot_do(tmp_path):
     del model.mtp.norm.weight
     with pytest.raises(NotImplementedError, match=r"`norm\.weight` is missing"):
         model.generate(prompt, max_new_tokens=6, use_mtp=True)
+
+
+def test_one_new_token_after_embeddings(graphs):
+    model, prompt = graphs.model(), graphs.tokens(1, 4)
+    wanted, embeds = model.generate(prompt, max_new_tokens=1)[:, 4:], model.get_input_embeddings()(prompt)
+    for options in ({"max_new_tokens": 1, "eos_token_id": 2}, {"max_new_tokens": 5, "eos_token_id": int(wanted)}):
+        assert torch.equal(model.generate(inputs_embeds=embeds, **options), wanted)
+
+
+@pytest.mark.parametrize("options", [{}, {"disable_compile": True}, {"prefill_chunk_size": 3}], ids=str)
+def test_embeddings_stand_for_the_prompt_even_beside_input_ids(graphs, options):
+    """As in transformers, the ids then only start the result. That is how images reach a language model."""
+    model, shown, meant = graphs.model("hybrid"), graphs.tokens(2, 7), graphs.tokens(2, 7)
+    embeds, wanted = model.get_input_embeddings()(meant), model.generate(meant, max_new_tokens=5)[:, 7:]
+    for ids, mask in ((shown, None), (shown[:, :2], torch.ones_like(shown))):
+        found = model.generate(ids, inputs_embeds=embeds, attention_mask=mask, max_new_tokens=5, **options)
+        assert torch.equal(found, torch.cat([ids, wanted], 1))
+    cache = Cache()
+    model.generate(inputs_embeds=embeds[:, :4], max_new_tokens=1, past_key_values=cache)
+    options = options | {"max_new_tokens": 5, "past_key_values": cache, "attention_mask": torch.ones_like(shown)}
+    with pytest.raises(ValueError, match="`inputs_embeds` must cover the whole"):
+        model.generate(shown, inputs_embeds=embeds[:, 4:], **options)
+    assert torch.equal(model.generate(shown, inputs_embeds=embeds, **options)[:, 7:], wanted)
+    with pytest.raises(ValueError, match="speculative decoding needs"):
+        model.generate(shown[:1], inputs_embeds=embeds[:1], max_new_tokens=5, prompt_lookup_num_tokens=2)
+
+
+def test_a_replaced_method_of_the_loop_runs_at_every_step_but_pefts_keeps_the_loop(graphs, steps):
+    peft, model, prompt, calls = pytest.importorskip("peft"), graphs.model(), graphs.tokens(1, 4), []
+    prepare = model.prepare_inputs_for_generation
+    model.prepare_inputs_for_generation = wraps(prepare)(lambda *a, **k: calls.append(1) or prepare(*a, **k))
+    model.generate(prompt, max_new_tokens=3)
+    assert len(calls) == 3 and not steps
+    model.prepare_inputs_for_generation = prepare
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], task_type="CAUSAL_LM")).eval()
+    adapted.generate(prompt, max_new_tokens=3)
+    assert steps.count("_receive") == 3

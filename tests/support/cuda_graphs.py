@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from fla.runtime import cuda_graph
+from fla.runtime import cuda_graph, prompt_graphs
 from fla.runtime.cuda_graph import Capture, HostTraffic
 from fla.utils.tree import tensors_in
 
@@ -62,24 +62,32 @@ def rerun_python(step, device, pool):
     return Capture(step().output, lambda: step().output)
 
 
-def watch_graphs(monkeypatch, device="cpu", stand_in=record_operators):
-    """Turns graphs on for `device`. The result counts `captures`, `refusals` and `replays`."""
-    counts = SimpleNamespace(captures=0, refusals=0, replays=0, device=device)
-    real = cuda_graph.capture if device == "cuda" else stand_in
+def watch_graphs(monkeypatch, device="cpu", stand_in=record_operators, prompts=False):
+    """Turns graphs on for `device`. The result counts `captures`, `refusals` and `replays`.
 
-    def capture(*arguments):
-        captured = real(*arguments)
+    Its `prompts` counts those of `generate`'s prompts apart. A CPU has them only if asked, and runs their Python again.
+    """
+    counts = SimpleNamespace(captures=0, refusals=0, replays=0, device=device)
+    counts.prompts = SimpleNamespace(captures=0, refusals=0, replays=0)
+    real_capture = cuda_graph.capture
+
+    def capture(step, *arguments):
+        is_prompt = step.func.__module__ == prompt_graphs.__name__
+        real = real_capture if device == "cuda" else rerun_python if is_prompt else stand_in
+        captured, tally = real(step, *arguments), counts.prompts if is_prompt else counts
         if captured.replay is None:
-            counts.refusals += 1
+            tally.refusals += 1
             return captured
-        counts.captures += 1
+        tally.captures += 1
 
         def replay():
-            counts.replays += 1
+            tally.replays += 1
             return captured.replay()
 
         return captured._replace(replay=replay)
 
     monkeypatch.setattr(cuda_graph, "capture", capture)
     monkeypatch.setattr(cuda_graph, "GRAPH_DEVICES", {device})
+    if device != "cuda" and not prompts:
+        monkeypatch.setattr(prompt_graphs, "_MOST_SEQUENCES", 0)
     return counts

@@ -36,7 +36,7 @@ class Cache(StateStore, transformers.Cache):  # type: ignore[misc]
 
     is_compileable = False  # or `generate` would compile the step and build 4-D masks
     max_cache_len = -1  # unbounded; PEFT reads it
-    # Set during `generate`. Maps the model, ids [B, 1] and the mask to logits, or to None if `forward` has to run.
+    # Set during `generate`. Maps the model, ids and the mask to the last logits, or to None if `forward` has to run.
     graph_steps: Callable[[nn.Module, Tensor | None, Tensor | None], Tensor | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:

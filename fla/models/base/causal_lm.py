@@ -18,6 +18,7 @@ from fla.models.base.generation import FLAGenerationMixin, LoopCall, either_cach
 from fla.models.base.kept_tensors import add_kept_tensors
 from fla.models.base.outputs import CausalLMOutput
 from fla.models.base.registry import register as register
+from fla.models.base.wrappers import inherits_method
 from fla.modules.fused_linear_cross_entropy import FusedLinearCrossEntropyLoss
 from fla.modules.l2warp import l2_warp
 
@@ -106,7 +107,9 @@ class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
         only_logits = labels is None and shift_labels is None and not (output_hidden_states or kwargs)
         plain_step = only_logits and use_cache and return_dict and not isinstance(logits_to_keep, Tensor)
         if plain_step and isinstance(cache, Cache) and cache.graph_steps is not None:  # inside `generate`
-            logits = cache.graph_steps(self, input_ids, attention_mask)
+            is_step = input_ids is not None and input_ids.shape[1:] == (1,)
+            is_prompt = logits_to_keep == 1 and not output_attentions  # the decoder warns of those
+            logits = cache.graph_steps(self, input_ids, attention_mask) if is_step or is_prompt else None
             if logits is not None:
                 carried: dict[str, Any] = {CACHE_KEY: cache}
                 return CausalLMOutput(logits=logits, **carried)
@@ -189,7 +192,7 @@ class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
             return value, builtin()[1] if own.accuracy else None, logits
 
     def graph_decoding(self, cache: Cache) -> AbstractContextManager[None]:
-        """A context in which one-token calls on `cache` replay a CUDA graph, where that gives the same result."""
+        """A context in which short prompts and one-token calls on `cache` replay CUDA graphs, where they can."""
         return self._decode_graphs.attached(self, cache) if self._has_plain_forward() else nullcontext()
 
     def _has_plain_forward(self) -> bool:
@@ -198,9 +201,9 @@ class CausalLM(WithDecoder, FLAGenerationMixin):  # type: ignore[misc]
         return is_plain and original(type(self.get_decoder()).forward) is Decoder.forward
 
     def runs_bare_steps(self) -> bool:
-        """Whether a step of `generate` is `Decoder.run_tokens` and the head, with nothing that a subclass adds."""
+        """Whether a step of `generate` is `Decoder.run_tokens` and the head, with nothing that a user adds."""
         hooks = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-        return self._has_plain_forward() and all(getattr(type(self), h) is getattr(CausalLM, h) for h in hooks)
+        return self._has_plain_forward() and all(inherits_method(self, CausalLM, name) for name in hooks)
 
     def run_own_loop(self, call: LoopCall) -> Any:
         return generate_on_device(self, self._decode_graphs, call)

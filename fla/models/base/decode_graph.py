@@ -1,8 +1,8 @@
-"""Connects `generate` on this library's models to `fla.runtime.cached_decoding`."""
+"""Connects `generate` on this library's models to the graphs of `fla.runtime`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,26 +11,62 @@ from fla._compat.torch_internals import tensor_version
 from fla.layers.base.mixer import Mixer
 from fla.models.base.block import Block
 from fla.models.base.cache import Cache
+from fla.models.base.cpu_passes import CPUPasses
 from fla.models.base.decoder import Decoder
+from fla.models.base.drafting import length_limits
 from fla.models.base.mtp_head import MTPHead, build_mtp_head, mtp_tensors
 from fla.models.base.pretrained import Pretrained
-from fla.ops.core.custom_op import infers_on_host
-from fla.runtime.cached_decoding import CachedDecoding, IdleGraphs
-from fla.runtime.model_guard import ModelClasses
+from fla.runtime.cached_decoding import CachedDecoding, PooledGraph
+from fla.runtime.drafters import Drafter
+from fla.runtime.idle_graphs import IdleGraphs
+from fla.runtime.model_guard import Fingerprint, ModelClasses
+from fla.runtime.prompt_graphs import PromptGraphs, padded_length
 from fla.state.batch import Batch
+from fla.state.layer_cache import FLALayer
 from fla.state.protocol import StateProvider
-from fla.utils.modules import is_unmodified
 
 MODEL_CLASSES = ModelClasses(replayable=(Mixer, Block, Pretrained), containers=(Pretrained,))
+_KEPT_STEPS = 3  # each holds a full set of states
 
 
-class DecodeGraphs(IdleGraphs):
-    """The CUDA graphs that a `CausalLM` keeps between calls of `generate`."""
+class Drafting(NamedTuple):
+    """A drafter, with the module that it runs and that module's fingerprint if it has one."""
 
-    _mtp: tuple[Any, MTPHead] | None = None
+    drafter: Drafter | None = None
+    module: nn.Module | None = None
+    fingerprint: Fingerprint | None = None
+
+
+NO_DRAFTS = Drafting()
+
+
+class ReadPrompt(NamedTuple):
+    """The logits [N, 1, V] after a prompt, and the drafter's states."""
+
+    logits: Tensor
+    drafter_layers: list[FLALayer]
+
+
+class _Prompts(NamedTuple):
+    graphs: PromptGraphs
+    drafter_fingerprint: Fingerprint | None
+    length_limits: list[int]  # padding counts against them
+
+
+class DecodeGraphs:
+    """The CUDA graphs that a `CausalLM` keeps between calls of `generate`. A copy has none."""
+
+    def __init__(self) -> None:
+        self.steps: IdleGraphs[PooledGraph] = IdleGraphs(_KEPT_STEPS)
+        self._prompts: IdleGraphs[_Prompts] = IdleGraphs(2)  # with and without a drafter's module
+        self._mtp: tuple[Any, MTPHead] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
     def clear(self) -> None:
-        super().clear()
+        self.steps.clear()
+        self._prompts.clear()
         self._mtp = None
 
     def mtp_head(self, model: Any) -> MTPHead:
@@ -41,39 +77,79 @@ class DecodeGraphs(IdleGraphs):
             known = self._mtp = marks, build_mtp_head(model)
         return known[1]
 
+    def read_prompt(
+        self,
+        model: Any,
+        facts: Fingerprint,
+        cache: Cache,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        drafting: Drafting = NO_DRAFTS,
+    ) -> ReadPrompt | None:
+        """Fills an empty `cache` by a replay. Returns None, with nothing done, if the ordinary pass has to run."""
+        decoder: Decoder = model.get_decoder()
+        if cache.get_seq_length() or cache.batch_size is not None or model.training:
+            return None
+        if input_ids.ndim != 2 or input_ids.dtype != torch.long:
+            return None
+        if (padded := padded_length(input_ids, decoder.config.hidden_size)) is None:
+            return None
+        decoder.check_cache(cache)
+        given = Batch.from_call(input_ids, attention_mask, 0, {})
+
+        def decode(tokens: Tensor, batch: Batch, states: StateProvider) -> Tensor:
+            hidden = decoder.run_tokens(tokens, batch, states)
+            if drafting.drafter is not None:
+                drafting.drafter.follow(tokens, hidden, batch, states)
+            return hidden
+
+        key = drafting.module is not None
+        kept = self._prompts.take(facts, key)
+        if kept is None or kept.drafter_fingerprint != drafting.fingerprint:
+            limits = list(length_limits(model, drafting.module).values())
+            kept = _Prompts(PromptGraphs(input_ids.device), drafting.fingerprint, limits)
+        fits = all(padded <= limit for limit in kept.length_limits)
+        result = kept.graphs.read(decode, input_ids, given.mask, padded) if fits else None
+        self._prompts.put(facts, key, kept, input_ids.device)
+        if result is None:
+            return None
+        hidden, layers = result
+        logits = model.lm_head(hidden)
+        with cache.transaction():
+            for index, layer in enumerate(layers[: decoder.cache_slots]):
+                cache.layer(index).restore(layer)
+            cache.set_origin(decoder.cache_origin)
+            cache.log_input(input_ids, given)
+        return ReadPrompt(logits, layers[decoder.cache_slots :])
+
     @contextmanager
     def attached(self, model: Any, cache: Cache) -> Iterator[None]:
-        """Offers the graphs to the one-token calls of `model` on `cache`."""
+        """Offers the graphs to the calls of `model` on `cache` that want only their last token's logits."""
         decoder: Decoder = model.get_decoder()
 
         def forward(input_ids: Tensor, batch: Batch, states: StateProvider) -> Tensor:
             return model.lm_head(decoder.run_tokens(input_ids, batch, states))
 
-        def step(caller: nn.Module, input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor | None:
-            if caller is not model or input_ids is None or cache.origin != decoder.cache_origin:
+        def replay(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor | None:
+            if cache.get_seq_length() == 0 and (facts := decoding.watch(input_ids.device)) is not None:
+                prompt = self.read_prompt(model, facts, cache, input_ids, attention_mask)
+                return None if prompt is None else prompt.logits
+            if cache.origin != decoder.cache_origin:
                 return None  # the ordinary pass checks a cache that this model has not filled
-            logits = decoding.step(input_ids, attention_mask)
-            if logits is not None or not _is_bare_on_host(decoder, input_ids):
-                return logits
-            # `Decoder.forward`, without its output object and the checks that the prompt has passed.
-            batch = Batch.from_call(input_ids, attention_mask, cache.get_seq_length(), {})
-            if batch.cu_seqlens is not None:
+            return decoding.step(input_ids, attention_mask)
+
+        def step(caller: Any, input_ids: Tensor | None, attention_mask: Tensor | None) -> Tensor | None:
+            if caller is not model or input_ids is None:
                 return None
-            with cache.transaction():
-                logits = forward(input_ids, batch, cache)
-                cache.log_input(input_ids, batch)
+            logits = replay(input_ids, attention_mask)
+            if logits is None and (hidden := on_cpu.run(input_ids, attention_mask)) is not None:
+                return model.lm_head(hidden)
             return logits
 
-        decoding = CachedDecoding(model, MODEL_CLASSES, forward, cache, self)
+        decoding, on_cpu = CachedDecoding(model, MODEL_CLASSES, forward, cache, self.steps), CPUPasses(decoder, cache)
         outer, cache.graph_steps = cache.graph_steps, step
         try:
             yield
         finally:
             cache.graph_steps = outer
             decoding.close()
-
-
-def _is_bare_on_host(decoder: Decoder, input_ids: Tensor) -> bool:
-    """Whether a CPU decodes one token of each row, and nothing watches the call of `decoder`."""
-    is_step = input_ids.shape[1:] == (1,) and input_ids.dtype == torch.long
-    return is_step and infers_on_host(input_ids) and is_unmodified(decoder)

@@ -1,5 +1,6 @@
-"""`generate` with the whole loop on the device: the prompt as usual, and then `fla.runtime.token_loop`."""
+"""`generate` with the whole loop on the device: the prompt, and then `fla.runtime.token_loop`."""
 
+import math
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from fla.models.base.cache import CACHE_KEY
-from fla.models.base.decode_graph import MODEL_CLASSES, DecodeGraphs
+from fla.models.base.decode_graph import MODEL_CLASSES, NO_DRAFTS, DecodeGraphs, Drafting, ReadPrompt
 from fla.models.base.drafting import DEFAULT_DRAFTS, draft_model_drafter, length_limits, mtp_drafter
 from fla.models.base.generation import FLAGenerationMixin, LoopCall
 from fla.models.base.loop_rules import read_rules
@@ -18,7 +19,6 @@ from fla.runtime.drafters import MOST_DRAFTS, Drafter, LookupDrafter
 from fla.runtime.model_guard import fingerprint
 from fla.runtime.token_loop import LoopModel, NoPool, TokenLoop
 from fla.state.batch import Batch
-from fla.state.layer_cache import FLALayer
 from fla.state.store import StateStore
 from fla.utils.modules import is_unmodified
 
@@ -58,13 +58,18 @@ def _generate(model: Any, graphs: DecodeGraphs, call: LoopCall, uses_mtp: bool) 
     facts = fingerprint(model, input_ids.device, MODEL_CLASSES, is_called=True)
     if not (facts.replayable or uses_mtp):
         raise NotOnDevice
-    drafter, module = _choose_drafter(model, graphs, call, uses_mtp) if call.speculates else (None, None)
-    drafter_facts = None if module is None else fingerprint(module, input_ids.device, MODEL_CLASSES)
+    drafting = _choose_drafter(model, graphs, call, uses_mtp) if call.speculates else NO_DRAFTS
+    drafter, module, drafter_facts = drafting
     if drafter_facts is not None and not (drafter_facts.replayable or uses_mtp):
         raise NotOnDevice
     if drafter and any(limit <= rules.max_length + drafter.count for limit in length_limits(model, module).values()):
         raise NotOnDevice("a `max_length` that leaves no room for drafts in the model's longest sequence")
-    logits, drafter_layers = _read_prompt(model, call) if drafter is None else _read_with(drafter, model, call)
+    uses_graphs, prompt = uses_graphs and facts.replayable, None
+    if uses_graphs and call.keywords.get("inputs_embeds") is None and input_ids.shape[1] <= (call.chunk or math.inf):
+        prompt = graphs.read_prompt(model, facts, cache, input_ids, call.keywords["attention_mask"], drafting)
+    if prompt is None:
+        prompt = _read_prompt(model, call) if drafter is None else _read_with(drafter, model, call)
+    logits, drafter_layers = prompt
     if logits.shape[2] != rules.vocabulary:
         raise NotOnDevice("a head that differs from the config's `vocab_size`")
 
@@ -72,17 +77,20 @@ def _generate(model: Any, graphs: DecodeGraphs, call: LoopCall, uses_mtp: bool) 
         streamer.put(tokens if call.speculates else tokens[:, 0])
 
     # A step past the end would spoil a cache that the caller gets, and a streamer could read one that was passed in.
-    may_overshoot = drafter is None and rules.stop_ids and rules.min_length < rules.max_length
-    outlives_call = config.return_dict_in_generate or call.cache_is_given
-    runs_ahead = not ((may_overshoot and outlives_call) or (call.cache_is_given and streamer is not None))
-    decoder, uses_graphs = model.get_decoder().run_tokens, uses_graphs and facts.replayable
-    parts = LoopModel(decoder, model.lm_head, graphs, facts, uses_graphs, drafter, drafter_facts)
-    loop = TokenLoop(parts, rules, cache, input_ids, drafter_layers, None if streamer is None else stream, runs_ahead)
+    may_stop = bool(rules.stop_ids) and rules.min_length < rules.max_length
+    must_end_exactly = may_stop and (config.return_dict_in_generate or call.cache_is_given)
+    runs_ahead = not ((must_end_exactly and drafter is None) or (call.cache_is_given and streamer is not None))
+    pauses_drafts = isinstance(drafter, LookupDrafter) and not must_end_exactly
+    decoder = model.get_decoder().run_tokens
+    parts = LoopModel(decoder, model.lm_head, graphs.steps, facts, uses_graphs, drafter, drafter_facts)
+    on_tokens = None if streamer is None else stream
+    loop = TokenLoop(parts, rules, cache, input_ids, drafter_layers, on_tokens, runs_ahead, pauses_drafts)
     try:
         loop.run(logits)
     except NoPool:
         raise NotOnDevice("a cache whose layers have read different tokens") from None
-    call.options["stopping_criteria"](loop.sequences[:, :-1], None)  # it warns past `max_position_embeddings`
+    at_most = call.options["stopping_criteria"][0]  # `read_rules` has found the length limit there
+    at_most(loop.sequences[:, :-1], None)  # it warns past `max_position_embeddings`
     if streamer is not None:
         streamer.end()
     if not config.return_dict_in_generate:
@@ -97,7 +105,7 @@ def _generate(model: Any, graphs: DecodeGraphs, call: LoopCall, uses_mtp: bool) 
 def _check_call(model: Any, call: LoopCall) -> None:
     config, cache = call.config, call.cache
     if not (model.runs_bare_steps() and is_unmodified(model)) or count_virtual_tokens(model):
-        raise NotOnDevice("hooks on the model, prompt learning, or a subclass that changes its steps")
+        raise NotOnDevice("hooks on the model, prompt learning, or methods that change its steps")
     if unknown := {name for name, value in call.keywords.items() if value is not None} - _PLAIN_KEYWORDS:
         raise NotOnDevice(f"the keywords {sorted(unknown)}")
     if config.output_hidden_states or config.output_attentions or call.options.get("synced_gpus"):
@@ -110,23 +118,23 @@ def _check_call(model: Any, call: LoopCall) -> None:
         raise NotOnDevice(f"a batch of several sequences, or one of {_OTHER_SPECULATION}")
 
 
-def _choose_drafter(model: Any, graphs: DecodeGraphs, call: LoopCall, uses_mtp: bool) -> tuple[Drafter, Any]:
-    """Returns it with the module that it runs, if any."""
-    config, options = call.config, call.options
+def _choose_drafter(model: Any, graphs: DecodeGraphs, call: LoopCall, uses_mtp: bool) -> Drafting:
+    config, options, device = call.config, call.options, call.input_ids.device
     if (count := config.prompt_lookup_num_tokens) is not None:
         if count < 1 or (ngram := config.max_matching_ngram_size or 2) < 1:
             raise NotOnDevice
-        return LookupDrafter(min(count, MOST_DRAFTS), min(ngram, _LONGEST_NGRAM), _LOOKUP_TOKENS), None
+        return Drafting(LookupDrafter(min(count, MOST_DRAFTS), min(ngram, _LONGEST_NGRAM), _LOOKUP_TOKENS))
     if uses_mtp:
         head = graphs.mtp_head(model)
-        return mtp_drafter(model, head, _count_drafts(config)), head
+        return Drafting(mtp_drafter(model, head, _count_drafts(config)), head, fingerprint(head, device, MODEL_CLASSES))
     generator = options.get("candidate_generator")  # older releases make it before the loop
     draft: Any = options.get("assistant_model", getattr(generator, "assistant_model", None))
     has_own_tokens = options.get("assistant_tokenizer", getattr(generator, "assistant_tokenizer", None)) is not None
     is_ours = isinstance(draft, FLAGenerationMixin) and draft.runs_bare_steps()
     if has_own_tokens or not is_ours or draft.config.vocab_size != model.config.vocab_size:
         raise NotOnDevice
-    return draft_model_drafter(model, draft, _count_drafts(draft.generation_config)), draft
+    drafter = draft_model_drafter(model, draft, _count_drafts(draft.generation_config))
+    return Drafting(drafter, draft, fingerprint(draft, device, MODEL_CLASSES))
 
 
 def _count_drafts(config: Any) -> int:
@@ -134,14 +142,14 @@ def _count_drafts(config: Any) -> int:
     return DEFAULT_DRAFTS if count in (None, _TRANSFORMERS_DRAFTS) else min(max(int(count), 1), MOST_DRAFTS)
 
 
-def _read_prompt(model: Any, call: LoopCall) -> tuple[Tensor, list[FLALayer]]:
+def _read_prompt(model: Any, call: LoopCall) -> ReadPrompt:
     if call.chunk is not None:
         model.feed_ahead(call)
     inputs = model.prepare_inputs_for_generation(call.input_ids, **call.keywords)
-    return model(**inputs, return_dict=True).logits[:, -1:], []
+    return ReadPrompt(model(**inputs, return_dict=True).logits[:, -1:], [])
 
 
-def _read_with(drafter: Drafter, model: Any, call: LoopCall) -> tuple[Tensor, list[FLALayer]]:
+def _read_with(drafter: Drafter, model: Any, call: LoopCall) -> ReadPrompt:
     """The drafter also reads what the cache has read before, but without the model's hidden states."""
     ids, mask, cache = call.input_ids, call.keywords["attention_mask"], call.cache
     model.prepare_inputs_for_generation(ids, **call.keywords)  # it refuses a history that does not fit the cache
@@ -156,4 +164,4 @@ def _read_with(drafter: Drafter, model: Any, call: LoopCall) -> tuple[Tensor, li
                 logits = model.lm_head(hidden[:, last_real - start, None])
         batch = Batch.from_mask(piece, mask[:, :end], start)
         drafter.follow(batch.pack(piece), None if hidden is None else batch.pack(hidden), batch, store)
-    return logits, store.layers[decoder.cache_slots :]
+    return ReadPrompt(logits, store.layers[decoder.cache_slots :])

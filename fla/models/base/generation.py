@@ -136,7 +136,7 @@ class FLAGenerationMixin(GenerationMixin):
         cache = either_cache(past_key_values, cache)
         cache = None if cache is None else Cache.from_legacy_cache(cache)
         seen = 0 if cache is None else self._tokens_seen(cache)
-        name, tokens = _prompt(input_ids, inputs_embeds)
+        name, tokens = _prompt(input_ids, inputs_embeds, attention_mask)
         total = tokens.shape[1] if attention_mask is None else attention_mask.shape[1]
         new = total - seen
         if attention_mask is None:  # a caller's own loop, which may bring just its latest token
@@ -178,7 +178,8 @@ class FLAGenerationMixin(GenerationMixin):
             return None
         if chunk is not None and chunk < 1:
             raise ValueError(f"`prefill_chunk_size` must be positive, got {chunk}")
-        tokens = _prompt(input_ids, kwargs.get("inputs_embeds"))[1]
+        embeds = kwargs.get("inputs_embeds")
+        tokens = input_ids if embeds is None else embeds
         if kwargs.get("attention_mask") is None:  # newer releases drop a mask of ones, and note its length
             length = getattr(config, "_mask_length", None) or tokens.shape[1]
             kwargs["attention_mask"] = input_ids.new_ones(len(tokens), length)
@@ -190,8 +191,10 @@ class FLAGenerationMixin(GenerationMixin):
                 "PEFT's prompt learning feeds one token at a time after the prompt, so it cannot be combined with "
                 "speculative decoding, `prefill_chunk_size` or a filled cache"
             )
-        if speculates and length != input_ids.shape[1]:
-            raise ValueError("speculative decoding needs the whole sequence as `input_ids`")
+        if speculates and (length != input_ids.shape[1] or embeds is not None):
+            raise ValueError("speculative decoding needs the whole sequence as `input_ids`, and no `inputs_embeds`")
+        if input_ids.shape[1] and embeds is not None and embeds.shape[1] != length:
+            raise ValueError("beside `input_ids`, `inputs_embeds` must cover the whole `attention_mask`")
         if drafts and cache.get_seq_length() >= length:  # older releases say `crop(0)` for "keep nothing"
             cache.reset()
         if 0 < cache.get_seq_length() < length and not drafts:  # transformers itself keeps an assistant's cache in step
@@ -255,10 +258,12 @@ def either_cache(past_key_values: Any, cache: Any) -> Any:
     return cache if past_key_values is None else past_key_values
 
 
-def _prompt(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> tuple[str, Tensor]:
-    """Embeddings stand for the prompt only until `input_ids` has a token."""
-    if inputs_embeds is not None and (input_ids is None or input_ids.shape[1] == 0):
-        return "inputs_embeds", inputs_embeds
+def _prompt(input_ids: Tensor | None, inputs_embeds: Tensor | None, mask: Tensor | None) -> tuple[str, Tensor]:
+    """Embeddings stand for the prompt until the first new token, which lengthens both `input_ids` and the mask."""
+    if inputs_embeds is not None:
+        is_whole_history = mask is not None and mask.shape[1] == inputs_embeds.shape[1]
+        if is_whole_history or input_ids is None or input_ids.shape[1] == 0:
+            return "inputs_embeds", inputs_embeds
     if input_ids is None:
         raise ValueError("give `input_ids` or `inputs_embeds`")
     return "input_ids", input_ids

@@ -18,3 +18,10 @@ def count_virtual_tokens(model: Any) -> int:
     adapted = getattr(model.prepare_inputs_for_generation, "__self__", None)
     config = getattr(adapted, "active_peft_config", None)
     return config.num_virtual_tokens if config is not None and config.is_prompt_learning else 0
+
+
+def inherits_method(model: Any, base: type, name: str) -> bool:
+    """Whether neither a subclass nor an attribute replaces that method of `base`. PEFT's wrappers do not count."""
+    inherited, bound = getattr(base, name), getattr(model, name)
+    is_from_peft = type(getattr(bound, "__self__", None)).__module__.startswith("peft.")
+    return getattr(type(model), name) is inherited and (is_from_peft or getattr(bound, "__func__", None) is inherited)

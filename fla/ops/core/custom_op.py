@@ -1,7 +1,9 @@
 """Kernels as `torch.library` custom ops, without the dispatcher's cost where nothing is tracing."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, get_args, get_origin
@@ -24,6 +26,17 @@ from fla.utils.hardware import is_on_host, uses_kernels
 from fla.utils.tree import tensors_in
 
 _AUTOGRAD_KERNELS = torch.library.Library("fla", "IMPL")
+_is_inlined = ContextVar("is_inlined", default=False)
+
+
+@contextmanager
+def inlined_ops() -> Iterator[None]:
+    """For calls without gradients: a dispatch mode sees the operators inside each `Op`, and not the op itself."""
+    token = _is_inlined.set(True)
+    try:
+        yield
+    finally:
+        _is_inlined.reset(token)
 
 
 def nonempty_on_kernels(x: Tensor) -> bool:
@@ -162,6 +175,8 @@ class Op:
         self.transformable = transformable_function(f"fla::{self.name}", self.op, setup_context, needed_gradients)
 
     def _call_traced(self, *inputs: Any) -> Any:
+        if _is_inlined.get():
+            return self.run(*inputs)
         is_transformed = self.transformable is not None and (in_func_transform() or in_forward_ad())
         if is_transformed and not is_functionalized(inputs[self.required]):
             return self.transformable.apply(*inputs)  # type: ignore[union-attr]
