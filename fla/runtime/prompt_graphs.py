@@ -82,8 +82,8 @@ class PromptGraphs:
     def _allocate_like(self, layers: list[FLALayer]) -> list[FLALayer]:
         """Results are copied out at once, so all graphs share this memory, or an earlier and smaller one."""
         *starts, size = accumulate((x.nbytes + -x.nbytes % _ALIGNMENT for x in _tensors(layers)), initial=0)
-        if len(self._memory) < size:
-            self._memory = self._memory.new_empty(size)
+        if len(self._memory) < size:  # doubling bounds the sum of the earlier ones
+            self._memory = self._memory.new_empty(max(size, 2 * len(self._memory)))
         places, copies = iter(starts), [layer.fork() for layer in layers]
         for layer in copies:
             layer.apply(lambda x: self._memory.narrow(0, next(places), x.nbytes).view(x.dtype).view(x.shape))

@@ -155,6 +155,7 @@ def test_bfloat16_on_the_gpu(case, monkeypatch):
     case = replace(case, length=max(case.length, 70))
     model, ids = case.model().bfloat16().cuda(), case.tokens(2, "cuda")
     wide = copy.deepcopy(model).cpu().float()
+    model.generate(case.tokens(2, "cuda")[:, 3:], max_new_tokens=1)  # so that the next prompt is a replay
     output = model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=6, output_logits=True, return_dict_in_generate=True
     )

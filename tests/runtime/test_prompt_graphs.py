@@ -5,13 +5,14 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from fla.layers import GatedDeltaNet
 from fla.models.utils import Cache
 from fla.ops.core.custom_op import inlined_ops
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from fla.runtime import cuda_graph, prompt_graphs
 from fla.utils.tree import tensors_in
 from tests.models import case as zoo
-from tests.runtime.test_token_loop import HAS_MTP, SCORED, Collect, assert_same_outputs
+from tests.runtime.support import HAS_MTP, SCORED, Collect, assert_same_outputs
 from tests.support.compare import assert_near
 from tests.support.cuda_graphs import Recording, rerun_python, watch_graphs
 from tests.support.drafters import draft_of, qwen_with_mtp
@@ -119,6 +120,29 @@ def test_other_prompts_take_the_ordinary_pass(graphs, prompts, monkeypatch):
     model.eval().model.layers[0].attn.longest_sequence = 63
     model.generate(prompt, max_new_tokens=1)
     assert not any(vars(prompts).values())
+
+
+def test_a_users_mixer_sees_each_prompt_unpadded(graphs, prompts):
+    model, shapes = graphs.model(), []
+
+    class Watching(GatedDeltaNet):
+        def mix(self, x, state):
+            shapes.append(x.shape[:2])
+            return super().mix(x, state)
+
+    model.model.layers[0].attn.__class__ = Watching
+    for length in (5, 7):
+        model.generate(graphs.tokens(2, length), max_new_tokens=1)
+    assert shapes == [(2, 5), (2, 7)] and not any(vars(prompts).values())
+
+
+def test_a_replay_reads_weights_that_were_changed_in_place(graphs, prompts):
+    model, prompt = exact_model(graphs), graphs.tokens(2, 7)
+    model.generate(prompt, max_new_tokens=1)
+    for x in model.parameters():
+        x.data.add_(torch.randn_like(x), alpha=0.05)  # as a fused optimiser, which leaves the version alone
+    assert_same_outputs(model, *both(model, prompt))
+    assert (prompts.captures, prompts.replays) == (1, 1)
 
 
 def test_a_prompt_that_needs_the_host_is_tried_once(monkeypatch):

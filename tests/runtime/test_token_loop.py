@@ -5,7 +5,6 @@ from functools import wraps
 
 import pytest
 import torch
-import transformers
 
 from fla.models.base.mtp_head import build_mtp_head
 from fla.models.utils import Cache
@@ -14,6 +13,7 @@ from fla.runtime.drafters import LookupDrafter
 from fla.state.batch import Batch
 from fla.state.store import StateStore
 from tests.models import case as zoo
+from tests.runtime.support import HAS_MTP, SCORED, Collect, assert_same_outputs
 from tests.support.compare import assert_near
 from tests.support.cuda_graphs import rerun_python, watch_graphs
 from tests.support.drafters import draft_of, qwen_with_mtp
@@ -21,19 +21,6 @@ from tests.support.tiny_models import OLD_CACHE_KEYWORD, left_mask, tiny_model, 
 from tests.support.tolerances import EXACT
 
 pytestmark = OLD_CACHE_KEYWORD
-SCORED = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
-HAS_MTP = pytest.mark.skipif(not hasattr(transformers.GenerationConfig(), "use_mtp"), reason="needs `use_mtp`")
-
-
-class Collect:
-    def __init__(self):
-        self.pieces, self.ends = [], 0
-
-    def put(self, tokens):
-        self.pieces.append(tokens.tolist())
-
-    def end(self):
-        self.ends += 1
 
 
 @pytest.fixture
@@ -49,19 +36,6 @@ def steps(monkeypatch):
 def seeded(model, prompt, **options):
     torch.manual_seed(3)
     return model.generate(prompt, **options)
-
-
-def assert_same_outputs(model, ours, theirs):
-    """The tokens, logits and scores, and what the cache gives next."""
-    assert torch.equal(ours.sequences, theirs.sequences)
-    assert_near(torch.stack(ours.logits), torch.stack(theirs.logits), EXACT)
-    found, wanted = torch.stack(ours.scores), torch.stack(theirs.scores)
-    assert torch.equal(found.isinf(), wanted.isinf())
-    assert_near(found.nan_to_num(neginf=0), wanted.nan_to_num(neginf=0), EXACT)
-    assert ours.past_key_values.get_seq_length() == theirs.past_key_values.get_seq_length()
-    with torch.no_grad():
-        logits = [model(out.sequences[:, -1:], past_key_values=out.past_key_values).logits for out in (ours, theirs)]
-    assert_near(*logits, EXACT)
 
 
 @pytest.mark.parametrize(

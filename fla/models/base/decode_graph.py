@@ -1,5 +1,6 @@
 """Connects `generate` on this library's models to the graphs of `fla.runtime`."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -50,7 +51,15 @@ class ReadPrompt(NamedTuple):
 class _Prompts(NamedTuple):
     graphs: PromptGraphs
     drafter_fingerprint: Fingerprint | None
-    length_limits: list[int]  # padding counts against them
+    most_tokens: float  # of a padded prompt
+
+
+def _most_prompt_tokens(model: nn.Module, drafter: nn.Module | None) -> float:
+    """0 with a user's mixer or block, whose `replayable` speaks only for one-token steps."""
+    kinds = {type(module) for root in (model, drafter) if root is not None for module in root.modules()}
+    if any(issubclass(kind, Mixer | Block) and not kind.__module__.startswith("fla.") for kind in kinds):
+        return 0
+    return min(length_limits(model, drafter).values(), default=math.inf)
 
 
 class DecodeGraphs:
@@ -106,10 +115,9 @@ class DecodeGraphs:
         key = drafting.module is not None
         kept = self._prompts.take(facts, key)
         if kept is None or kept.drafter_fingerprint != drafting.fingerprint:
-            limits = list(length_limits(model, drafting.module).values())
-            kept = _Prompts(PromptGraphs(input_ids.device), drafting.fingerprint, limits)
-        fits = all(padded <= limit for limit in kept.length_limits)
-        result = kept.graphs.read(decode, input_ids, given.mask, padded) if fits else None
+            most_tokens = _most_prompt_tokens(model, drafting.module)
+            kept = _Prompts(PromptGraphs(input_ids.device), drafting.fingerprint, most_tokens)
+        result = kept.graphs.read(decode, input_ids, given.mask, padded) if padded <= kept.most_tokens else None
         self._prompts.put(facts, key, kept, input_ids.device)
         if result is None:
             return None
