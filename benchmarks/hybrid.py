@@ -1,15 +1,18 @@
 """A model with the shape of Qwen3.5-0.8B and random weights, and a mixed load of requests for it."""
 
+import json
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from benchmarks.meters import describe
 from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM
 
 Requests = list[dict[str, Any]]
+Result = dict[str, Any]  # a suite, a case and its figures
 VOCABULARY = 248320
 
 
@@ -56,3 +59,10 @@ def seconds(work: Callable[[], Any]) -> float:
     work()
     torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def print_results(results: Iterable[Result], device: str = "cuda") -> None:
+    """As JSON lines for `python -m benchmarks.results`."""
+    for result in results:
+        rounded = {key: round(value, 3) if isinstance(value, float) else value for key, value in result.items()}
+        print(json.dumps({"who": "ours", "device": describe(device)} | rounded), flush=True)

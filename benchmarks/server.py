@@ -1,7 +1,7 @@
 """The engine's throughput over HTTP, beside `Engine.generate` on the same requests: `python -m benchmarks.server`.
 
 On a GPU it runs the model and the requests of `benchmarks.hybrid`, and on a CPU smaller ones. All requests are sent at
-once and streamed, by clients in another process.
+once and streamed, by clients in another process. It prints JSON lines, which `python -m benchmarks.results` reads.
 """
 
 import json
@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -19,8 +19,7 @@ import uvicorn
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from benchmarks.hybrid import Requests, mixed, qwen_shaped
-from benchmarks.meters import describe
+from benchmarks.hybrid import Requests, Result, mixed, print_results, qwen_shaped
 from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM
 from fla.serving import Engine
 from fla.serving.http import Limits, create_app
@@ -72,33 +71,29 @@ def over_http(engine: Engine, requests: Requests) -> list[dict[str, Any]]:
             thread.join()
 
 
-def with_cpu_seconds(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    """Those of this process, which other programs disturb less than they do the clock."""
-    start = time.process_time()
-    return work(*arguments), time.process_time() - start
-
-
 def percentiles(seconds: list[float]) -> str:
     median, high = torch.tensor(seconds).quantile(torch.tensor([0.5, 0.99])).mul(1e3).tolist()
-    return f"median {median:,.1f} ms, 99th percentile {high:,.1f} ms"
+    return f"median {median:,.0f} ms, 99th percentile {high:,.0f} ms"
 
 
-def lines(engine: Engine, requests: Requests) -> Iterator[str]:
-    in_process(engine, [request | {"max_new_tokens": 2} for request in requests])  # compiles the kernels
-    before, cpu_before = with_cpu_seconds(in_process, engine, requests)
-    replies, cpu_served = with_cpu_seconds(over_http, engine, requests)
-    after, cpu_after = with_cpu_seconds(in_process, engine, requests)
+def summarise(replies: list[dict[str, Any]], engine_throughput: float) -> Iterator[Result]:
     served = sum(reply["tokens"] for reply in replies) / max(reply["times"][-1] for reply in replies)
-    yield f"in process: {before:,.0f} new tokens a second before, and {after:,.0f} after"
-    yield f"over HTTP: {served:,.0f}, which is {2 * served / (before + after):.0%} of their mean"
-    yield f"CPU seconds: {cpu_before:.1f} before, {cpu_served:.1f} over HTTP, {cpu_after:.1f} after"
-    yield f"first token, with the wait in the queue: {percentiles([reply['times'][0] for reply in replies])}"
     gaps = [later - earlier for reply in replies for earlier, later in pairwise(reply["times"])]
-    yield f"gap between a request's events: {percentiles(gaps)}"
+    figures = {
+        "New tokens a second over HTTP": f"{served:,.0f}, or {served / engine_throughput:.0%} of the engine's",
+        "First token, with the wait in the queue": percentiles([reply["times"][0] for reply in replies]),
+        "Gap between a request's events, which under this load hold several tokens": percentiles(gaps),
+    }
+    return ({"suite": "server", "case": case, "Result": text} for case, text in figures.items())
+
+
+def results(engine: Engine, requests: Requests) -> Iterator[Result]:
+    """The engine's throughput is the mean of a run before and a run after."""
+    in_process(engine, [request | {"max_new_tokens": 2} for request in requests])  # compiles the kernels
+    before, replies, after = in_process(engine, requests), over_http(engine, requests), in_process(engine, requests)
+    return summarise(replies, (before + after) / 2)
 
 
 if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    print(describe(device))
-    for line in lines(*workload(device)):
-        print(line, flush=True)
+    print_results(results(*workload(device)), device)

@@ -1,7 +1,9 @@
-"""The engine on the model and the mixed load of `benchmarks.hybrid`, on a GPU: `python -m benchmarks.serving`."""
+"""The engine on the model and the mixed load of `benchmarks.hybrid`, on a GPU: `python -m benchmarks.serving`.
+
+It prints JSON lines, which `python -m benchmarks.results` reads.
+"""
 
 import gc
-import time
 from collections.abc import Iterator
 from functools import partial
 from statistics import median
@@ -10,9 +12,10 @@ from typing import Any
 import torch
 
 from benchmarks.generation import repeating
-from benchmarks.hybrid import Requests, mixed, qwen_shaped, seconds
-from benchmarks.meters import describe
+from benchmarks.hybrid import Requests, Result, mixed, print_results, qwen_shaped, seconds
 from fla.serving import Engine, Speculation
+
+ALONE = "One request alone, ms a token"
 
 
 def throughput(engine: Engine, requests: Requests) -> float:
@@ -34,37 +37,42 @@ def alone(engine: Engine) -> float:
     return 1e3 * seconds(drain) / 199
 
 
-def first_token(engine: Engine) -> str:
+def first_token(engine: Engine) -> Iterator[Result]:
+    """After a prefix of 32,768 tokens and 64 new ones."""
     prefix, times = mixed(1, (32768, 32768))[0]["prompt"], {True: list[float](), False: list[float]()}
     for turn in range(6):
         if cold := turn % 2 == 0:
             engine.clear_prefix_cache()
         prompt = prefix + mixed(1, (64, 64))[0]["prompt"]
         times[cold].append(1e3 * seconds(partial(engine.generate, [prompt], max_new_tokens=1, progress=False)))
-    return (
-        f"first token after a prefix of 32,768: cold {median(times[True]):.1f} ms, warm {median(times[False]):.1f} ms"
-    )
+    for case, cold in (("Cold", True), ("Warm", False)):
+        yield {"suite": "prefix cache", "case": case, "First token, ms": median(times[cold])}
 
 
-def measure(model: Any, **options: Any) -> Iterator[str]:
-    gc.collect()
+def started(model: Any, **options: Any) -> Engine:
+    gc.collect()  # an earlier engine's memory would count as taken
     torch.cuda.empty_cache()
-    start = time.perf_counter()
     engine = Engine(model, **options)
-    sizes = f"max_running={engine.max_running}, prefill_chunk={engine.prefill_chunk}"
-    yield f"{options or 'the defaults'} ({sizes}): ready in {time.perf_counter() - start:.1f} s"
     alone(engine)  # compiles what a prompt's first token needs
-    yield f"  the mixed load: {throughput(engine, mixed()):,.0f} new tokens a second"
-    yield f"  one request: {alone(engine):.3f} ms a token"
-    yield f"  {first_token(engine)}"
-    if "speculation" in options:
-        with repeating(model):
-            yield f"  one request whose drafts are all right: {alone(engine):.3f} ms a token"
+    return engine
+
+
+def loaded(case: str, engine: Engine) -> Result:
+    return {"suite": "serving", "case": case, "New tokens a second": throughput(engine, mixed()), ALONE: alone(engine)}
+
+
+def drafting(model: Any, engine: Engine) -> Iterator[Result]:
+    with repeating(model):
+        yield {"suite": "serving", "case": "Prompt lookup, four drafts a step, all right", ALONE: alone(engine)}
+    yield {"suite": "serving", "case": "The same, all wrong", ALONE: alone(engine)}
+
+
+def results(model: Any) -> Iterator[Result]:
+    yield loaded("The defaults", started(model))
+    yield loaded("`deterministic=True`", started(model, deterministic=True))
+    yield from drafting(model, started(model, speculation=Speculation(), max_running=1))
+    yield from first_token(started(model))
 
 
 if __name__ == "__main__":
-    print(describe("cuda"))
-    model = qwen_shaped()
-    for options in ({}, {"deterministic": True}, {"speculation": Speculation()}):
-        for line in measure(model, **options):  # type: ignore[arg-type]
-            print(line, flush=True)
+    print_results(results(qwen_shaped()))
