@@ -73,3 +73,11 @@ def test_a_hook_on_the_final_norm_sees_the_whole_prompt():
     model.model.norm.register_forward_hook(lambda module, inputs, y: lengths.append(y.shape[1]))
     model.generate(tokens(1, 5), max_new_tokens=2)
     assert lengths == [5, 1]
+
+
+def test_attention_calls_a_projection_with_a_hook_and_keeps_its_modules():
+    model = tiny_model("softmax")
+    attention = model.model.layers[0].attn
+    attention.v_proj.register_forward_hook(lambda module, inputs, y: -y)
+    assert_as_uncached(model, model.generate(tokens(1, 5), **SCORED))
+    assert isinstance(attention.q_proj, torch.nn.Linear)

@@ -3,14 +3,17 @@
 They skip the decoder's output object. For the common shape of block, what it asks at each call is asked only once.
 """
 
+import copy
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla.layers.attn import Attention
 from fla.layers.base.mixer import Mixer
 from fla.layers.base.softmax import SoftmaxMixer
 from fla.models.base.block import Block
@@ -37,7 +40,7 @@ class _Sublayers(NamedTuple):
     @classmethod
     def of(cls, block: Any) -> "_Sublayers":
         (mixer_norm, mixer), (mlp_norm, mlp) = block.mixer_parts(), block.mlp_parts()
-        return cls(block.layer_idx, _bare_norm(mixer_norm), mixer.mix, _bare_norm(mlp_norm), _bare_mlp(mlp))
+        return cls(block.layer_idx, _bare_norm(mixer_norm), _bare_mix(mixer), _bare_norm(mlp_norm), _bare_mlp(mlp))
 
 
 class CPUPasses:
@@ -89,6 +92,16 @@ def _bare_norm(norm: Any) -> Callable[[Tensor], Tensor]:
     if gain is None or gain.dtype != torch.float32:
         return norm.forward
     return lambda x: F.rms_norm(x, gain.shape, gain, norm.eps) if x.dtype == gain.dtype else norm.forward(x)
+
+
+def _bare_mix(mixer: Any) -> Callable[[Tensor, MixerState], Tensor]:
+    """`Attention` only calls its projections, so a shallow copy of it can hold functions in their place."""
+    if type(mixer) is not Attention:
+        return mixer.mix
+    bare = copy.copy(mixer)
+    for name, child in mixer.named_children():
+        vars(bare)[name] = partial(F.linear, weight=child.weight, bias=child.bias) if is_plain(child) else child
+    return bare.mix
 
 
 def _bare_mlp(mlp: Any) -> Callable[[Tensor], Tensor]:
