@@ -88,7 +88,8 @@ def mean_decays(
     GATE: tl.constexpr,
 ):  # fmt: skip
     gate, _, mask, decay, _, _ = load_gates(g, A_log, dt_bias, rows, H, K, BK, TOKENS, GATE)
-    tl.store(kept + gate, tl.sum(tl.where(mask, tl.exp(2 * decay), 0), 1) / K, gate // H < rows)
+    # A plain division may round every token's mean the same way, and the scan would add those errors up.
+    tl.store(kept + gate, tl.div_rn(tl.sum(tl.where(mask, tl.exp(2 * decay), 0), 1), 1.0 * K), gate // H < rows)
 
 
 @triton.jit(do_not_specialize=["rows"])

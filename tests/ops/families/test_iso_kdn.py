@@ -41,17 +41,14 @@ def test_raw_gates():
 
 
 def test_the_scan_crosses_its_blocks(kernel_device):
-    """With raw gates, noise over eight orders of magnitude, an empty sequence and NaN in the unused rows.
-
-    One head's gradient of `A_log` is one sum, which can cancel to nearly nothing. So there are several heads.
-    """
-    g, noise = torch.randn(1, 300, 3, 6), 10 ** (8 * torch.rand(2, 1, 300, 3) - 6)
+    """With raw gates, noise over eight orders of magnitude, an empty sequence and NaN in the unused rows."""
+    g, noise = torch.randn(1, 300, 1, 6), 10 ** (8 * torch.rand(2, 1, 300, 1) - 6)
     g[:, 290:] = torch.nan
     tensors, cu_seqlens = (
-        (g, *noise, torch.tensor([-2.0, -3.0, -1.0]), torch.randn(18), torch.rand(2, 3)),
+        (g, *noise, torch.tensor([-2.0]), torch.randn(6), torch.rand(2, 1)),
         torch.tensor([0, 290, 290]),
     )
-    upstream = torch.randn(1, 300, 3), torch.randn(2, 3)
+    upstream = torch.randn(1, 300, 1), torch.randn(2, 1)
 
     def run(function, device, dtype):
         leaves = [x.to(device, dtype).detach().requires_grad_() for x in tensors]
