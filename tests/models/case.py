@@ -30,6 +30,7 @@ class Case:
     every_route: dict = field(default_factory=dict)  # changes with which a router chooses all of its routes
     lacks: dict = field(default_factory=dict)  # "cache", "padding", "hybrid", "graph" or "compile" -> why
     whole_contract: bool = False  # whether a variant runs all tests of the contract
+    half_changes: dict = field(default_factory=dict)  # without which bfloat16 cannot keep `half_tolerance`; say why
 
     @property
     def name(self):

@@ -28,8 +28,8 @@ CASES = [
     Case("iso_kdn", changes=STEADY),
     Case("iso_kdn", "grouped", {"num_v_heads": 4, "use_short_conv": False, "info_scale": 4.0, **STEADY}),
     # With the default bound these slots forget at once, so every token is a first one for the second memory's norm of
-    # its query. Rounding only each mixer's input to bfloat16 then moves the float32 gradients by 8 to 19%.
-    Case("gsa2", changes={"oja_lower_bound": 0.2, **STEADY}),
+    # its query. Then even in float64, rounding around the linear layers alone moves the gradients by 7 to 16%.
+    Case("gsa2", changes=STEADY, half_changes={"oja_lower_bound": 0.2}),
     Case("gsa2", "slot", {"level2_axis": "slot", "num_v_heads": 4, "oja_out_act": "softmax", **STEADY}),
     Case("gka", changes=RIDGE),
     Case("gka", "grouped", {"use_v_conv": False, "use_forgetting_gate": False, "use_gate": False} | GROUPED | RIDGE),

@@ -153,7 +153,7 @@ def test_one_compiled_graph_for_all_lengths(case):
 def test_bfloat16_on_the_gpu(case, monkeypatch):
     graphs = watch_graphs(monkeypatch, "cuda")
     case = replace(case, length=max(case.length, 70))
-    model, ids = case.model().bfloat16().cuda(), case.tokens(2, "cuda")
+    model, ids = case.model(**case.half_changes).bfloat16().cuda(), case.tokens(2, "cuda")
     wide = copy.deepcopy(model).cpu().float()
     model.generate(case.tokens(2, "cuda")[:, 3:], max_new_tokens=1)  # so that the next prompt is a replay
     output = model.generate(
