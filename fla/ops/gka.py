@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import Inputs
-from fla.kernels.families.support import has_own_kernels
 from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv, state_parts
+from fla.ops.core.custom_op import may_be_differentiated
 from fla.ops.core.dispatch import run, run_in_pytorch
 from fla.ops.core.linear_scan import allocate_state
 from fla.ops.core.recurrence import Recurrence
+from fla.ops.core.ridge_chunks import fits_chunk_kernels, ridge_chunks
 from fla.ops.core.ridge_solve import chebyshev, ridge_solve, root_of
 from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.checks import check_counts, check_optional, check_tensor
@@ -154,9 +155,18 @@ def _attend(
 ) -> tuple[Tensor, State | None]:
     keys, values = _check(x, g, gk, alpha, ratio, state)
     check_counts(0, num_iter=steps)
-    q, k, v = (x.q, x.k, x.v) if has_own_kernels(x.q, x.k) else (widen(x.q), widen(x.k), widen(x.v))
+    q, k, v = x.q, x.k, x.v
     gk = k.new_zeros(k.shape[:3]) if gk is None else gk
-    mixed, _, keys = ridge_solve(q, k, gk, alpha, keys, x.cu_seqlens, float(ratio), steps, variant.stepwise)
+    if fits_chunk_kernels(k, v) and (
+        not variant.stepwise or may_be_differentiated(q, k, v, g, gk, alpha, keys, values)
+    ):
+        g, alpha = torch.zeros_like(gk) if g is None else g, torch.ones_like(gk) if alpha is None else alpha
+        o, keys, values, *_ = ridge_chunks(
+            q, k, v, g, gk, alpha, keys, values, x.cu_seqlens, scale, float(ratio), steps
+        )
+        return o, (keys, values) if keep else None
+    q, k, v = widen(q), widen(k), widen(v)
+    mixed, _, keys = ridge_solve(q, k, gk, alpha, keys, x.cu_seqlens, float(ratio), steps)
     o, values = run(
         variant, mixed, k, v, g, scale=scale, initial_state=values, output_final_state=keep, cu_seqlens=x.cu_seqlens
     )

@@ -22,8 +22,8 @@ def run():
 
 def ridge():
     x, gate, state = tokens(128), tokens(), torch.zeros(1, 2, 128, 128)
-    ridge_solve(x, x, gate, gate, state, OFFSETS, 0.02, 30, False)[0].sum().backward()
-    ridge_solve(x, x, gate, gate, state, OFFSETS, 0.02, 30, True)
+    ops.chunk_gka(x, x, x, gate, gate, gate, initial_state=(state, state), cu_seqlens=OFFSETS)[0].sum().backward()
+    ridge_solve(x.float(), x.float(), gate, gate, state, OFFSETS, 0.02, 30)
 
 
 def triads():

@@ -4,19 +4,19 @@ Each token's system is divided by its Frobenius norm f, and the unknown is lambd
 So every operand fits float16, whose three more bits the system's condition number needs.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fla.kernels import args
-from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, all_dense, extent, load_decays, running_decays, tile_width
+from fla.kernels.common.chunk_decay import CHUNK, RUNTIME, all_dense, extent, load_decays, tile_width
 from fla.kernels.common.launch import launch, power_of_two
 from fla.kernels.common.rowwise import load_float
 from fla.kernels.common.varlen import locate_chunk, locate_sequence
-from fla.kernels.families.mesa_net import bound
+from fla.kernels.families.ridge_read import read_values
+from fla.kernels.families.ridge_states import States, sum_states, tiles_of
+from fla.kernels.families.scaled_tiles import TINY, load_wide, store_sizes, store_wide
 from fla.kernels.recurrence.portable.tiles import (
     decay_between,
     load_rows,
@@ -28,60 +28,39 @@ from fla.kernels.recurrence.portable.tiles import (
 from fla.utils.allocation import allocate_tokens
 
 SMALLEST_NORM = tl.constexpr(args.SMALLEST_NORM)
-
-
-class Systems(NamedTuple):
-    """What each chunk needs of the tokens before it."""
-
-    totals: Tensor  # the running log2 decays
-    states: Tensor  # the entering A over its norm, in float16
-    sizes: Tensor  # that norm
-    last: Tensor  # the final A
-
-
-def sum_keys(k: Tensor, gk: Tensor, first: Tensor | None, cu_seqlens: Tensor | None) -> Systems:
-    totals, (heads, size) = running_decays(gk, cu_seqlens), k.shape[2:]
-    cu_seqlens, sequences, length = extent(k, cu_seqlens)
-    states = totals.new_empty(len(totals), heads, size, size, dtype=torch.float16)
-    sizes, last = totals.new_empty(len(totals), heads), totals.new_empty(sequences, heads, size, size)
-    launch(
-        scan_keys, sequences * heads, k, totals, first, states, sizes, last, cu_seqlens, length, H=heads, K=size,
-        BK=tile_width(size), num_warps=8 if size > 64 else 4, num_stages=1 if torch.version.hip else 2,
-    )  # fmt: skip
-    return Systems(totals, states, sizes, last)
+Rows = tuple[Tensor, Tensor | None]  # as `scaled_tiles.py` keeps them, or a plain tensor and None
 
 
 def solve_systems(
-    systems: Systems, target: Tensor, k: Tensor, alpha: Tensor | None, cu_seqlens: Tensor | None, ratio: float,
-    steps: int,
-) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
-    """Returns target + alpha (x - target), x if there is an alpha, and each chunk's norms f."""
-    totals, states, sizes, _ = systems
-    mixed, solution = allocate_tokens(k, cu_seqlens), None if alpha is None else allocate_tokens(k, cu_seqlens)
-    norms, (heads, size) = torch.empty_like(totals), k.shape[2:]
+    a: States, target: Rows, k: Tensor, alpha: Tensor, mixed: Rows, solution: Rows, cu_seqlens: Tensor | None,
+    ratio: float, steps: int,
+) -> Tensor:  # fmt: skip
+    """Writes x into `solution`, and target + alpha (x - target) into `mixed`. Returns each chunk's norms f."""
+    norms, (heads, size) = torch.empty_like(a.totals), k.shape[2:]
     launch(
-        solve_chunks, sizes.numel(), target, k, alpha, totals, states, sizes, mixed, solution, norms, ratio, steps,
+        solve_chunks, a.sizes.numel(), *target, k, alpha, *a, *mixed, *solution, norms, ratio, steps,
         *extent(k, cu_seqlens), H=heads, K=size, BK=tile_width(size),
     )  # fmt: skip
-    return mixed, solution, norms
+    return norms
 
 
-def in_chunks(
-    q: Tensor, k: Tensor, gk: Tensor, alpha: Tensor | None, first: Tensor | None, cu_seqlens: Tensor | None,
-    ratio: float, steps: int,
-) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
-    """Returns q + alpha (x - q), x if there is an alpha, and the final A."""
-    q, k, alpha, first = all_dense(q, k, alpha, first)
-    systems = sum_keys(k, gk, first, cu_seqlens)
-    mixed, solution, _ = solve_systems(systems, q, k, alpha, cu_seqlens, ratio, steps)
-    return mixed, solution, systems.last
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, gk: Tensor, alpha: Tensor, first_a: Tensor | None,
+    first_u: Tensor | None, cu_seqlens: Tensor | None, scale: float, ratio: float, steps: int, o: Tensor,
+    last_a: Tensor, last_u: Tensor, mixed: Tensor, mixed_sizes: Tensor, x: Tensor, x_sizes: Tensor,
+) -> None:  # fmt: skip
+    q, k, v, alpha, first_a, first_u = all_dense(q, k, v, alpha, first_a, first_u)
+    a, u = sum_states(k, v, gk, g, first_a, first_u, last_a, last_u, cu_seqlens)
+    solve_systems(a, (q, None), k, alpha, (mixed, mixed_sizes), (x, x_sizes), cu_seqlens, ratio, steps)
+    where = extent(k, cu_seqlens)
+    launch(read_values, a.sizes.numel(), mixed, mixed_sizes, k, v, *u, o, scale, *where, **tiles_of(k, v), num_stages=1)
 
 
 def token_by_token(
     q: Tensor, k: Tensor, gk: Tensor, alpha: Tensor | None, first: Tensor | None, cu_seqlens: Tensor | None,
     ratio: float, steps: int,
 ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
-    """`in_chunks` in float32, for a few tokens or for other dtypes."""
+    """The solve alone, in float32. Returns q + alpha (x - q), x if there is an alpha, and the final A."""
     (cu_seqlens, sequences, length), (heads, size) = extent(k, cu_seqlens), k.shape[2:]
     mixed, solution = allocate_tokens(k, cu_seqlens), None if alpha is None else allocate_tokens(k, cu_seqlens)
     last = k.new_empty(sequences, heads, size, size, dtype=torch.float32)
@@ -90,28 +69,6 @@ def token_by_token(
         cu_seqlens, length, H=heads, K=size, BK=power_of_two(size), num_warps=4 if size <= 128 else 16,
     )  # fmt: skip
     return mixed, solution, last
-
-
-@triton.jit(do_not_specialize=["length"])
-def scan_keys(
-    k, totals, first, states, sizes, last, cu_seqlens, length, H: tl.constexpr, K: tl.constexpr, BK: tl.constexpr
-):
-    owner = tl.program_id(0)
-    start, tokens, slot = locate_sequence(cu_seqlens, owner // H, length, CHUNK)
-    state = tl.zeros([BK, BK], tl.float32)
-    if first is not None:
-        state = load_rows(first, owner, 0, K, K, BK, BK).to(tl.float32)
-    for chunk in range(tl.cdiv(tokens, CHUNK)):
-        cell, head = (slot + chunk) * H + owner % H, (start + chunk * CHUNK) * H + owner % H
-        size = tl.sqrt(tl.sum(tl.sum(state * state, 1)))
-        tl.store(sizes + cell, size)
-        store_rows(states, cell, state * (1 / tl.maximum(size, 1e-30)), 0, K, K)
-        total, whole = load_decays(totals, cell)
-        keys = load_tokens(k + head * K, tokens - chunk * CHUNK, 0, H, K, CHUNK, BK)
-        written = tl.trans(keys).to(tl.float32) * tl.exp2(whole - total)[None, :]
-        state = matmul(written, keys, state * tl.exp2(whole), "bf16")
-        state = matmul(written - written.to(tl.bfloat16).to(tl.float32), keys, state, "bf16")
-    store_rows(last, owner, state, 0, K, K)
 
 
 @triton.jit
@@ -131,10 +88,31 @@ def next_weight(weight, ratio):
     return 1 / (1 - 0.25 * weight / (2 * ratio + 1) / (2 * ratio + 1))
 
 
+@triton.jit
+def add_image(total, x, system):
+    """Adds -rate A x / f to each row of `total`, in float32."""
+    keys, between, state, carried, _ = system
+    pairs = matmul(x, tl.trans(keys), None, "fp16").to(tl.float16) * between
+    return matmul(pairs, keys, matmul(x, tl.trans(state), None, "fp16") * carried[:, None] + total, "fp16")
+
+
+@triton.jit
+def iterate(x, before, weight, source, system, ratio, steps):
+    """Returns x, its predecessor and the weight after `steps` more steps."""
+    _, _, _, _, leak = system
+    for _step in range(steps):
+        weight = next_weight(weight, ratio)
+        # In float16, or the loop would spill. The weight follows the rounded momentum, so the fixed point stays.
+        momentum = (1 / weight - 1).to(tl.float16)
+        total = add_image(x + (before * momentum + (source - x * leak)), x, system)
+        x, before = (total * (1 / (1 + momentum.to(tl.float32)))).to(tl.float16), x
+    return x, before, weight
+
+
 @triton.jit(do_not_specialize=[*RUNTIME, "steps"])
 def solve_chunks(
-    target, k, alpha, totals, states, sizes, mixed, solution, norms, ratio, steps, cu_seqlens, sequences, length,
-    H: tl.constexpr, K: tl.constexpr, BK: tl.constexpr,
+    target, target_sizes, k, alpha, totals, states, sizes, mixed, mixed_sizes, solution, solution_sizes, norms, ratio,
+    steps, cu_seqlens, sequences, length, H: tl.constexpr, K: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """Each row is one token's system: `carried` times the entering state, plus the keys weighted by `between`."""
     cell, token = tl.program_id(0), tl.arange(0, CHUNK)
@@ -159,25 +137,23 @@ def solve_chunks(
     descent = tl.where(norm == 0, 0, -rate / tl.maximum(root, 1e-30))
     between, carried = (between * descent[:, None]).to(tl.float16), carried * descent
 
-    aim = load_tokens(target + head * K, tokens, 0, H, K, CHUNK, BK).to(tl.float32)
-    reach = tl.maximum(bound(aim, 1), 2.0**-120)
+    aim = load_wide(target, target_sizes, head, tokens, 0, H, K, BK)
+    reach = tl.maximum(tl.max(tl.abs(aim), 1), TINY)
     source = (aim * (1 / reach)[:, None] * (rate * ratio)).to(tl.float16)
-    x, before, weight = source, tl.zeros([CHUNK, BK], tl.float16), tl.full([], 2, tl.float32)
     leak = tl.full([], rate * ratio, tl.float32).to(tl.float16)
-    for _step in range(steps):
-        weight = next_weight(weight, ratio)
-        pairs = matmul(x, tl.trans(keys), None, "fp16").to(tl.float16) * between
-        # In float16, or the loop would spill. The weight follows the rounded momentum, so the fixed point stays.
-        momentum = (1 / weight - 1).to(tl.float16)
-        rest = x + (before * momentum + (source - x * leak))
-        rest = matmul(x, tl.trans(state), None, "fp16") * carried[:, None] + rest
-        x, before = (matmul(pairs, keys, rest, "fp16") * (1 / (1 + momentum.to(tl.float32)))).to(tl.float16), x
-    result = x.to(tl.float32) * tl.where(norm == 0, 0, reach / (ratio * tl.maximum(norm, SMALLEST_NORM)))[:, None]
-    if alpha is not None:
-        store_tokens(solution + head * K, result, tokens, 0, H, K)
-        aim = load_tokens(target + head * K, tokens, 0, H, K, CHUNK, BK).to(tl.float32)
-        result = aim + load_float(alpha + head + token * H, token < tokens)[:, None] * (result - aim)
-    store_tokens(mixed + head * K, result, tokens, 0, H, K)
+    system, weight = (keys, between, state, carried, leak), tl.full([], 2, tl.float32)
+    base, before, weight = iterate(source, tl.zeros_like(source), weight, source, system, ratio, steps // 2)
+    # The iteration magnifies the rounding of x about fourfold. It is linear, so its second half can run on the small
+    # change of x instead, while the first half's rounding dies away.
+    residual = add_image(source - base.to(tl.float32) * leak, base, system).to(tl.float16)
+    change, _, _ = iterate(tl.zeros_like(base), before - base, weight, residual, system, ratio, steps - steps // 2)
+    x = base.to(tl.float32) + change
+    size = tl.where(norm == 0, 0, reach / (ratio * tl.maximum(norm, SMALLEST_NORM)))
+    store_tokens(solution + head * K, x, tokens, 0, H, K)
+    store_sizes(solution_sizes, size, head, tokens, H)
+    share = load_float(alpha + head + token * H, token < tokens)
+    aim = load_wide(target, target_sizes, head, tokens, 0, H, K, BK) * (1 - share)[:, None]
+    store_wide(mixed, mixed_sizes, aim + x * (share * size)[:, None], head, tokens, H, K)
 
 
 @triton.jit(do_not_specialize=["length", "steps"])

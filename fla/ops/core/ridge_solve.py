@@ -1,4 +1,4 @@
-"""The solve of Gated KalmaNet as an op. `fla.ops.gka` has the formulas.
+"""The solve of Gated KalmaNet as an op, in float32 or float64. `fla.ops.gka` has the formulas.
 
 It is differentiated as if the iteration had converged: the backward pass solves the same systems once more.
 """
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import DECAY_FLOOR, SMALLEST_NORM
-from fla.kernels.families.support import has_own_kernels
 from fla.ops.core import torch_backend
 from fla.ops.core.custom_op import Op, fill_present, gradients_inside_op, nonempty_on_kernels, or_zeros, present
 from fla.ops.core.library import on_kernels
@@ -85,12 +84,11 @@ def _over_chunks(
 
 
 def _solve(q: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-    k, gk, alpha, first, cu_seqlens, ratio, steps, stepwise = inputs
+    k, gk, alpha, first, cu_seqlens, ratio, steps = inputs
     if nonempty_on_kernels(k) and on_kernels(k):
         from fla.kernels.families import ridge_solve as kernels
 
-        solve = kernels.in_chunks if has_own_kernels(k, k) and not stepwise else kernels.token_by_token
-        return solve(q, k, gk, alpha, first, cu_seqlens, ratio, steps)
+        return kernels.token_by_token(q, *inputs)
     x, last = _over_chunks(partial(_solve_chunk, ratio, steps), q, cu_seqlens, k, gk, first)
     if alpha is None:
         return x, None, last
@@ -104,20 +102,14 @@ def _fake(q: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None, Tensor]:
 
 def _backward(d_mixed: Tensor, d_last: Tensor | None, x: Tensor, *inputs: Any) -> list[Tensor]:
     """Returns the gradient of each floating-point input that is present."""
-    q, k, gk, alpha, first, cu_seqlens, ratio, steps = inputs
-    gradients: list[Any] = []
-    if has_own_kernels(k, k):
-        from fla.kernels.families import ridge_gradients
-
-        gradients += ridge_gradients.backward(d_mixed, d_last, x, *inputs)
-    else:
-        dq, y, _ = _solve(d_mixed, k, gk, alpha, first, cu_seqlens, ratio, steps, False)
-        y, d_alpha = dq if y is None else alpha[..., None] * y, None
-        if alpha is not None:
-            d_alpha = Sequences(q, cu_seqlens).used(d_mixed * (x - q)).sum(-1)
-        multiply = partial(_over_chunks, partial(_multiply_chunk, ratio), x.detach().clone(), cu_seqlens)
-        dk, dgk, *d_first = gradients_inside_op(multiply, present((k, gk, first)), (-y.to(x.dtype), d_last))
-        gradients += [dq, dk, dgk, d_alpha, *d_first]
+    q, k, gk, alpha, first, cu_seqlens, ratio, _ = inputs
+    dq, y, _ = _solve(d_mixed, *inputs[1:])
+    y, d_alpha = dq if y is None else alpha[..., None] * y, None
+    if alpha is not None:
+        d_alpha = Sequences(q, cu_seqlens).used(d_mixed * (x - q)).sum(-1)
+    multiply = partial(_over_chunks, partial(_multiply_chunk, ratio), x.detach().clone(), cu_seqlens)
+    dk, dgk, *d_first = gradients_inside_op(multiply, present((k, gk, first)), (-y.to(x.dtype), d_last))
+    gradients: list[Any] = [dq, dk, dgk, d_alpha, *d_first]
     return [dx.to(t.dtype) for t, dx in zip(inputs, gradients, strict=False) if t is not None]
 
 
@@ -126,7 +118,7 @@ def _backward_fake(d_mixed: Tensor, d_last: Tensor | None, x: Tensor, *inputs: A
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-    (q, k, gk, alpha, first, cu_seqlens, ctx.ratio, ctx.steps, _), (mixed, x, _) = inputs, output
+    (q, k, gk, alpha, first, cu_seqlens, ctx.ratio, ctx.steps), (mixed, x, _) = inputs, output
     ctx.mark_non_differentiable(*present([x]))
     ctx.save_for_backward(mixed if alpha is None else x, q, k, gk, alpha, first, cu_seqlens)
 
@@ -137,8 +129,8 @@ def _differentiate(ctx: Any, d_mixed: Tensor | None, _: None, d_last: Tensor | N
 
 
 _INPUTS = "Tensor q, Tensor k, Tensor gk, Tensor? alpha, Tensor? first, Tensor? cu_seqlens, float ratio, SymInt steps"
-# Returns q + alpha (x - q), x if there is an alpha, and the final A. Only bfloat16 on the kernels may be 16 bits wide.
-ridge_solve = Op("ridge_solve", f"({_INPUTS}, bool stepwise) -> (Tensor, Tensor, Tensor)", _solve, _fake)
+# Returns q + alpha (x - q), x if there is an alpha, and the final A.
+ridge_solve = Op("ridge_solve", f"({_INPUTS}) -> (Tensor, Tensor, Tensor)", _solve, _fake)
 _BACKWARD = Op(
     "ridge_solve_backward",
     f"(Tensor d_mixed, Tensor? d_last, Tensor x, {_INPUTS}) -> Tensor[]",
