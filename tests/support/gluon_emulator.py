@@ -104,7 +104,9 @@ class Program:
         assert barrier.missing >= 0
         self.settle(barrier)
 
-    def expect(self, view, size):
+    def expect(self, view, size, wanted=True):
+        if not wanted:
+            return
         self.barrier(view).bytes += size
         self.arrive(view)
 
@@ -126,7 +128,9 @@ class Program:
         while barrier.copies:
             barrier.copies.pop()()
 
-    def fetch(self, descriptor, corner, view, target):
+    def fetch(self, descriptor, corner, view, target, wanted=True):
+        if not wanted:
+            return
         barrier, pointers = self.barrier(view), box(descriptor, corner)
         assert list(target.shape) == descriptor.block_shape
         target.memory[target.places] = torch.nan
@@ -195,7 +199,12 @@ def wait_for_products(keep, deps):
 
 
 def inline(code, constraints, arguments, dtype, pure, pack):
-    """The kernels use assembly only for casts, a multiply-add and opaque zeros."""
+    """The kernels use assembly only for casts, multiplications, Gram matrices and opaque zeros."""
+    if "mma.sync" in code:
+        blocks = arguments[0].float().reshape(-1, 16, 16)
+        return arguments[1] + (blocks @ blocks.mT).flatten(0, 1)
+    if code.startswith("mul"):
+        return arguments[0] * arguments[1]
     if code.startswith("fma"):
         return (arguments[0].float() * arguments[1] + arguments[2]).to(dtype)
     return arguments[0].to(dtype) if dtype.is_floating_point else 0

@@ -363,15 +363,27 @@ def fused_backward(
     publish()
     sources, targets = (q, k, v, do, pairs, factors, states, errors, d_states, d_written), (dq, dk, terms, dv)
     buffers = sides, memory, spare, barriers
-    # The first partition inherits this function's registers, which the other two have no room for.
-    gl.warp_specialize(
-        [
-            (load, (sources, place, buffers, HV, HV // H)),
-            (compute, (targets, ends, scale, place, buffers, 0, HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST)),
-            (compute, (targets, ends, scale, place, buffers, 1, HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST)),
-        ],
-        [4, 4],
-        [240, 240],
-    )
+    # The first partition inherits this function's registers. After the search for a packed sequence, only the loader
+    # has room for them. But there it has four warps that wait for each other, which is a tenth slower.
+    if cu_seqlens is None:
+        gl.warp_specialize(
+            [
+                (compute, (targets, ends, scale, place, buffers, 0, HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST)),
+                (compute, (targets, ends, scale, place, buffers, 1, HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST)),
+                (load, (sources, place, buffers, HV, HV // H)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (load, (sources, place, buffers, HV, HV // H)),
+                (compute, (targets, ends, scale, place, buffers, 0, HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST)),
+                (compute, (targets, ends, scale, place, buffers, 1, HV, HV // H, ERASE, FUSED, NORMALIZE, V_FIRST)),
+            ],
+            [4, 4],
+            [240, 240],
+        )
     for event in gl.static_range(DONE + 1):
         retire(barriers[event])

@@ -4,12 +4,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fla.kernels.common.gates import LOG2_E, NORM_EPS, log_decay, write_strength
-from fla.kernels.recurrence.hopper.tiles import CHUNK, PLAIN, fold_products, indices, widen
+from fla.kernels.recurrence.hopper.tiles import (
+    BLOCK,
+    CHUNK,
+    PLAIN,
+    STRIP,
+    add_gram_blocks,
+    indices,
+    on_block_diagonal,
+    opaque_zero,
+    square,
+)
 from fla.kernels.recurrence.portable import tiles
 
 TOKENS = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # every warp has them all
 TABLE = gl.constexpr(gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
-HALF_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))
+LEFT = gl.constexpr(gl.DotOperandLayout(0, STRIP.value, 2))
+TOKEN_PAIRS = gl.constexpr(gl.BlockedLayout([2, 2], [32, 1], [4, 1], [1, 0]))
 
 
 @gluon.jit
@@ -43,20 +54,28 @@ def activate_gates(gates, raw, tokens, head, GATE: gl.constexpr, BETA_RANGE: gl.
 
 
 @gluon.jit
-def add_squares(tile, COLUMN: gl.constexpr, total):
-    """Adds the squares of 64 columns to two sums for each thread."""
-    rows = widen(tile.slice(COLUMN, 64, 1).load(HALF_ROWS))
-    rows = rows.reshape([CHUNK, 4, 2, 8]).permute(0, 2, 1, 3).reshape([2 * CHUNK, 32])
-    return fold_products(rows, rows, total, 2)
+def add_squares(tile, total):
+    """Adds the dot products between each warp's 16 rows of a 64 x 64 `tile`."""
+    for first in gl.static_range(0, 64, BLOCK):
+        total = add_gram_blocks(tile.slice(first, BLOCK, 1).load(LEFT), total)
+    return total
 
 
 @gluon.jit
-def inverse_lengths(tile):
-    K: gl.constexpr = tile.shape[1]
-    total = add_squares(tile, 0, None)
-    for column in gl.static_range(64, K, 64):
-        total = add_squares(tile, column, total)
-    return gl.convert_layout(gl.rsqrt(gl.sum(total.reshape([CHUNK, 4]), 1) + NORM_EPS), TOKENS)
+def block_diagonals(blocks):
+    return gl.sum(gl.where(on_block_diagonal(), gl.convert_layout(blocks, STRIP, assert_trivial=True), 0.0), 1)
+
+
+@gluon.jit
+def inverse_lengths(queries, keys):
+    """From the diagonal of x x^T, which takes the fewest instructions."""
+    of_keys = gl.zeros([CHUNK, BLOCK], gl.float32, LEFT)
+    of_queries = of_keys
+    for part in range(opaque_zero(), keys.shape[1] // 64):  # not unrolled
+        of_keys = add_squares(square(keys, part), of_keys)
+        of_queries = add_squares(square(queries, part), of_queries)
+    both = gl.convert_layout(gl.join(block_diagonals(of_queries), block_diagonals(of_keys)), TOKEN_PAIRS)
+    return [gl.convert_layout(norms, TOKENS, assert_trivial=True) for norms in gl.split(gl.rsqrt(both + NORM_EPS))]
 
 
 @gluon.jit
@@ -71,7 +90,7 @@ def write_factors(queries, keys, gates, scale, table, saved, saved_rows, NORMALI
     query_norm = gl.full([CHUNK], 1, gl.float32, TOKENS)
     key_norm = query_norm
     if NORMALIZE:
-        query_norm, key_norm = inverse_lengths(queries), inverse_lengths(keys)
+        query_norm, key_norm = inverse_lengths(queries, keys)
     so_far, to_come = gl.exp2(total), gl.exp2(last - total)
     rows = total, strength, query_norm, key_norm, scale * query_norm * so_far, -key_norm * so_far, key_norm * to_come
     row, token = indices(tiles.FACTORS, CHUNK, TABLE)

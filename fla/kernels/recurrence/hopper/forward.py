@@ -1,22 +1,30 @@
-"""The delta rule's forward pass in one kernel. Groups of four warps hand each chunk down a line:
+"""The delta rule's forward pass in one kernel.
 
-`feed` loads it and works out its factors, `prepare` solves it, and two of `scan` carry 64 values of the state
-each. A stage of shared memory belongs to one chunk from its load until the scans are done with it.
+Four warps load each chunk and work out its factors, four more solve it (`pipeline.py`), and eight carry the state.
+Those eight are one partition, since two would fetch their instructions twice.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from fla.kernels.common.triton_internals import tma_store
-from fla.kernels.recurrence.hopper.factors import activate_gates, load_gates, new_table, write_factors
+from fla.kernels.recurrence.hopper.pipeline import (
+    FACTORED,
+    FREE,
+    SOLVED,
+    feed,
+    new_pipeline,
+    new_scratch,
+    retire_pipeline,
+    slot_of,
+    solver,
+    stage_of,
+)
 from fla.kernels.recurrence.hopper.state_io import clear_unused, load_state, locate, state_ends, store_state
 from fla.kernels.recurrence.hopper.tiles import (
     CHUNK,
-    NARROW,
     SIZE,
     TILE,
-    WIDE,
     add_matmul,
     by_column,
     carry,
@@ -25,135 +33,69 @@ from fla.kernels.recurrence.hopper.tiles import (
     flipped,
     halves,
     narrow,
-    new_squares,
     operand,
     square,
     start_matmul,
     widen,
 )
-from fla.kernels.recurrence.hopper.tma import (
-    SQUARE_BYTES,
-    arrive,
-    expecting,
-    fetch_head,
-    new_barriers,
-    publish,
-    retire,
-    send_tokens,
-    sync,
-    wait_for,
-)
-from fla.kernels.recurrence.hopper.wy_solve import new_blocks, raw_pairs, solve, weigh_pairs
+from fla.kernels.recurrence.hopper.tma import arrive, publish, send_whole_head, sync, wait_for
 from fla.kernels.recurrence.portable import tiles
 from fla.kernels.recurrence.portable.segments import SEGMENT_SIZES
 
-STAGES = gl.constexpr(3)
-SLOTS = gl.constexpr(2)  # of pair matrices
-LOADED = gl.constexpr(0)  # the barriers of a stage: q and k are there
-VALUES = gl.constexpr(1)
-FACTORED = gl.constexpr(2)
-SOLVED = gl.constexpr(3)
-FREE = gl.constexpr(4)
-
-
-@gluon.jit
-def stage_of(memory, chunk):
-    """q, k, v and the factors."""
-    stages, _pairs = memory
-    return [buffers.index(chunk % STAGES) for buffers in stages]
-
-
-@gluon.jit
-def pairs_of(memory, chunk):
-    """W and P."""
-    _stages, pairs = memory
-    return pairs.index(chunk % SLOTS * 2), pairs.index(chunk % SLOTS * 2 + 1)
-
-
-@gluon.jit
-def feed(
-    sources, gates, scale, save, place, memory, barriers, H: gl.constexpr, HV: gl.constexpr, NORMALIZE: gl.constexpr,
-    GATE: gl.constexpr, BETA_RANGE: gl.constexpr,
-):  # fmt: skip
-    q, k, v, factors = sources
-    head, start, tokens, slot = place
-    for chunk in range(gl.cdiv(tokens, CHUNK)):
-        token, left = start + chunk * CHUNK, tokens - chunk * CHUNK
-        queries, keys, values, table = stage_of(memory, chunk)
-        wait_for(barriers, FREE, chunk - STAGES)
-        loaded = expecting(barriers, LOADED, chunk, 4 * SQUARE_BYTES)
-        fetch_head(k, token, left, head // (HV // H), loaded, keys)
-        fetch_head(q, token, left, head // (HV // H), loaded, queries)
-        fetch_head(v, token, left, head, expecting(barriers, VALUES, chunk, 2 * SQUARE_BYTES), values)
-        decays = activate_gates(gates, load_gates(gates, token, left, head, HV), left, head, GATE, BETA_RANGE)
-        wait_for(barriers, LOADED, chunk)
-        saved = factors + ((slot + chunk).to(gl.int64) * HV + head) * (tiles.FACTORS * tiles.PITCH)
-        write_factors(queries, keys, decays, scale, table, saved, save * tiles.FACTORS, NORMALIZE)
-        sync()
-        arrive(barriers, FACTORED, chunk)
-
-
-@gluon.jit
-def prepare(pairs, scale, save, place, memory, scratch, barriers, HV: gl.constexpr):
-    head, _, tokens, slot = place
-    for chunk in range(gl.cdiv(tokens, CHUNK)):
-        queries, keys, _values, table = stage_of(memory, chunk)
-        solved, reads = pairs_of(memory, chunk)
-        wait_for(barriers, FACTORED, chunk)
-        wait_for(barriers, FREE, chunk - SLOTS)
-        solve(weigh_pairs(raw_pairs(queries, keys), table, scale, reads, True), table, scratch, solved)
-        tma.store_wait(0)  # frees the other slot
-        publish()
-        arrive(barriers, SOLVED, chunk)
-        if save != 0:
-            row = ((slot + chunk) * HV + head) * (2 * CHUNK)
-            tma_store(pairs, [row, 0], solved)
-            tma_store(pairs, [row + CHUNK, 0], reads)
-    tma.store_wait(0)
+# The scan's layouts: all values by a chunk's tokens, and by the keys.
+BY_TOKENS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 64, 16]))
+BY_KEYS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 128, 16]))
 
 
 @gluon.jit
 def read_state(state, keys, queries):
     """S k^T and S q^T. The state is rounded half by half, as there are no registers for a whole copy."""
     parts = halves(state)
-    left = operand(parts[0], NARROW)
-    by_key = start_matmul(left, flipped(square(keys, 0)), NARROW)
-    by_query = start_matmul(left, flipped(square(queries, 0)), NARROW)
+    left = operand(parts[0], BY_TOKENS)
+    by_key = start_matmul(left, flipped(square(keys, 0)), BY_TOKENS)
+    by_query = start_matmul(left, flipped(square(queries, 0)), BY_TOKENS)
     by_key, by_query = warpgroup_mma_wait(0, deps=[by_key, by_query])
-    left = operand(parts[1], NARROW)
+    left = operand(parts[1], BY_TOKENS)
     by_key = add_matmul(left, flipped(square(keys, 1)), by_key)
     by_query = add_matmul(left, flipped(square(queries, 1)), by_query)
     return warpgroup_mma_wait(0, deps=[by_key, by_query])
 
 
 @gluon.jit
-def scan(o, ends, place, memory, outs, barriers, HALF: gl.constexpr, V_FIRST: gl.constexpr):
-    """As `scan_forward`."""
-    head, start, tokens, _ = place
-    state = load_state(ends, HALF, V_FIRST)
+def scan_chunk(state, o, out, place, pipeline, chunk):
+    """As a step of `scan_forward`."""
+    head, start, tokens, _slot = place
+    _stages, _slots, barriers = pipeline
+    queries, keys, values, factors = stage_of(pipeline, chunk)
+    solved, reads = slot_of(pipeline, chunk)
+    table = factor_table(factors)
+    wait_for(barriers, FACTORED, chunk)
+    residual, seen = read_state(state, keys, queries)
+    residual = residual * by_column(table, tiles.PROBE, BY_TOKENS) + widen(flipped(values).load(BY_TOKENS))
+    seen *= by_column(table, tiles.READ, BY_TOKENS)
+    state *= carry(table, BY_KEYS)
+    written = operand(residual * by_column(table, tiles.BETA, BY_TOKENS), BY_TOKENS)
+    wait_for(barriers, SOLVED, chunk)
+    error = finish(add_matmul(written, flipped(solved), residual)) * by_column(table, tiles.BETA, BY_TOKENS)
+    written, update = operand(error, BY_TOKENS), operand(error * by_column(table, tiles.WRITE, BY_TOKENS), BY_KEYS)
+    seen, state = add_matmul(written, flipped(reads), seen), add_matmul(update, keys, state)
+    tma.store_wait(0)
+    sync()
+    seen, state = warpgroup_mma_wait(0, deps=[seen, state])
+    flipped(out).store(narrow(seen))
+    publish()
+    arrive(barriers, FREE, chunk)
+    send_whole_head(o, start + chunk * CHUNK, tokens - chunk * CHUNK, head, out)
+    return state
+
+
+@gluon.jit
+def scan(o, out, ends, place, pipeline, V_FIRST: gl.constexpr):
+    _head, _start, tokens, _slot = place
+    state = load_state(ends, 0, V_FIRST, LAYOUT=BY_KEYS, ROWS=SIZE)
     for chunk in range(gl.cdiv(tokens, CHUNK)):
-        queries, keys, values, factors = stage_of(memory, chunk)
-        solved, reads = pairs_of(memory, chunk)
-        table = factor_table(factors)
-        wait_for(barriers, FACTORED, chunk)
-        error, seen = read_state(state, keys, queries)
-        wait_for(barriers, VALUES, chunk)
-        error = error * by_column(table, tiles.PROBE, NARROW) + widen(flipped(square(values, HALF)).load(NARROW))
-        seen *= by_column(table, tiles.READ, NARROW)
-        state *= carry(table, WIDE)
-        written = operand(error * by_column(table, tiles.BETA, NARROW), NARROW)
-        wait_for(barriers, SOLVED, chunk)
-        error = finish(add_matmul(written, flipped(solved), error)) * by_column(table, tiles.BETA, NARROW)
-        written, update = operand(error, NARROW), operand(error * by_column(table, tiles.WRITE, NARROW), WIDE)
-        seen, state = add_matmul(written, flipped(reads), seen), add_matmul(update, keys, state)
-        tma.store_wait(0)
-        sync()
-        seen, state = warpgroup_mma_wait(0, deps=[seen, state])
-        flipped(outs.index(HALF)).store(narrow(seen))
-        publish()
-        arrive(barriers, FREE, chunk)
-        send_tokens(o, start + chunk * CHUNK, tokens - chunk * CHUNK, head * SIZE + 64 * HALF, outs.index(HALF))
-    store_state(ends, state, HALF, V_FIRST)
+        state = scan_chunk(state, o, out, place, pipeline, chunk)
+    store_state(ends, state, 0, V_FIRST, LAYOUT=BY_KEYS)
     tma.store_wait(0)
 
 
@@ -170,26 +112,15 @@ def fused_forward(
         clear_unused(output, cu_seqlens, sequences, length, HV * SIZE)
     place = head, start, tokens, slot
     ends = state_ends(first_state, last_state, has_first, has_last, at_cuts, sequence, head, opening, closing, HV)
-    stages = (
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),
-        gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, SIZE], TILE),
-        new_table(STAGES),
-    )
-    memory = stages, new_squares(2 * SLOTS)
-    outs, scratch = new_squares(2), (new_squares(1).index(0), new_squares(1).index(0), new_blocks())
-    barriers = [new_barriers(STAGES, arrivals) for arrivals in (1, 1, 1, 1, 2)]
-    publish()
-    sources, gates = (q, k, v, factors), (g, beta, A_log, dt_bias, lower_bound)
+    pipeline, scratch, out = new_pipeline(), new_scratch(), gl.allocate_shared_memory(gl.bfloat16, [CHUNK, SIZE], TILE)
+    sources, gates = (q, k, v), (g, beta, A_log, dt_bias, lower_bound)
     gl.warp_specialize(
         [
-            (scan, (o, ends, place, memory, outs, barriers, 0, V_FIRST)),
-            (scan, (o, ends, place, memory, outs, barriers, 1, V_FIRST)),
-            (prepare, (pairs, scale, save, place, memory, scratch, barriers, HV)),
-            (feed, (sources, gates, scale, save, place, memory, barriers, H, HV, NORMALIZE, GATE, BETA_RANGE)),
+            (feed, (sources, gates, scale, factors, save, place, pipeline, H, HV, NORMALIZE, GATE, BETA_RANGE)),
+            (solver, (pairs, save, scale, place, pipeline, scratch, HV, NORMALIZE)),
+            (scan, (o, out, ends, place, pipeline, V_FIRST)),
         ],
-        [4, 4, 4],
-        [176, 136, 24],
+        [4, 8],
+        [112, 176],
     )
-    for event in gl.static_range(FREE + 1):
-        retire(barriers[event])
+    retire_pipeline(pipeline)

@@ -8,7 +8,7 @@ from fla.kernels.recurrence.hopper.forward import fused_forward
 from fla.kernels.recurrence.hopper.gradients import chunk_gradients
 from fla.kernels.recurrence.hopper.prepare import prepare_pairs
 from fla.kernels.recurrence.hopper.scan import GROUPS, scan_slices
-from fla.kernels.recurrence.hopper.tma import token_descriptor, workspace_descriptor
+from fla.kernels.recurrence.hopper.tma import head_descriptor, token_descriptor, workspace_descriptor
 from fla.kernels.recurrence.plan import Cuts, Plan
 from fla.kernels.recurrence.run import Gradients, Run, Scans
 
@@ -20,7 +20,7 @@ def forward(run: Run, o: Tensor, last: Tensor | None) -> None:
     x, plan, options = run.x, run.plan, run.options
     first = None if x.state is None else x.state.float()
     launch(
-        fused_forward, (plan.cuts.number + plan.sequences) * plan.heads, o, *map(token_descriptor, (x.q, x.k, x.v, o)),
+        fused_forward, (plan.cuts.number + plan.sequences) * plan.heads, o, *map(head_descriptor, (x.q, x.k, x.v, o)),
         workspace_descriptor(run.pairs, 64), x.g, x.beta, x.A_log, x.dt_bias, x.cu_seqlens, run.factors,
         *run.ends(first, last, run.at_cuts), options.scale, options.lower_bound, plan.sequences, plan.length,
         *plan.cuts, int(options.keep_work), H=plan.tiling.sizes["H"], HV=plan.heads, NORMALIZE=options.normalize,

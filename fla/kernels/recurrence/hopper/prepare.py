@@ -48,7 +48,7 @@ def prepare_pairs(
     matmuls = raw_pairs(queries, keys)
     sync()  # the results and the solver take the places of q and k
     solved, reads = two_squares(queries)
-    overlaps = weigh_pairs(matmuls, table, scale, reads, True)
+    overlaps = weigh_pairs(matmuls, table, scale, reads, True, NORMALIZE)
     high, low = two_squares(keys)
     solve(overlaps, table, (high, low, new_blocks()), solved)
     publish()

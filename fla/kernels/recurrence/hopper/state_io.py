@@ -35,12 +35,14 @@ def clear_unused(o, cu_seqlens, sequences, length, WIDTH: gl.constexpr):
 
 
 @gluon.jit
-def state_pointers(base, index, row, V_FIRST: gl.constexpr, K: gl.constexpr, V: gl.constexpr, LAYOUT: gl.constexpr):
-    """64 values, from `row` on, of a state as V x K: one address for each thread, plus constants."""
+def state_pointers(
+    base, index, part, V_FIRST: gl.constexpr, ROWS: gl.constexpr, K: gl.constexpr, V: gl.constexpr, LAYOUT: gl.constexpr
+):
+    """A part of ROWS values of a state as V x K: one address for each thread, plus constants."""
     VALUE_STRIDE: gl.constexpr = K if V_FIRST else 1
     KEY_STRIDE: gl.constexpr = 1 if V_FIRST else V
-    values, keys = indices(64, K, LAYOUT)
-    by_thread = (row + (values & ~8)) * VALUE_STRIDE + (keys & 6) * KEY_STRIDE + opaque_zero()
+    values, keys = indices(ROWS, K, LAYOUT)
+    by_thread = (ROWS * part + (values & ~8)) * VALUE_STRIDE + (keys & 6) * KEY_STRIDE + opaque_zero()
     by_register = (values & 8) * VALUE_STRIDE + (keys & ~6) * KEY_STRIDE
     return base + index.to(gl.int64) * (K * V) + by_thread + by_register
 
@@ -61,13 +63,14 @@ def state_ends(first, last, has_first, has_last, at_cuts, sequence, head, from_c
 
 @gluon.jit
 def load_state(
-    ends, part, V_FIRST: gl.constexpr, K: gl.constexpr = SIZE, V: gl.constexpr = SIZE, LAYOUT: gl.constexpr = WIDE
-):
+    ends, part, V_FIRST: gl.constexpr, K: gl.constexpr = SIZE, V: gl.constexpr = SIZE, LAYOUT: gl.constexpr = WIDE,
+    ROWS: gl.constexpr = 64,
+):  # fmt: skip
     states, index, _, _ = ends
-    return gl.load(state_pointers(states, index, 64 * part, V_FIRST, K, V, LAYOUT), index >= 0, 0)
+    return gl.load(state_pointers(states, index, part, V_FIRST, ROWS, K, V, LAYOUT), index >= 0, 0)
 
 
 @gluon.jit
 def store_state(ends, state, part, V_FIRST: gl.constexpr, V: gl.constexpr = SIZE, LAYOUT: gl.constexpr = WIDE):
     _, _, states, index = ends
-    gl.store(state_pointers(states, index, 64 * part, V_FIRST, state.shape[1], V, LAYOUT), state, index >= 0)
+    gl.store(state_pointers(states, index, part, V_FIRST, state.shape[0], state.shape[1], V, LAYOUT), state, index >= 0)

@@ -16,6 +16,8 @@ TILE = gl.constexpr(gl.NVMMASharedLayout(128, 16))  # 64 columns of all rows, th
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 NARROW = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))  # of a matmul with 64 columns
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
+BLOCK = gl.constexpr(16)  # a warp's rows
+STRIP = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))  # 16 columns; no warp waits for another
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
 
@@ -50,6 +52,12 @@ def narrow_fma(a, b, total):
 
 
 @gluon.jit
+def multiply(a, b):
+    """a * b, now. Fused into a later sum, a product would hold a register for each of its factors until then."""
+    return gl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=r,r,r", [a, b], gl.float32, True, 1)
+
+
+@gluon.jit
 def operand(x, LAYOUT: gl.constexpr):
     """Rounds `x` to be the left side of a matmul that has LAYOUT."""
     rounded = x if x.dtype == gl.bfloat16 else narrow(x)
@@ -70,6 +78,18 @@ def add_matmul(left, right, total):
 @gluon.jit
 def finish(matmul):
     return warpgroup_mma_wait(0, deps=[matmul])
+
+
+@gluon.jit
+def add_gram_blocks(strip, total):
+    """Adds x x^T for each warp's 16 x 16 block x of `strip`. Both have the layout of a left operand."""
+    CODE: gl.constexpr = """
+        mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {$0, $1, $2, $3}, {$8, $9}, {$8}, {$0, $1, $2, $3};
+        mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {$4, $5, $6, $7}, {$8, $9}, {$9}, {$4, $5, $6, $7};
+        mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {$0, $1, $2, $3}, {$10, $11}, {$10}, {$0, $1, $2, $3};
+        mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {$4, $5, $6, $7}, {$10, $11}, {$11}, {$4, $5, $6, $7};"""
+    REGISTERS: gl.constexpr = "=&r,=&r,=&r,=&r,=&r,=&r,=&r,=&r,r,r,r,r,0,1,2,3,4,5,6,7"
+    return gl.inline_asm_elementwise(CODE, REGISTERS, [strip, total], gl.float32, True, 8)
 
 
 @gluon.jit
@@ -167,3 +187,16 @@ def triangle(COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
 def on_diagonal(row, column):
     """For the two numbers of `triangle`. The first test is made at compile time, and spares half the registers."""
     return (column & 8 == 0) & (row == column)
+
+
+@gluon.jit
+def own_block():
+    """The strip that holds each row's diagonal."""
+    return indices(CHUNK, BLOCK, STRIP)[0] // BLOCK + opaque_zero()
+
+
+@gluon.jit
+def on_block_diagonal():
+    """In a strip, the diagonal of each warp's block."""
+    row, column = triangle(BLOCK, STRIP)
+    return on_diagonal(row - own_block() * BLOCK, column)

@@ -20,6 +20,7 @@ SQUARE_BYTES = gl.constexpr(64 * 64 * 2)
 TABLE_BYTES = gl.constexpr(tiles.FACTORS * 64 * 4)
 FAR = gl.constexpr(2**30)
 TOKEN_BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
+HEAD_BOX = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=5))
 TABLE_BOX = gl.constexpr(gl.NVMMASharedLayout(0, 32))
 
 
@@ -35,6 +36,13 @@ def token_descriptor(x: Tensor) -> Descriptor:
     """
     row, far = x.shape[2] * x.shape[3], FAR.value
     return Descriptor(x, [far + 1, 2**31 - 1, far, row], [2**34 - row, row, row, 1], [1, 1, 64, 64], TOKEN_BOX.value)
+
+
+def head_descriptor(x: Tensor) -> Descriptor:
+    """As `token_descriptor`, with both squares of a head of 128 in one copy."""
+    row, far = x.shape[2] * x.shape[3], FAR.value
+    shape, strides = [far + 1, 2**31 - 1, row // 64, far, 64], [2**34 - row, row, 64, row, 1]
+    return Descriptor(x, shape, strides, [1, 1, 2, 64, 64], HEAD_BOX.value)
 
 
 def workspace_descriptor(x: Tensor, columns: int) -> Descriptor:
@@ -76,6 +84,24 @@ def send_tokens(target, start, tokens, column, source):
 
 
 @gluon.jit
+def head_box(start, tokens, head):
+    far, end, first, _column = token_box(start, tokens, 0)
+    return far, end, 2 * head, first, 0
+
+
+@gluon.jit
+def fetch_whole_head(source, start, tokens, head, barrier, target):
+    """Through a `head_descriptor`. It does nothing if there are no tokens."""
+    box = reinterpret(target, gl.bfloat16, [1, 1, 2, 64, 64], HEAD_BOX)
+    tma_load(source, head_box(start, tokens, head), barrier, box, tokens > 0)
+
+
+@gluon.jit
+def send_whole_head(target, start, tokens, head, source):
+    tma_store(target, head_box(start, tokens, head), reinterpret(source, gl.bfloat16, [1, 1, 2, 64, 64], HEAD_BOX))
+
+
+@gluon.jit
 def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
@@ -103,9 +129,9 @@ def wait_for(barriers, EVENT: gl.constexpr, step):
 
 
 @gluon.jit
-def expecting(barriers, EVENT: gl.constexpr, step, BYTES: gl.constexpr):
+def expecting(barriers, EVENT: gl.constexpr, step, BYTES: gl.constexpr, wanted=True):
     barrier = barriers[EVENT].index(step % barriers[EVENT].shape[0])
-    mbarrier.expect(barrier, BYTES)
+    mbarrier.expect(barrier, BYTES, wanted)
     return barrier
 
 

@@ -6,19 +6,26 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2, warpgroup_mma_wait
 
+from fla.kernels.common.gates import NORM_EPS
 from fla.kernels.common.triton_internals import reinterpret
 from fla.kernels.recurrence.hopper.tiles import (
+    BLOCK,
     CHUNK,
     NARROW,
     PLAIN,
+    STRIP,
     by_column,
     by_row,
     factor_table,
     flipped,
     indices,
+    multiply,
     narrow,
+    narrow_fma,
+    on_block_diagonal,
     on_diagonal,
     opaque_zero,
+    own_block,
     start_matmul,
     triangle,
     widen,
@@ -28,9 +35,7 @@ from fla.kernels.recurrence.portable import tiles
 from fla.kernels.recurrence.portable.prepare import balance
 from fla.kernels.recurrence.portable.tiles import decay_between
 
-BLOCK = gl.constexpr(16)
 BLOCKS = gl.constexpr(4)
-STRIP = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))  # 16 columns; no warp waits for another
 BY_STRIP = gl.constexpr(gl.NVMMASharedLayout(32, 16))  # one strip after another, so all blocks have one pattern
 WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 1, 16], [1, 32, 1], [4, 1, 1], [2, 1, 0]))
 
@@ -64,25 +69,32 @@ def raw_pairs(queries, keys):
 
 
 @gluon.jit
-def weigh_pairs(raw, memory, scale, reads, BY_HEAD: gl.constexpr):
+def weigh_pairs(raw, memory, scale, reads, BY_HEAD: gl.constexpr, NORMALIZE: gl.constexpr = True):
     """From k k^T and q k^T, stores P in `reads`. Returns the strips of -L, and the squared length of each key."""
     table, raw_overlaps, raw_reads = factor_table(memory), strips(raw[0]), strips(raw[1])
-    query_weight, key_norm = scale * by_row(table, tiles.QUERY_NORM, STRIP), by_row(table, tiles.KEY_NORM, STRIP)
+    query_norm, key_norm = 1.0, 1.0
+    if NORMALIZE:
+        query_norm, key_norm = by_row(table, tiles.QUERY_NORM, STRIP), by_row(table, tiles.KEY_NORM, STRIP)
     row, column = triangle(BLOCK, STRIP)
     overlaps, weighed, squares = (), (), gl.zeros([CHUNK, BLOCK], gl.float32, STRIP)
     for strip in gl.static_range(BLOCKS):
-        between = by_column(table, tiles.KEY_NORM, STRIP, strip * BLOCK, BLOCK)
-        overlap, read, causal = raw_overlaps[strip], raw_reads[strip], row >= column + strip * BLOCK
+        causal, own, between = row >= column + strip * BLOCK, on_diagonal(row, column + strip * BLOCK), 1.0
+        if NORMALIZE:
+            between = by_column(table, tiles.KEY_NORM, STRIP, strip * BLOCK, BLOCK)
+        overlap, read = raw_overlaps[strip], raw_reads[strip]
         if BY_HEAD:
             earlier = by_column(table, tiles.LOG_DECAY, STRIP, strip * BLOCK, BLOCK)
             between = between * decay_between(by_row(table, tiles.LOG_DECAY, STRIP), earlier, causal)
         else:
             overlap, read = gl.where(causal, overlap, 0.0), gl.where(causal, read, 0.0)
-        weighed += (narrow(read * between * query_weight),)
-        overlap, own = overlap * between * (-1.0 * key_norm), on_diagonal(row, column + strip * BLOCK)
+        weighed += (narrow(read * between * (scale * query_norm)),)
+        overlap = multiply(overlap, between * (-1.0 * key_norm))
         overlaps, squares = overlaps + (gl.where(own, 0.0, overlap),), gl.where(own, overlap, squares)  # noqa: RUF005
     reads.store(joined(weighed))
-    return overlaps, -gl.sum(squares, 1)[:, None]
+    if NORMALIZE and BY_HEAD:
+        return overlaps, 1.0 - NORM_EPS * key_norm * key_norm
+    else:
+        return overlaps, -gl.sum(squares, 1)[:, None]
 
 
 @gluon.jit
@@ -97,7 +109,7 @@ def exact_matmul(high, low, scratch, ROW: gl.constexpr, COLUMN: gl.constexpr, to
     """Adds (high + low) times a block of `scratch`, to 16 bits. Nearly parallel keys amplify any less."""
     LEFT: gl.constexpr = gl.DotOperandLayout(0, STRIP, 2)
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, STRIP, 2)
-    high, low = gl.convert_layout(high, LEFT), gl.convert_layout(narrow(low), LEFT)
+    high, low = gl.convert_layout(high, LEFT), gl.convert_layout(low, LEFT)
     right_high = part_of(scratch[0], BLOCK, COLUMN * BLOCKS + ROW).load(RIGHT)
     right_low = part_of(scratch[1], BLOCK, COLUMN * BLOCKS + ROW).load(RIGHT)
     return mma_v2(low, right_high, mma_v2(high, right_low, mma_v2(high, right_high, total)))
@@ -131,17 +143,19 @@ def new_blocks():
 
 
 @gluon.jit
-def solve(pairs, memory, scratch, solved):
-    """Stores W = -L (I + diag(beta) L)^-1, by substitution from the last strip to the first.
+def by_strips(scratch):
+    return [reinterpret(tile, gl.bfloat16, [CHUNK, CHUNK], BY_STRIP) for tile in scratch[:2]]
 
-    `pairs` is what `weigh_pairs` returns. The first two of `scratch` take -beta L in two parts, and as their last strip
-    the inverses of the diagonal blocks. The third takes those blocks.
+
+@gluon.jit
+def factorise(pairs, memory, scratch):
+    """Fills the first two of `scratch` with -beta L in two parts. Their last strip takes the diagonal blocks' inverses.
+
+    The third of `scratch` takes those blocks.
     """
-    overlaps, key_squares = pairs
-    table, blocks = factor_table(memory), scratch[2]
-    scratch = [reinterpret(tile, gl.bfloat16, [CHUNK, CHUNK], BY_STRIP) for tile in scratch[:2]]
-    beta, block = by_row(table, tiles.BETA, STRIP), indices(CHUNK, BLOCK, STRIP)[0] // BLOCK
-    own = overlaps[BLOCKS - 1]
+    overlaps, _key_squares = pairs
+    table, blocks, scratch = factor_table(memory), scratch[2], by_strips(scratch)
+    beta, block, own = by_row(table, tiles.BETA, STRIP), own_block(), overlaps[BLOCKS - 1]
     for strip in gl.static_range(BLOCKS - 1):
         own = gl.where(block == strip, overlaps[strip], own)
     blocks.store(own * beta)
@@ -154,20 +168,38 @@ def solve(pairs, memory, scratch, solved):
     part_of(scratch[1], CHUNK, BLOCKS - 1).store(narrow(low))
     sync()
 
+
+@gluon.jit
+def substitute(pairs, memory, scratch):
+    """W = -L (I + diag(beta) L)^-1, by substitution from the last strip to the first, after `factorise`."""
+    pending, key_squares = pairs
+    table, scratch = factor_table(memory), by_strips(scratch)
     zeros = gl.zeros([CHUNK, BLOCK], gl.float32, STRIP)
-    pending, finished, lost = overlaps, (), zeros
+    finished, lost = (), zeros.to(gl.bfloat16)
+    erase = narrow(pending[BLOCKS - 1] * by_row(table, tiles.BETA, STRIP))
     for strip in gl.static_range(BLOCKS - 1, -1, -1):
         high, low = in_two(pending[strip])
-        result = exact_matmul(high, low, scratch, strip, BLOCKS - 1, zeros)
-        high, low = in_two(result)
-        earlier = ()
+        high, low = in_two(exact_matmul(high, narrow(low), scratch, strip, BLOCKS - 1, zeros))
+        low, earlier = narrow(low), ()
         for other in gl.static_range(strip):
             earlier += (exact_matmul(high, low, scratch, strip, other, pending[other]),)
         pending, finished = earlier, (high,) + finished  # noqa: RUF005
-        lost -= low * overlaps[strip] * by_column(table, tiles.BETA, STRIP, strip * BLOCK, BLOCK)
-    correction = balance(gl.sum(lost, 1)[:, None], beta * key_squares)
-    row, column = triangle(BLOCK, STRIP)
+        # As `balance_rounding`, times each row's beta. A correction needs few bits.
+        if strip < BLOCKS - 1:
+            erase = part_of(scratch[0], CHUNK, strip).load(STRIP)
+        weights = narrow(by_column(table, tiles.BETA, STRIP, strip * BLOCK, BLOCK))
+        lost = narrow_fma(low, narrow_fma(erase, weights, zeros.to(gl.bfloat16)), lost)
+    beta = by_row(table, tiles.BETA, STRIP)
+    correction = balance(-gl.sum(widen(lost), 1)[:, None] / beta, beta * key_squares)
+    correction, block = narrow(gl.where(on_block_diagonal(), correction, 0.0)), own_block()
     balanced = ()
     for strip in gl.static_range(BLOCKS):
-        balanced += (narrow(gl.where(on_diagonal(row, column + strip * BLOCK), correction, widen(finished[strip]))),)
-    solved.store(joined(balanced))
+        balanced += (narrow_fma(correction, narrow(gl.where(block == strip, 1.0, zeros)), finished[strip]),)
+    return joined(balanced)
+
+
+@gluon.jit
+def solve(pairs, memory, scratch, solved):
+    """Stores W, from what `weigh_pairs` returns."""
+    factorise(pairs, memory, scratch)
+    solved.store(substitute(pairs, memory, scratch))
