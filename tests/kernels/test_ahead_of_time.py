@@ -95,7 +95,7 @@ def test_the_hopper_kernels(workload, names):
     assert names == {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["barriers_left"]] == []  # see `retire`
     # Short of registers, ptxas waits after every matmul instruction, which costs a fifth of their time.
-    assert [kernel for kernel in kernels if kernel["serialized"]] == []
+    assert [kernel for kernel in kernels if kernel.get("serialized")] == []
     # Spills that miss the small L1 cache cost a tenth of these kernels' time.
     assert [kernel for kernel in kernels if kernel["stack"] > 200] == []
 
