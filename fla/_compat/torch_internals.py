@@ -5,7 +5,7 @@ cautious answer: results stay right, and only speed is lost.
 """
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -102,6 +102,7 @@ _HAS_VERSION = _has(Tensor, "_version")
 # The public function checks that CUDA is initialised, which costs more than the answer.
 current_cuda_device: Callable[[], int] = _find(torch, "_C._cuda_getDevice") or torch.cuda.current_device
 
+_foreach_copy = _find(torch, "_foreach_copy_")
 # SDPA's kernel for the CPU, or None. Unlike the public function, it also returns the log of each softmax's denominator.
 cpu_attention_with_log_sums: Any = _find(torch, "_scaled_dot_product_flash_attention_for_cpu")
 
@@ -111,6 +112,18 @@ def fast_allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int
     if device.type == "cuda" and _empty_on_cuda is not None:
         return _empty_on_cuda
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies each source to its target. On a GPU, contiguous tensors of one dtype share their launches."""
+    by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        if _foreach_copy is not None and source.is_contiguous() and source.dtype == target.dtype:
+            by_dtype.setdefault(source.dtype, []).append((target, source))
+        else:
+            target.copy_(source)
+    for pairs in by_dtype.values():
+        _foreach_copy(*zip(*pairs, strict=True))
 
 
 def release_saved_tensors(ctx: Any) -> None:

@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fla._compat.torch_internals import copy_all
 from fla.ops.core.custom_op import inlined_ops
 from fla.runtime.cuda_graph import GraphCache, StepResult, bucket
 from fla.state.batch import Batch
 from fla.state.layer_cache import FLALayer
 from fla.state.protocol import StateProvider
 from fla.state.store import StateStore
-from fla.utils.tree import tensors_in
+from fla.utils.tree import clone_tensors, tensors_in
 
 _LEAST_TOKENS = 64
 _MOST_SEQUENCES = 8  # the graphs keep a copy of their states
@@ -67,8 +68,7 @@ class PromptGraphs:
                 hidden = batch.unpack(decode(batch.pack(ids), batch, store))
             if key not in self._results:
                 self._results[key] = self._allocate_like(store.layers)
-            for kept, x in zip(_tensors(self._results[key]), _tensors(store.layers), strict=True):
-                kept.copy_(x)
+            copy_all(_tensors(self._results[key]), _tensors(store.layers))
             last = (torch.arange(padded, device=ids.device) * is_real).amax(1)
             return StepResult(hidden.take_along_dim(last[:, None, None], 1))
 
@@ -77,7 +77,11 @@ class PromptGraphs:
         if not self.graphs.enabled:  # later calls will run without padding, and this one should round as they do
             self._memory, self._results = self._memory.new_empty(0), {}
             return None
-        return hidden, [_copy_unpadded(layer, length, mask is not None) for layer in self._results[key]]
+        layers = [_unpadded(layer, length, mask is not None) for layer in self._results[key]]
+        clones = clone_tensors([(layer.state, layer.lengths) for layer in layers])
+        for layer, (state, lengths) in zip(layers, clones, strict=True):
+            layer.state, layer.lengths = state, lengths
+        return hidden, layers
 
     def _allocate_like(self, layers: list[FLALayer]) -> list[FLALayer]:
         """Results are copied out at once, so all graphs share this memory, or an earlier and smaller one."""
@@ -95,10 +99,9 @@ def _tensors(layers: list[FLALayer]) -> list[Tensor]:
     return tensors_in([(layer.state, layer.lengths) for layer in layers])
 
 
-def _copy_unpadded(padded: FLALayer, length: int, keeps_lengths: bool) -> FLALayer:
+def _unpadded(padded: FLALayer, length: int, keeps_lengths: bool) -> FLALayer:
     layer = padded.fork()
     layer.seen, layer.lengths = length, layer.lengths if keeps_lengths else None
     if layer.steps > length:
         layer.keep(tuple(x[:, -length:] for x in layer.state["attn_state"]), layer.window)
-    layer.apply(torch.clone)
     return layer

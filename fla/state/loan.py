@@ -1,16 +1,17 @@
 """A cache's states, moved into a pool for the decode steps of one `generate`, and moved back afterwards."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fla._compat.torch_internals import copy_all
 from fla.state.batch import Batch
 from fla.state.layer_cache import KEYS, FLALayer
 from fla.state.pool import RINGS, LayerTensors, StateLayout, StatePool
 from fla.state.slots import SlotBatch
-from fla.utils.tree import map_tensors, tensors_in
+from fla.utils.tree import clone_tensors, tensors_in
 
 _SMALLEST_RING = 256
 
@@ -35,8 +36,8 @@ class Headroom(NamedTuple):
         return bool(layer.steps) and self.ring_size(layer) - self.tentative != layer.window
 
 
-def _without_rings(state: LayerTensors) -> LayerTensors:
-    return {**state, RINGS: None}
+def _without_rings(states: Iterable[LayerTensors]) -> list[LayerTensors]:
+    return [{**state, RINGS: None} for state in states]
 
 
 def pool_key(layers: list[FLALayer], sequences: int, device: torch.device, headroom: Headroom) -> Hashable | None:
@@ -85,10 +86,8 @@ class LoanedStates:
         self._is_padded, self._held = lengths is not None, [layer.steps for layer in layers]
         free = [headroom.ring_size(layer) - layer.steps for layer in layers if headroom.grows(layer)]
         self.steps, self.most_steps = 0, min(free, default=float("inf"))
+        copy_all(tensors_in(_without_rings(self.pool.states)), tensors_in(_without_rings(x.state for x in layers)))
         for pooled, layer in zip(self.pool.states, layers, strict=True):
-            buffers, tensors = tensors_in(_without_rings(pooled)), tensors_in(_without_rings(layer.state))
-            for buffer, x in zip(buffers, tensors, strict=True):
-                buffer.copy_(x)
             if pooled[RINGS]:
                 cells = self._last_cells(layer.steps, pooled[RINGS][0].shape[1])
                 for ring, x in zip(pooled[RINGS], layer.state[RINGS], strict=True):
@@ -98,8 +97,9 @@ class LoanedStates:
 
     def give_back(self, layers: list[FLALayer]) -> None:
         layers, self._guests = [*layers, *self._guests], ()
-        for pooled, layer, held in zip(self.pool.states, layers, self._held, strict=True):
-            layer.state.update(map_tensors(torch.clone, _without_rings(pooled)))
+        clones = clone_tensors(_without_rings(self.pool.states))
+        for pooled, clone, layer, held in zip(self.pool.states, clones, layers, self._held, strict=True):
+            layer.state.update(clone)
             layer.seen += self.steps
             if pooled[RINGS]:
                 size = pooled[RINGS][0].shape[1]

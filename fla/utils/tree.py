@@ -9,7 +9,10 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from fla._compat.torch_internals import copy_all
 
 
 def map_tensors(function: Callable[[Tensor], Any], state: Any) -> Any:
@@ -37,3 +40,12 @@ def tensors_in(state: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(found.append, state)
     return found
+
+
+def clone_tensors(state: Any) -> Any:
+    """`map_tensors(torch.clone, state)` in few launches, for tensors without gradients."""
+    sources = tensors_in(state)
+    targets = list(map(torch.empty_like, sources))
+    copy_all(targets, sources)
+    clones = iter(targets)
+    return map_tensors(lambda _: next(clones), state)
