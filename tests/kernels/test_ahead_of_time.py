@@ -80,7 +80,7 @@ def test_the_widest_heads_fit_tensor_memory():
 @pytest.mark.parametrize(
     ("workload", "names"),
     [
-        ("run_hopper", {"fused_forward", "fused_backward", "prepare_pairs"}),
+        ("run_hopper", {"fused_forward", "fused_backward", "prepare_pairs", "scan_slices"}),
         pytest.param(
             "run_hopper_by_channel",
             {"prepare_by_channel", "scan_by_channel", "gradients_by_channel"},

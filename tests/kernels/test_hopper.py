@@ -88,9 +88,11 @@ def test_each_arrangement(gpu, kind, name, monkeypatch):
     "shape",
     [
         {"keys": 64, "values": 64},
+        {"keys": 128, "values": 64, "length": 70},
         {"keys": 256, "values": 128, "length": 140, "offsets": [0, 1, 1, 135]},
         {"keys": 256, "values": 512, "length": 20, "state": False},
         pytest.param({"keys": 64, "values": 192, "heads": 2, "batch": 2}, marks=pytest.mark.slow),
+        pytest.param({"keys": 128, "values": 256, "length": 330}, marks=pytest.mark.slow),
         pytest.param({"keys": 256, "values": 256, "length": 200, "value_heads": 2}, marks=pytest.mark.slow),
     ],
     ids=str,

@@ -52,4 +52,5 @@ def run_hopper_by_channel():
 
 def run_hopper_sizes():
     launch(DELTA, keys=64, values=64, offsets=[0, 70])
+    launch(DELTA, keys=128, values=256, offsets=[0, 70])
     launch(DELTA, keys=256, values=512, offsets=[0, 70])

@@ -51,9 +51,8 @@ class Plan:
         self.hopper_keys = hopper and shape.dtype == torch.bfloat16 and sizes["K"] == 128 and not shape.probe
         self.hopper_heads = self.hopper_keys and sizes["V"] == 128 and not shape.by_channel
         delta_by_head = shape.dtype == torch.bfloat16 and erase and not shape.by_channel and not shape.probe
-        self.hopper_other_heads = (
-            hopper and delta_by_head and sizes["K"] in (64, 256) and sizes["V"] == self.tiling.rows
-        )
+        whole_tiles = sizes["K"] in (64, 128, 256) and sizes["V"] == self.tiling.rows
+        self.hopper_other_heads = hopper and delta_by_head and whole_tiles and not self.hopper_heads
 
         self.slots = count_slots(batch, self.length, x.cu_seqlens, sizes["CHUNK"])
         self.cells = self.slots * self.heads

@@ -38,10 +38,10 @@ def occupancy(sizes: plan.Plan) -> float:
 
 
 def _for_other_sizes(sizes: plan.Plan) -> Schedule:
-    """With narrower keys than 256, the portable scans already run at the GPU's bandwidth."""
+    """With keys of 64, the portable scans are as fast as `scan_slices`."""
     shape = sizes.shape
     backward: Literal["chunks", "portable"] = "chunks" if shape.value_heads == shape.heads else "portable"
-    return Schedule("hopper", "split", backward, "hopper" if sizes.tiling.sizes["K"] == 256 else "portable")
+    return Schedule("hopper", "split", backward, "portable" if sizes.tiling.sizes["K"] == 64 else "hopper")
 
 
 def schedule(sizes: plan.Plan) -> Schedule:
@@ -60,7 +60,12 @@ def schedule(sizes: plan.Plan) -> Schedule:
     fused_forward = sizes.shape.erase and mostly_whole and occupancy(sizes) >= FUSED_FORWARD_OCCUPANCY
     grouped = sizes.shape.value_heads != sizes.shape.heads  # they would need a sum across programs
     fused_backward = not grouped and occupancy(sizes) >= FUSED_BACKWARD_OCCUPANCY
-    return Schedule(prepare, "fused" if fused_forward else "split", "fused" if fused_backward else "split")
+    return Schedule(
+        prepare,
+        forward="fused" if fused_forward else "split",
+        backward="fused" if fused_backward else "split",
+        scans="hopper" if sizes.shape.erase else "portable",
+    )
 
 
 _known: LRUCache[tuple[plan.Plan, Schedule]] = LRUCache(MOST_SCHEDULES)

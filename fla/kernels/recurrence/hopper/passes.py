@@ -7,7 +7,7 @@ from fla.kernels.recurrence.hopper.backward import fused_backward
 from fla.kernels.recurrence.hopper.forward import fused_forward
 from fla.kernels.recurrence.hopper.gradients import chunk_gradients
 from fla.kernels.recurrence.hopper.prepare import prepare_pairs
-from fla.kernels.recurrence.hopper.scan import GROUPS, scan_slices
+from fla.kernels.recurrence.hopper.scan import scan_slices
 from fla.kernels.recurrence.hopper.tma import head_descriptor, token_descriptor, workspace_descriptor
 from fla.kernels.recurrence.plan import Cuts, Plan
 from fla.kernels.recurrence.run import Gradients, Run, Scans
@@ -69,6 +69,14 @@ def gradients(
     )  # fmt: skip
 
 
+def scan_tiles(keys: int, reverse: bool) -> dict[str, int]:
+    """The groups that scan, the stages that they load ahead, and each group's buffers for results."""
+    if keys == 256:  # all that fits in shared memory
+        return {"GROUPS": 2, "STAGES": 2, "TURNS": 2}
+    # Twice the programs fill the GPU sooner. The scan takes 216 registers, and the loads what that leaves.
+    return {"GROUPS": 1, "STAGES": 3, "TURNS": 2 if reverse else 4, "maxnreg": 128}
+
+
 def scan(
     run: Run,
     values: Tensor,
@@ -82,15 +90,16 @@ def scan(
 ) -> None:
     """Scans from the state `first` to `last`. The three outputs are o, S and E, or in `reverse` dV, dS and Z."""
     x, plan, sizes = run.x, run.plan, run.plan.tiling.sizes
+    tiles = scan_tiles(sizes["K"], reverse)
     launch(
-        scan_slices, (plan.cuts.number + plan.sequences) * plan.heads * sizes["V"] // (64 * GROUPS.value),
+        scan_slices, (plan.cuts.number + plan.sequences) * plan.heads * sizes["V"] // (64 * tiles["GROUPS"]),
         *run.ends(None if first is None else first.float(), last, at_cuts), *map(token_descriptor, (x.q, x.k, values)),
         workspace_descriptor(run.pairs, 64), workspace_descriptor(run.factors, 64),
         None if by_token is None else token_descriptor(by_token),
         None if states is None else workspace_descriptor(states, sizes["K"]),
         None if errors is None else workspace_descriptor(errors, 64), x.cu_seqlens, plan.sequences, plan.length,
         *plan.cuts, H=sizes["H"], HV=plan.heads, K=sizes["K"], V=sizes["V"], REVERSE=reverse,
-        V_FIRST=run.options.v_first,
+        V_FIRST=run.options.v_first, **tiles,
     )  # fmt: skip
 
 

@@ -1,6 +1,6 @@
-"""`scan_forward` and `scan_backward` for the delta rule by head, where the heads are too wide for the fused kernels.
+"""`scan_forward` and `scan_backward` for the delta rule with a decay per head, and keys of 128 or 256.
 
-One group of four warps loads what two others share, and each of those carries 64 values of the state. With keys of 256
+One group of four warps loads for one or two others, and each of those carries 64 values of the state. With keys of 256
 the state fills half of a group's registers, so it is rounded, read and saved 64 columns at a time.
 """
 
@@ -23,7 +23,6 @@ from fla.kernels.recurrence.hopper.tiles import (
     flipped,
     halves,
     narrow,
-    new_squares,
     operand,
     square,
     start_matmul,
@@ -46,11 +45,9 @@ from fla.kernels.recurrence.hopper.tma import (
 from fla.kernels.recurrence.portable import tiles
 from fla.kernels.recurrence.portable.segments import SEGMENT_SIZES
 
-GROUPS = gl.constexpr(2)  # that scan
-STAGES = gl.constexpr(2)
 LOADED = gl.constexpr(0)  # the barriers of a stage
 FREE = gl.constexpr(1)
-VALUES = gl.constexpr(2)  # and one for each group, which loads its own values
+VALUES = gl.constexpr(2)  # this and the next: each group loads its own values
 
 
 @gluon.jit
@@ -64,7 +61,7 @@ def locate_step(place, step, HV: gl.constexpr, REVERSE: gl.constexpr):
 @gluon.jit
 def stage_of(stages, step):
     """k with q below it, W with P below it, and the factors. Only outputs and gradients need q and P."""
-    return [buffers.index(step % STAGES) for buffers in stages]
+    return [buffers.index(step % buffers.shape[0]) for buffers in stages]
 
 
 @gluon.jit
@@ -76,7 +73,7 @@ def load(sources, place, stages, barriers, H: gl.constexpr, HV: gl.constexpr, RE
     for step in range(gl.cdiv(tokens, CHUNK)):
         token, left, cell = locate_step(place, step, HV, REVERSE)
         sides, matrices, table = stage_of(stages, step)
-        wait_for(barriers, FREE, step - STAGES)
+        wait_for(barriers, FREE, step - stages[0].shape[0])
         sync()  # or a late warp could miss a whole phase
         barrier = expecting(barriers, LOADED, step, SIDES * (K // 64 + 1) * SQUARE_BYTES + TABLE_BYTES)
         for index in gl.static_range(SIDES * K // 64):
@@ -93,26 +90,28 @@ def fetch_values(own, step, GROUP: gl.constexpr, HV: gl.constexpr, REVERSE: gl.c
     if step * CHUNK < place[3]:
         token, left, _cell = locate_step(place, step, HV, REVERSE)
         barrier = expecting(barriers, VALUES + GROUP, step, SQUARE_BYTES)
-        fetch_tokens(values, token, left, column, barrier, buffers.index(GROUP))
+        fetch_tokens(values, token, left, column, barrier, square(buffers, step % (buffers.shape[0] // 64)))
 
 
 @gluon.jit
 def take_values(own, step, GROUP: gl.constexpr, HV: gl.constexpr, REVERSE: gl.constexpr):
-    """The group's v or dO, as values x tokens. The next ones start to load."""
+    """The group's v or dO, as values x tokens. Later ones start to load in their place."""
     _values, _place, _column, buffers, barriers = own
+    AHEAD: gl.constexpr = buffers.shape[0] // 64
     wait_for(barriers, VALUES + GROUP, step)
-    tile = flipped(buffers.index(GROUP)).load(NARROW)
+    tile = flipped(square(buffers, step % AHEAD)).load(NARROW)
     publish()
-    fetch_values(own, step + 1, GROUP, HV, REVERSE)
+    fetch_values(own, step + AHEAD, GROUP, HV, REVERSE)
     return tile
 
 
 @gluon.jit
 def stage_out(outs, turn, tile, TRANSPOSE: gl.constexpr = False):
-    """Returns the buffer that `tile` is now ready to be sent from. Two take turns."""
-    buffer = square(outs, turn % 2)
+    """Returns the buffer that `tile` is now ready to be sent from. The buffers take turns."""
+    TURNS: gl.constexpr = outs.shape[0] // 64
+    buffer = square(outs, turn % TURNS)
     (flipped(buffer) if TRANSPOSE else buffer).store(tile)
-    tma.store_wait(0)  # frees the other one
+    tma.store_wait(TURNS - 2)  # frees the next one
     publish()
     return buffer
 
@@ -165,8 +164,9 @@ def scan(
     SENDS: gl.constexpr = (by_token is not None) + (states is not None) * (K // 64 + 1)  # in a step
     part, outs = first_part + GROUP, out_buffers.index(GROUP)
     column = head * V + 64 * part
-    own = values, place, column, value_buffers, barriers
-    fetch_values(own, tokens * 0, GROUP, HV, REVERSE)
+    own = values, place, column, value_buffers.index(GROUP), barriers
+    for early in gl.static_range(value_buffers.shape[1] // 64):
+        fetch_values(own, tokens * 0 + early, GROUP, HV, REVERSE)
     state = load_state(ends, part, V_FIRST, K, V, STATE)
     for step in range(gl.cdiv(tokens, CHUNK)):
         token, left, cell = locate_step(place, step, HV, REVERSE)
@@ -216,7 +216,8 @@ def scan(
 def scan_slices(
     first_state, last_state, has_first, has_last, at_cuts, q, k, values, pairs, factors, by_token, states, errors,
     cu_seqlens, sequences, length, cuts, span, longest, H: gl.constexpr, HV: gl.constexpr, K: gl.constexpr,
-    V: gl.constexpr, REVERSE: gl.constexpr, V_FIRST: gl.constexpr,
+    V: gl.constexpr, REVERSE: gl.constexpr, V_FIRST: gl.constexpr, GROUPS: gl.constexpr, STAGES: gl.constexpr,
+    TURNS: gl.constexpr,
 ):  # fmt: skip
     """From v, writes either o in `by_token`, or S and E. In REVERSE, from dO, writes all three: dV, dS and Z."""
     SLICES: gl.constexpr = V // (64 * GROUPS)
@@ -233,18 +234,33 @@ def scan_slices(
         gl.allocate_shared_memory(gl.bfloat16, [STAGES, SIDES * CHUNK, CHUNK], TILE),
         gl.allocate_shared_memory(gl.float32, [STAGES, tiles.FACTORS, CHUNK], TABLE_BOX),
     )
-    memory = stages, new_squares(GROUPS), gl.allocate_shared_memory(gl.bfloat16, [GROUPS, 2 * 64, 64], TILE)
-    barriers = new_barriers(STAGES, 1), new_barriers(STAGES, GROUPS), new_barriers(1, 1), new_barriers(1, 1)
+    AHEAD: gl.constexpr = STAGES - 1  # values leave their buffer as soon as they are read
+    memory = (
+        stages,
+        gl.allocate_shared_memory(gl.bfloat16, [GROUPS, AHEAD * 64, 64], TILE),
+        gl.allocate_shared_memory(gl.bfloat16, [GROUPS, TURNS * 64, 64], TILE),
+    )
+    barriers = new_barriers(STAGES, 1), new_barriers(STAGES, GROUPS), new_barriers(AHEAD, 1), new_barriers(AHEAD, 1)
     publish()
     targets = by_token, states, errors
-    gl.warp_specialize(
-        [
-            (load, ((q, k, pairs, factors), place, stages, barriers, H, HV, REVERSE)),
-            (scan, (values, targets, ends, place, memory, barriers, 0, HV, V, REVERSE, V_FIRST)),
-            (scan, (values, targets, ends, place, memory, barriers, 1, HV, V, REVERSE, V_FIRST)),
-        ],
-        [4, 4],
-        [240, 240],
-    )
-    for event in gl.static_range(VALUES + GROUPS):
+    if GROUPS == 1:  # the partitions must be written out
+        gl.warp_specialize(
+            [
+                (load, ((q, k, pairs, factors), place, stages, barriers, H, HV, REVERSE)),
+                (scan, (values, targets, ends, place, memory, barriers, 0, HV, V, REVERSE, V_FIRST)),
+            ],
+            [4],
+            [216],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (load, ((q, k, pairs, factors), place, stages, barriers, H, HV, REVERSE)),
+                (scan, (values, targets, ends, place, memory, barriers, 0, HV, V, REVERSE, V_FIRST)),
+                (scan, (values, targets, ends, place, memory, barriers, 1, HV, V, REVERSE, V_FIRST)),
+            ],
+            [4, 4],
+            [240, 240],
+        )
+    for event in gl.static_range(VALUES + 2):
         retire(barriers[event])
