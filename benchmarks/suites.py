@@ -147,8 +147,10 @@ def whole_errors(shape: tuple[int, ...], device: str = "cuda") -> Row:
 
 
 def first_call() -> Cases:
-    def row() -> Row:
-        both, seconds = passes(inputs(SHAPES["train"]))[1], []
+    """The two shapes share no kernel."""
+
+    def row(shape: str) -> Row:
+        both, seconds = passes(inputs(SHAPES[shape]))[1], []
 
         def timed() -> None:
             start = time.perf_counter()
@@ -159,7 +161,7 @@ def first_call() -> Cases:
         first = peak_mib(timed)
         return {"seconds": seconds[0], "peak MiB": first, "peak MiB of the next": peak_mib(both)}
 
-    yield "train, empty kernel cache", row
+    return ((f"{shape}, empty kernel cache", partial(row, shape)) for shape in ("train", "wide"))
 
 
 def scaling() -> Cases:
