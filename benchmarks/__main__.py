@@ -33,9 +33,10 @@ SUITES = (
     "loss",
     "step",
     "patched",
+    "hybrid",
 )
 FRESH = ("first_call", "position", "patched")  # they depend on what their process has run, or change it
-GIB = {"step": 18, "loss": 28, "patched": 28, "scaling": 28}  # where a case needs more than 5
+GIB = {"step": 18, "loss": 28, "patched": 28, "hybrid": 22, "scaling": 28}  # where a case needs more than 5
 SLOW = "compiled|kda|gdn2|oja|precond|product|dplr|rwkv7|mesa|log_linear"  # to compile
 
 

@@ -120,6 +120,8 @@ def peak_mib(work: Work, device: str = "cuda") -> float:
 def back_end(work: Work) -> str:
     """Watches whose Python code runs, since upstream FLA hands some calls to other libraries."""
     modules: set[str] = set()
+    if replay := sys.modules.get("fla.kernels.common.replay"):  # a replay runs none of the kernels' modules
+        replay.forget_recordings()
     with torch.autograd.set_multithreading_enabled(False):
         sys.setprofile(lambda frame, event, arg: modules.add(frame.f_globals.get("__name__", "")))
         try:

@@ -16,10 +16,10 @@ from benchmarks.meters import Work, describe, floor_ms, free_leftovers, peak_mib
 from benchmarks.pool import LARGE
 from benchmarks.prefill import prefill
 from benchmarks.softmax import softmax
-from benchmarks.training import loss, patched, step
+from benchmarks.training import hybrid, loss, patched, step
 from fla import ops
 
-__all__ = ["loss", "patched", "prefill", "softmax", "step"]  # suites too, which the worker looks up here
+__all__ = ["hybrid", "loss", "patched", "prefill", "softmax", "step"]  # suites too, which the worker looks up here
 
 Row = dict[str, Any]
 Cases = Iterator[tuple[str, Callable[[], Row]]]

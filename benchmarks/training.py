@@ -1,8 +1,10 @@
-"""Training: the loss, a whole step, and a patched model. Liger's cases run if `liger_kernel` can be imported."""
+"""Training: the loss, a whole step, and patched models. Liger's cases run if `liger_kernel` can be imported."""
 
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -45,12 +47,12 @@ def loss() -> Cases:
     return ((kind, partial(figures, loss_work, kind)) for kind in kinds)
 
 
-def step_of(model: Any, rows: int) -> Work:
-    batch = torch.randint(3, model.config.vocab_size, (rows, 2048), device="cuda")
+def step_of(model: Any, rows: int, length: int = 2048, **keywords: Any) -> Work:
+    batch = torch.randint(3, model.config.vocab_size, (rows, length), device="cuda")
 
     def step() -> None:
         torch.compiler.cudagraph_mark_step_begin()
-        model(batch, labels=batch).loss.backward()
+        model(batch, labels=batch, **keywords).loss.backward()
         model.zero_grad()
 
     return step
@@ -95,3 +97,31 @@ def patched() -> Cases:
     """4 × 2048 tokens through a model shaped like Llama 3.2 1B. Liger changes transformers itself, so it comes last."""
     kinds = ["plain", *["patched"] * hasattr(fla, "patch"), *(["Liger"] if find_spec("liger_kernel") else [])]
     return ((kind, partial(figures, patched_work, kind)) for kind in kinds)
+
+
+def hybrid_work(packed: bool, layers: int = 24) -> Work:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "vocab_size": 248320, "tie_word_embeddings": True}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
+    sizes |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+    sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    config = AutoConfig.for_model("qwen3_5_text", num_hidden_layers=layers, **sizes)
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(config).bfloat16()
+    if hasattr(fla, "patch"):
+        fla.patch(model)
+    else:
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(model)
+    if not packed:
+        return step_of(model, 2, 4096, use_cache=False)
+    cuts = [0, *sorted(random.Random(0).sample(range(1, 8192), 31)), 8192]
+    positions = torch.cat([torch.arange(end - start, device="cuda") for start, end in pairwise(cuts)])
+    return step_of(model, 1, 8192, use_cache=False, position_ids=positions[None])
+
+
+def hybrid() -> Cases:
+    """8,192 tokens through transformers' Qwen3.5-0.8B: with `fla.patch`, or else with upstream FLA and Liger."""
+    return ((case, partial(figures, hybrid_work, "packed" in case)) for case in ("train", "train packed"))

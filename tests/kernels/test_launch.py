@@ -60,7 +60,7 @@ def test_the_direct_launch_hands_c_what_triton_does():
     command = [sys.executable, "-m", "tests.support.stub_driver"]
     result = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
-    assert "gate_gradients" in result.stdout
+    assert "gate_gradients" in result.stdout and "replayed" in result.stdout
 
 
 def test_a_tensor_on_another_device_is_left_for_triton_to_check(kernel, monkeypatch):

@@ -75,6 +75,20 @@ def test_matches_float64(kernel_device, launches, tokens, depth, width):
     assert launches == ["gated_matmul_forward", "gated_matmul_backward"]
 
 
+@pytest.mark.gpu
+def test_a_large_model_matches_float64(kernel_device):
+    """Every SM takes many tiles. The later calls are replayed, and a race would change their bits."""
+    inputs = draw(kernel_device, 4100, 1024, 2816)
+    outputs, found, upstream = evaluate(lambda x, **weights: module_of(weights)(x), inputs)
+    exact, expected, _ = evaluate(plain, {name: x.double() for name, x in inputs.items()}, upstream)
+    assert_near(outputs[0], exact[0], TOLERANCE)
+    for name in inputs:
+        assert_near(found[name], expected[name], TOLERANCE, name)
+    for _ in range(20):
+        again = evaluate(lambda x, **weights: module_of(weights)(x), inputs, upstream)
+        torch.testing.assert_close(again[:2], (outputs, found), rtol=0, atol=0)
+
+
 def test_another_activation(kernel_device, launches):
     def fused(x, **weights):
         return gated_mlp(x, *(getattr(module_of(weights), name) for name in PROJECTIONS), "gelu_tanh")

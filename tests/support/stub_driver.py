@@ -2,8 +2,8 @@
 
     python -m tests.support.stub_driver
 
-checks that a repeated launch hands C what Triton's own dispatch does, also without each private name.
-It needs a process without the interpreter.
+checks that a repeated launch hands C what Triton's own dispatch does, also without each private name,
+and that a replay does too. It needs a process without the interpreter.
 """
 
 from types import SimpleNamespace
@@ -13,11 +13,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver
 
-from fla.kernels.common import launch
+from fla.kernels.common import launch, replay
 from fla.ops import chunk_gated_delta_rule
 from fla.utils import hardware
 from tests.support.ahead_of_time import GPUS
 from tests.support.hidden_names import LAUNCHER_NAMES, hidden
+
+received = []  # the arguments of each call of the C launcher
 
 
 def install(receive):
@@ -58,7 +60,7 @@ def compare():
     from fla.kernels.recurrence.hopper import passes as hopper
     from fla.kernels.recurrence.portable import passes as portable
 
-    received, hooked = [], []
+    hooked = []
     install(lambda *arguments: received.append(arguments))
 
     def thrice(kernel, programs, *arguments, **constants):
@@ -88,5 +90,32 @@ def compare():
     o.backward(o)
 
 
+def compare_replay():
+    """With other tensors of the same shapes, a replay differs from the recorded call only in addresses."""
+    from fla.kernels.recurrence.hopper import passes as hopper
+    from fla.kernels.recurrence.portable import passes as portable
+
+    def call():
+        received.clear()
+        inputs = [torch.zeros(8, 70, 16, *shape, dtype=torch.bfloat16) for shape in [[128]] * 3 + [[]] * 2]
+        o, _ = chunk_gated_delta_rule(*(t.requires_grad_() for t in inputs))
+        known = [*inputs, o, *o.grad_fn.saved_tensors[:2]]
+        known += torch.autograd.grad(o, inputs, o)
+        return renamed(as_c_reads(received), {x.data_ptr(): f"tensor {n}" for n, x in enumerate(known)})
+
+    def renamed(value, names):
+        if isinstance(value, list):
+            return [renamed(part, names) for part in value]
+        is_address = type(value) is int and value > 2**40
+        return names.setdefault(value, f"temporary {len(names)}") if is_address else value
+
+    portable.launch = hopper.launch = launch.launch
+    calls = [call() for _ in range(replay.CALLS_BEFORE_RECORDING + 1)]
+    portable.launch = hopper.launch = None  # a replay does not get this far
+    assert call() == calls[-2]
+    print("replayed")
+
+
 if __name__ == "__main__":
     compare()
+    compare_replay()

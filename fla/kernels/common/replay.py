@@ -7,6 +7,7 @@ ordinary tensors and nothing is copied.
 import threading
 from collections.abc import Callable
 from functools import wraps
+from itertools import starmap
 from typing import Any, Protocol
 
 import torch
@@ -18,7 +19,6 @@ from fla.utils.lru import LRUCache
 
 CALLS_BEFORE_RECORDING = 8  # a recording costs about as much as this many replays save
 MOST_RECORDINGS = 1024
-ALIGNMENT = 512  # as PyTorch's allocator
 
 # What a function may ask of PyTorch and still be replayed, by name. `__get__` reads an attribute, such as `shape`.
 _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
@@ -74,55 +74,41 @@ class _Watcher(TorchFunctionMode):
 
 
 class _Recording:
-    """A call's addresses are 0, those of its arguments, those of its results, and that of one buffer for the rest."""
+    """A call's addresses are 0, then those of its arguments, then those of its allocations."""
 
     def __init__(self, watcher: _Watcher, given: int, result: Any, device: torch.device) -> None:
-        self.device, self.allocate = device, fast_allocator(device)
+        self.allocate, allocations = fast_allocator(device), watcher.roots[given:]
+        self.layouts = [(tuple(x.shape), x.stride(), x.dtype) for x in allocations]
         self.container = None if isinstance(result, Tensor) else type(result)
+        if watcher.did_other_work or self.container not in (None, tuple, list):
+            raise _NotReplayable
         results = [result] if self.container is None else result
-        returned = [x for x in results if x is not None]
-        if watcher.did_other_work or self.container not in (None, tuple, list) or len(set(returned)) < len(returned):
+        index_of = {x: index for index, x in enumerate(allocations)}
+        if any(x.device != device for x in allocations) or not all(x is None or x in index_of for x in results):
             raise _NotReplayable
-        if not set(returned) <= set(watcher.roots[given:]):
-            raise _NotReplayable
-        self.results = [None if x is None else (tuple(x.shape), x.stride(), x.dtype) for x in results]
-
-        places = {x: (1 + index, 0) for index, x in enumerate([*watcher.roots[:given], *returned])}
-        scratch, self.scratch_bytes = 1 + len(places), 0
-        for x in watcher.roots:
-            if x not in places:
-                places[x] = scratch, self.scratch_bytes
-                self.scratch_bytes += -(-x.untyped_storage().nbytes() // ALIGNMENT) * ALIGNMENT
-        self.constants: list[Tensor] = []  # such as cached tables, which must stay alive
+        self.results = [None if x is None else index_of[x] for x in results]
 
         def locate(x: Tensor) -> Place:
-            if x.device != device:  # Triton checks at each launch that it can reach it
+            # A tensor from elsewhere, such as a cached table, may be another one in the next call.
+            if x.device != device or x not in watcher.root_of:
                 raise _NotReplayable
-            if x not in watcher.root_of:
-                self.constants.append(x)
-            if x not in watcher.root_of or not x.numel():
-                return 0, x.data_ptr()
-            root = watcher.roots[watcher.root_of[x]]
-            index, offset = places[root]
-            return index, offset + x.data_ptr() - root.data_ptr()
+            index = watcher.root_of[x]
+            return (1 + index, x.data_ptr() - watcher.roots[index].data_ptr()) if x.numel() else (0, x.data_ptr())
 
         launchers = [launcher for launcher, _, _ in watcher.launches]
         if not launchers or not all(hasattr(launcher, "bind") for launcher in launchers):
             raise _NotReplayable
-        if any(type(value) is tuple for _, _, args in watcher.launches for value in args):
+        if any(isinstance(value, tuple) for _, _, args in watcher.launches for value in args):  # it may hide tensors
             raise _NotReplayable
         self.launcher: Launcher = launchers[0]
         self.launches = [launcher.bind(programs, args, locate) for launcher, programs, args in watcher.launches]
 
     def replay(self, addresses: list[int]) -> Any:
-        allocate = self.allocate
-        results = [None if layout is None else allocate(*layout) for layout in self.results]
-        addresses += [x.data_ptr() for x in results if x is not None]
-        if self.scratch_bytes:
-            scratch = allocate((self.scratch_bytes,), (1,), torch.uint8)
-            addresses.append(scratch.data_ptr())
+        tensors = list(starmap(self.allocate, self.layouts))
+        addresses += map(Tensor.data_ptr, tensors)
         for launch in self.launches:
             launch(addresses)
+        results = [None if index is None else tensors[index] for index in self.results]
         return results[0] if self.container is None else self.container(results)
 
 
@@ -158,7 +144,7 @@ def replayed(function: Callable[..., Any]) -> Callable[..., Any]:
     The launches must follow from that alone. The first argument is a tensor, and the result is a new tensor, or a tuple
     or list of new tensors and Nones. A replay holds all the temporaries at once.
 
-    A call that does anything but allocate, take views and `launch` is never replayed.
+    A call that does anything but allocate, take views and `launch` on those tensors is never replayed.
     """
 
     @wraps(function)

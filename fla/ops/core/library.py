@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import Inputs, Options
+from fla.kernels.common.replay import replayed
 from fla.ops.core import torch_backend
 from fla.ops.core.custom_op import Op, fill_present, gradients_inside_op, or_zeros, present
 from fla.utils.allocation import allocate_like
@@ -48,10 +49,17 @@ def _in_pytorch(x: Inputs, options: Options, gk: Tensor | None = None, gv: Tenso
 
 def _chunk(*args: Any) -> Results:
     """Returns the output, the final state, and two workspaces that the backward op reads."""
-    x, options = _unpack(args)
-    if not on_kernels(x.q):
-        return *_in_pytorch(x, options), None, None
-    return _passes().forward(x, options)
+    return _forward_kernels(*args) if on_kernels(args[0]) else (*_in_pytorch(*_unpack(args)), None, None)
+
+
+@replayed
+def _forward_kernels(*args: Any) -> Results:
+    return _passes().forward(*_unpack(args))
+
+
+@replayed
+def _backward_kernels(do: Tensor, d_state: Any, pairs: Any, factors: Any, *args: Any) -> list[Tensor]:
+    return present(_passes().backward(*_unpack(args), do, d_state, pairs, factors))
 
 
 def _chunk_fake(*args: Any) -> Results:
@@ -101,7 +109,7 @@ def _backward(
     """Returns the gradient of each tensor that is present among gk, gv and the inputs, but `cu_seqlens`."""
     x, options = _unpack(args)
     if on_kernels(x.q) and gk is None and gv is None and (x.beta is None or x.beta.dim() == 3):
-        return present(_passes().backward(x, options, do, d_state, pairs, factors))
+        return _backward_kernels(do, d_state, pairs, factors, *args)
 
     def run(*leaves: Tensor) -> tuple[Tensor, Tensor]:
         gk_, gv_, *rest = fill_present((gk, gv, *x), leaves)
