@@ -172,8 +172,13 @@ def norm_and_input(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def rms_norm_and_input(x: Tensor, weight: Tensor, eps: float, plus_one: bool) -> tuple[Tensor, Tensor] | None:
     """`norm_and_input` for another library's RMS norm, or None if that has to be called."""
+    return _NormAndInput.apply(x, weight, eps, plus_one) if trains_norm_on_kernels(x, weight) else None
+
+
+def trains_norm_on_kernels(x: Tensor, weight: Tensor) -> bool:
+    """Whether gradients are on, and the kernels can normalise the rows of `x` with `weight`."""
     fits = x.shape[-1:] == weight.shape and 0 < x.shape[-1] <= _norm.WIDEST_KERNEL_ROW and x.device == weight.device
-    return _NormAndInput.apply(x, weight, eps, plus_one) if fits and _trains_on_kernels(x) else None
+    return fits and _trains_on_kernels(x)
 
 
 def adds_one(norm: RMSNorm) -> bool:
@@ -197,6 +202,14 @@ def gated_norm_linear(norm: Any, x: Tensor, gate: Tensor, layer: Any) -> Tensor:
         return layer(norm(x, gate).flatten(2))
     gating = "sigmoid" if norm.activation == "sigmoid" else "silu"
     return _NORM_LINEAR(x, None, gate, norm.weight, weights[0], None, norm.eps, gating)[0]
+
+
+def rms_gated_norm_linear(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, gating: str, layer: Any
+) -> Tensor | None:
+    """`gated_norm_linear` for another library's norm, or None if that has to be called."""
+    weights = matmul_weights(x, [layer]) if trains_norm_on_kernels(x, weight) and type(gate) is Tensor else None
+    return None if weights is None else _NORM_LINEAR(x, None, gate, weight, weights[0], None, eps, gating)[0]
 
 
 def norm_two_linears(norm: Any, x: Tensor, residual: Tensor, first: Any, second: Any) -> tuple[Tensor, ...] | None:

@@ -12,35 +12,50 @@ from fla.modules.norm import RMSNorm
 from fla.ops.core.custom_op import KernelOp
 from fla.ops.nn import norm as _norm
 from fla.utils import hardware
-from fla.utils.precision import cast
+from fla.utils.precision import cast, matmul_dtype
 
 WIDEST_INPUT = 2048  # beyond it the activation's share of the time is smaller than cuBLAS's lead
 
 
 def gated_mlp(x: Tensor, gate: Any, up: Any, down: Any, activation: str) -> Tensor | None:
     """down(activation(gate(x)) * up(x)) for `x` [..., D], or None if the layers have to be called."""
-    weights = matmul_weights(x, [gate, up, down])
-    if weights is None or not _has_kernels(x, *weights):
+    weights = _kernel_weights(x, [gate, up, down])
+    if weights is None:
         return None
-    return _GatedMLP.apply(x.to(weights[0].dtype), None, None, *weights, None, activation)
+    return _GatedMLP.apply(cast(x, torch.bfloat16), None, None, *weights, None, activation)
 
 
 def residual_gated_mlp(norm: Any, x: Tensor, residual: Tensor, gate: Any, up: Any, down: Any) -> Tensor | None:
     """s + `gated_mlp` of norm(s) with SiLU, for s = x + residual. The norm's output is not stored."""
-    weights = norm_weights(norm, RMSNorm, x, residual, [gate, up, down])
-    if weights is None or not _has_kernels(x, *weights) or weights[2].shape[0] != x.shape[-1]:
+    if norm_weights(norm, RMSNorm, x, residual, []) is None:
         return None
-    options = (norm.eps, "silu", False, 1, adds_one(norm))
-    return _GatedMLP.apply(x, residual, norm.weight, *weights, options, "silu")
+    return rms_residual_gated_mlp(x, residual, norm.weight, norm.eps, adds_one(norm), [gate, up, down], "silu")
 
 
-def _has_kernels(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> bool:
+def rms_residual_gated_mlp(
+    x: Tensor, residual: Tensor, gain: Tensor | None, eps: float, plus_one: bool, layers: list[Any], activation: str
+) -> Tensor | None:
+    """`residual_gated_mlp` for any library's RMS norm. `layers` are the gate, up and down projections."""
+    weights = _kernel_weights(x, layers)
+    if weights is None or weights[2].shape[0] != x.shape[-1]:
+        return None
+    return _GatedMLP.apply(x, residual, gain, *weights, (eps, "silu", False, 1, plus_one), activation)
+
+
+def _kernel_weights(x: Tensor, layers: list[Any]) -> list[Tensor] | None:
+    """`matmul_weights`, if the kernels take them. That casts them under autocast, so `x` is checked first."""
+    if not (torch.is_grad_enabled() and hardware.uses_kernels(x) and x.ndim > 0 and x.numel() > 0):
+        return None
+    if not (x.shape[-1] <= WIDEST_INPUT and matmul_dtype(x) == torch.bfloat16 and _runs_gluon(x.device)):
+        return None
+    weights = matmul_weights(x, layers)
+    if weights is None:
+        return None
+    gate, up, down = weights
     width, depth = gate.shape
-    fits = up.shape == gate.shape and down.shape[1] == width and x.shape[-1:] == (depth,) and x.numel() > 0
-    if not (fits and gate.dtype == torch.bfloat16 and gate.device == up.device == down.device == x.device):
-        return False
+    fits = up.shape == gate.shape and down.shape[1] == width and x.shape[-1] == depth and min(down.shape) > 0
     is_aligned = width % 8 == depth % 8 == down.shape[0] % 8 == 0  # TMA needs rows of 16 bytes
-    return is_aligned and min(down.shape) > 0 and depth <= WIDEST_INPUT and _runs_gluon(x.device)
+    return weights if fits and is_aligned and gate.device == up.device == down.device == x.device else None
 
 
 @constant_when_compiled

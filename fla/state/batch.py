@@ -157,14 +157,14 @@ class Batch:
 
     def pack(self, x: Tensor) -> Tensor:
         """[rows, length, ...] to the layout that mixers work on."""
-        if self.cu_seqlens is None:
+        if self._is_packed_already():
             return x
         x = self._zero_pads(x).flatten(0, 1)
         return (x if self.index is None else x.index_select(0, self.index)).unsqueeze(0)
 
     def unpack(self, x: Tensor) -> Tensor:
         """The inverse of `pack`, with zeros at the pads."""
-        if self.cu_seqlens is None:
+        if self._is_packed_already():
             return x
         x = x.squeeze(0)
         if self.index is not None:
@@ -186,6 +186,10 @@ class Batch:
         sequence, place = locate_tokens(self.cu_seqlens, tokens)
         column = padded.shape[1] - self.cu_seqlens.diff()[sequence] + place  # past the end for unused tokens
         return F.pad(padded, (0, 0, 0, 0, 0, 1))[sequence, column.clamp_max(padded.shape[1])][None]
+
+    def _is_packed_already(self) -> bool:
+        """Views that change nothing would still cost host time in both passes of each layer."""
+        return self.cu_seqlens is None or (self.rows == 1 and self.index is None and self.mask is None)
 
     def _zero_pads(self, x: Tensor) -> Tensor:
         if self.mask is None or not self.keeps_pads:

@@ -12,6 +12,7 @@ import fla
 from fla.interop.patch import experts
 from fla.interop.patch.decoder import is_mixer
 from fla.interop.patch.indexed import ngram_forward
+from fla.interop.patch.layers import gated_output
 from fla.interop.patch.mixers import mixer_forward
 from fla.interop.patch.recipe import builder_of
 from tests.support.compare import assert_near, relative_error
@@ -220,3 +221,20 @@ def test_on_the_kernels(kernel_device, kind):
     gradients = named_gradients(expected, loss)
     for name, gradient in named_gradients(patched, patched(ids, labels=ids, use_cache=False).loss).items():
         assert_near(gradient.cpu(), gradients[name], 2e-3, name)
+
+
+@pytest.mark.parametrize("hooked", [None, "norm", "out_proj"])
+def test_the_gated_norm_joins_the_output_projection_unless_hooked(kernel_device, hooked):
+    plain, patched = pair("qwen3_5_text")
+    theirs, ours = plain.model.layers[0].linear_attn, patched.to(kernel_device).model.layers[0].linear_attn
+    if hooked:
+        for mixer in (theirs, ours):
+            getattr(mixer, hooked).register_forward_hook(lambda module, inputs, output: 2 * output)
+    o, gate = torch.randn(2, 1, 3, theirs.num_v_heads, theirs.head_v_dim)
+    found = gated_output(ours.norm, ours.out_proj, o.to(kernel_device), gate.flatten(2).to(kernel_device))
+    expected = theirs.out_proj(theirs.norm(o, gate).flatten(2))
+    assert (type(found.grad_fn).__name__ == "NormLinearBackward") == (hooked is None)
+    assert_near(found, expected, 2e-3)
+    gradients = named_gradients(ours, found.mul_(3).square().sum())
+    for name, gradient in named_gradients(theirs, (3 * expected).square().sum()).items():
+        assert_near(gradients[name], gradient, 2e-3, name)

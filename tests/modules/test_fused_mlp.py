@@ -1,20 +1,24 @@
 """The gated MLP on Hopper's kernels, against float64. Without a GPU they run in the emulator."""
 
+import copy
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fla
 from fla.kernels.common import triton_internals
-from fla.modules import GatedMLP, RMSNorm
+from fla.modules import GatedMLP, RMSNorm, fused_mlp
 from fla.modules.activations import GATES
 from fla.modules.fused_mlp import gated_mlp
 from fla.utils import hardware
 from tests.modules.support import evaluate, random
 from tests.support import gluon_emulator
 from tests.support.compare import assert_near
+from tests.support.patched_hybrids import tiny_hybrid
 from tests.support.tolerances import MODULE_TOLERANCE
 
 TOLERANCE = 3 * MODULE_TOLERANCE[torch.bfloat16]  # three layers deep
@@ -170,3 +174,32 @@ def test_it_compiles_whole(kernel_device, launches):
     for gradient, wanted in zip(found, expected, strict=True):
         assert_near(gradient, wanted, TOLERANCE)
     assert len(launches) == 8
+
+
+@pytest.mark.parametrize("hooked", [None, "post_attention_layernorm", "mlp", "mlp.up_proj"])
+def test_in_a_patched_block(kernel_device, launches, monkeypatch, hooked):
+    """Qwen's norm scales by 1 + w. The mixer is replaced by the identity."""
+    exact = tiny_hybrid("qwen3_5_text").bfloat16().double()
+    patched = fla.patch(copy.deepcopy(exact).bfloat16()).to(kernel_device)
+    x, called, results = random(2, 5, exact.config.hidden_size, dtype=torch.bfloat16), [], []
+    if hooked:
+        patched.model.layers[0].get_submodule(hooked).register_forward_hook(lambda *_: called.append(hooked))
+    for model in (patched, exact):
+        block, leaf = model.model.layers[0], x.to(model.device, model.dtype).requires_grad_()
+        monkeypatch.setattr(block.linear_attn, "forward", lambda hidden_states, **_: hidden_states)
+        output = block(leaf, position_embeddings=None)
+        leaves = [leaf, block.post_attention_layernorm.weight, *block.mlp.parameters()]
+        results.append([output, *torch.autograd.grad(output, leaves, x.flip(1).to(output))])
+    for found, expected in zip(*results, strict=True):
+        assert_near(found, expected, TOLERANCE)
+    assert called == [hooked] * bool(hooked)
+    assert (type(results[0][0].grad_fn).__name__ == "_GatedMLPBackward") == (hooked is None)
+
+
+def test_no_weight_is_cast_for_kernels_that_cannot_run(kernel_device, monkeypatch):
+    monkeypatch.setattr(fused_mlp, "WIDEST_INPUT", 8)
+    inputs = draw(kernel_device, dtype=torch.float32)
+    layers = [getattr(module_of(inputs), name) for name in PROJECTIONS]
+    with torch.autocast(kernel_device.type, torch.bfloat16), mock.patch.object(fused_mlp, "matmul_weights") as casts:
+        assert gated_mlp(inputs["x"], *layers, "silu") is None
+    casts.assert_not_called()

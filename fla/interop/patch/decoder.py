@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from fla.interop.patch.attention import attention_forward
 from fla.interop.patch.indexed import ngram_forward
-from fla.interop.patch.layers import add_and_norm, norm_and_input
+from fla.interop.patch.layers import add_and_norm, norm_and_input, residual_mlp
 from fla.interop.patch.layout import (
     BOUNDARIES,
     CACHE_NAMES,
@@ -185,6 +185,8 @@ def _pre_norm_forward(original: Forward, mixer: str) -> Forward:
         else:
             given = {name: value for name, value in given.items() if name not in _FOR_ATTENTION}
             y = self.linear_attn(hidden_states=normed, **given, **{mixer_cache: cache})
+        if (fused := residual_mlp(self.post_attention_layernorm, self.mlp, y, x)) is not None:
+            return fused
         normed, x = add_and_norm(self.post_attention_layernorm, y, x)
         y = self.mlp(normed)
         return x + (y[0] if isinstance(y, tuple) else y)  # transformers 4 returns the router's logits too

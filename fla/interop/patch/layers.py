@@ -19,8 +19,8 @@ from fla.interop.patch.recipe import (
     stand_in,
 )
 from fla.modules.activations import GATES
-from fla.modules.fused_blocks import rms_norm_and_input
-from fla.modules.fused_mlp import gated_mlp
+from fla.modules.fused_blocks import rms_gated_norm_linear, rms_norm_and_input, trains_norm_on_kernels
+from fla.modules.fused_mlp import gated_mlp, rms_residual_gated_mlp
 from fla.modules.mlp import project_gated
 from fla.modules.norm import rms_norm
 from fla.ops.nn.norm import normalize
@@ -80,9 +80,14 @@ def _norm_forward(original: Forward, eps: str, offset: int) -> Forward:
     return _or_original(original, lambda self, x: _norm(self, x, None, eps, offset))
 
 
+def _runs_only(module: Any, builder: Forward) -> bool:
+    """Whether `builder` has patched `module` and nothing else has changed it, so that a fusion may skip its call."""
+    return builder_of(module) is builder and is_unmodified(module)
+
+
 def norm_and_input(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     """Returns norm(x), and the `x` to use from here on, whose gradient the norm's backward kernel then adds."""
-    if builder_of(norm) is _norm_forward and is_unmodified(norm) and _is_ordinary(norm.weight, x):
+    if _runs_only(norm, _norm_forward) and _is_ordinary(norm.weight, x):
         eps, offset = facts_of(norm)
         fused = rms_norm_and_input(x, norm.weight, getattr(norm, eps), bool(offset))
         if fused is not None:
@@ -92,7 +97,7 @@ def norm_and_input(norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def add_and_norm(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """Returns norm(s) and s for s = x + residual, in one kernel where `norm` is patched and has no hooks."""
-    if builder_of(norm) is _norm_forward and x.dtype == residual.dtype and is_unmodified(norm):
+    if _runs_only(norm, _norm_forward) and x.dtype == residual.dtype:
         fused = _norm(norm, x, residual, *norm._fla_recipe[1:])
         if fused is not None:
             return fused
@@ -107,6 +112,18 @@ def _gated_norm_forward(original: Forward, eps: str, gating: str, groups: int) -
         return normalize(x, self.weight, getattr(self, eps), groups=groups, gate=gate, gating=gating)
 
     return _or_original(original, ours, inputs=2)
+
+
+def gated_output(norm: Any, projection: nn.Module, o: Tensor, gate: Tensor) -> Tensor:
+    """Returns projection(norm(o, gate)) for `o` [B, T, H, V]. Where both are plain, the norm's output is not stored."""
+    gate = gate.reshape(o.shape)
+    if _runs_only(norm, _gated_norm_forward) and not hasattr(norm.weight, "to_local"):
+        eps, gating, groups = facts_of(norm)
+        if groups == 1 and gating != "first":
+            fused = rms_gated_norm_linear(o, gate, norm.weight, getattr(norm, eps), gating, projection)
+            if fused is not None:
+                return fused
+    return projection(norm(o, gate).flatten(2))
 
 
 def find_mlp(module: Any) -> Recipe:
@@ -134,3 +151,15 @@ def _mlp_forward(original: Forward, joined: bool, kind: str) -> Forward:
         return project_gated(gate, up, self.down_proj, kind)
 
     return _or_original(original, ours)
+
+
+def residual_mlp(norm: Any, mlp: Any, x: Tensor, residual: Tensor) -> Tensor | None:
+    """Returns s + mlp(norm(s)) for s = x + residual, without storing norm(s). None if the two have to be called."""
+    if not (_runs_only(norm, _norm_forward) and _runs_only(mlp, _mlp_forward)):
+        return None
+    (eps, offset), (joined, kind), gain = facts_of(norm), facts_of(mlp), norm.weight
+    is_alike = type(residual) is Tensor and residual.shape == x.shape and residual.dtype == x.dtype
+    if joined or not (is_alike and _is_ordinary(gain, x) and trains_norm_on_kernels(x, gain)):
+        return None
+    layers = [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+    return rms_residual_gated_mlp(x, residual, gain, getattr(norm, eps), bool(offset), layers, kind)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fla.interop.patch.layers import gated_output
 from fla.interop.patch.layout import LAYOUT, Layout, find_cache, is_padding_mask, read_batch
 from fla.interop.patch.recipe import Forward, Recipe, by_name, is_from_transformers, positional_names, takes_keywords
 from fla.interop.patch.state import Forms, PatchedState, open_entry
@@ -82,14 +83,10 @@ def _delta_rule(
     )
 
 
-def _gated_output(norm: nn.Module, projection: nn.Module, o: Tensor, gate: Tensor) -> Tensor:
-    return projection(norm(o, gate.reshape(o.shape)).flatten(2))
-
-
 def qwen3_5(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
     layers = (mixer.in_proj_qkv, mixer.in_proj_a, mixer.in_proj_b, mixer.in_proj_z)
     *qkv, decay, beta, gate = _project_and_convolve(mixer, x, state, layers, 1)
-    return _gated_output(mixer.norm, mixer.out_proj, _delta_rule(mixer, state, qkv, decay, beta), gate)
+    return gated_output(mixer.norm, mixer.out_proj, _delta_rule(mixer, state, qkv, decay, beta), gate)
 
 
 def qwen3_next(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
@@ -101,7 +98,7 @@ def qwen3_next(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
     *qkv, gate = (y.flatten(2) for y in by_head.split([mixer.head_k_dim, mixer.head_k_dim, values, values], -1))
     beta, decay = (y.flatten(2) for y in gates.chunk(2, -1))
     o = _delta_rule(mixer, state, _convolved_qkv(mixer, state, torch.cat(qkv, -1)), decay, beta)
-    return _gated_output(mixer.norm, mixer.out_proj, o, gate)
+    return gated_output(mixer.norm, mixer.out_proj, o, gate)
 
 
 def olmo_hybrid(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
@@ -113,7 +110,7 @@ def olmo_hybrid(mixer: Any, x: Tensor, state: PatchedState) -> Tensor:
         pairs = zip((mixer.q_conv1d, mixer.k_conv1d, mixer.v_conv1d), qkv, strict=True)
         qkv = [state.conv(convolution, y, "silu") for convolution, y in pairs]
     o = _delta_rule(mixer, state, qkv, decay, beta, allow_neg_eigval=mixer.allow_neg_eigval)
-    return _gated_output(mixer.o_norm, mixer.o_proj, o, gate)
+    return gated_output(mixer.o_norm, mixer.o_proj, o, gate)
 
 
 def _kda(mixer: Any, x: Tensor, state: PatchedState, gate: Tensor, decay: dict[str, Any]) -> Tensor:
@@ -121,7 +118,7 @@ def _kda(mixer: Any, x: Tensor, state: PatchedState, gate: Tensor, decay: dict[s
     convolved = state.conv(mixer.conv1d, torch.cat(qkv, -1), "silu")
     q, k, v = _split_heads(convolved, [mixer.qkv_dim] * 3, [mixer.head_dim] * 3)
     o = state.recur(_KDA, q, k, v, beta=beta, use_qk_l2norm_in_kernel=True, use_beta_sigmoid_in_kernel=True, **decay)
-    return _gated_output(mixer.o_norm, mixer.o_proj, o, gate)
+    return gated_output(mixer.o_norm, mixer.o_proj, o, gate)
 
 
 def _kda_decay(forget: Any, x: Tensor, layers: list[nn.Module], lower_bound: float | None) -> dict[str, Any]:
