@@ -24,6 +24,7 @@ from fla.modules.moe import MoE
 from fla.modules.norm import RMSNorm
 from fla.modules.zero_centered_norm import ZeroCenteredRMSNorm
 from fla.ops.core.custom_op import infers_on_host
+from fla.ops.nn.norm import unit_rms_on_host
 from fla.runtime.model_guard import count_hooks
 from fla.state.batch import Batch
 from fla.state.protocol import MixerState
@@ -70,18 +71,16 @@ class CPUPasses:
             hidden = self._run_blocks(input_ids, batch) if self._blocks else decoder.run_tokens(input_ids, batch, cache)
             cache.set_origin(decoder.cache_origin)
             cache.log_input(input_ids, batch)
-        return hidden[:, -1:]
+        return hidden[:, -1:].contiguous()  # or the head would multiply row by row
 
     def _run_blocks(self, input_ids: Tensor, batch: Batch) -> Tensor:
-        """`Decoder.run_tokens` for a plain stack, but only the last token passes the last MLP."""
+        """`Decoder.run_tokens` for a plain stack."""
         decoder, states = self._decoder, self._cache
-        x, last = decoder.embed(input_ids), self._blocks[-1]
+        x = decoder.embed(input_ids)
         for block in self._blocks:
             state = states.open_layer(block.layer_idx, batch, True)
             x = x + block.mix(block.mixer_norm(x), state)
             state.commit()
-            if block is last:  # no state depends on what follows
-                x = x[:, -1:]
             x = x + block.mlp(block.mlp_norm(x))
         return getattr(decoder, decoder.norm_name)(x)
 
@@ -91,7 +90,7 @@ def _bare_norm(norm: Any) -> Callable[[Tensor], Tensor]:
     gain = norm.gain() if is_rms else None
     if gain is None or gain.dtype != torch.float32:
         return norm.forward
-    return lambda x: F.rms_norm(x, gain.shape, gain, norm.eps) if x.dtype == gain.dtype else norm.forward(x)
+    return lambda x: unit_rms_on_host(x, norm.eps).mul_(gain) if x.dtype == gain.dtype else norm.forward(x)
 
 
 def _bare_mix(mixer: Any) -> Callable[[Tensor, MixerState], Tensor]:
@@ -120,10 +119,7 @@ def _is_plain_stack(decoder: Decoder) -> bool:
         return False
     if kind.run_tokens is not Decoder.run_tokens or decoder.output_scale != 1 or decoder.training:
         return False
-    if not (len(decoder.layers) and all(map(_is_plain_block, decoder.layers))):
-        return False
-    _, last_mlp = decoder.layers[-1].mlp_parts()  # type: ignore[operator]
-    return all(map(is_unmodified, (*last_mlp.modules(), getattr(decoder, decoder.norm_name))))  # they get one token
+    return all(map(_is_plain_block, decoder.layers))
 
 
 def _is_plain_block(block: Any) -> bool:

@@ -40,7 +40,7 @@ def normalize(
     """
     if bias is None and gate is None and groups == 1 and not centre and _is_float32_on_host(x, weight, residual):
         total = x if residual is None else x + residual
-        y = _unit_rms_on_host(total, eps).mul_(weight + 1 if plus_one else weight)  # type: ignore[arg-type, operator]
+        y = unit_rms_on_host(total, eps).mul_(weight + 1 if plus_one else weight)  # type: ignore[arg-type, operator]
         return (y, total) if prenorm else y
     check_tensor("x", x)
     if x.ndim == 0 or x.shape[-1] == 0:
@@ -98,10 +98,10 @@ def _is_float32_on_host(x: Tensor, weight: Any, residual: Any) -> bool:
 def _unit_rms(x: Tensor, eps: float) -> Tensor:
     if not is_on_host(x) or may_be_differentiated(x):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    return _unit_rms_on_host(x, eps)
+    return unit_rms_on_host(x, eps)
 
 
-def _unit_rms_on_host(x: Tensor, eps: float) -> Tensor:
+def unit_rms_on_host(x: Tensor, eps: float) -> Tensor:
     """Half the time on a CPU, as it stores no squares. But a length has no second derivative at zero."""
     length = torch.linalg.vector_norm(x, 2, -1, True)
     return x * torch.full_like(length, eps).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
