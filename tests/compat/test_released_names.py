@@ -50,9 +50,16 @@ def broken_calls(old_words, new_words):
     yield from (f"the parameter with {stars} is gone" for stars in old_stars - new_stars)
 
 
+def imported(path):
+    """What `from module import name` gives, where a function may share its path with a module."""
+    module, _, name = path.rpartition(".")
+    value = resolve_name(path)
+    return getattr(resolve_name(module), name) if module and isinstance(value, ModuleType) else value
+
+
 def broken_promises(path, table):
-    entry, value = table[path], resolve_name(path)
-    if "same_as" in entry and value is not resolve_name(entry["same_as"]):
+    entry, value = table[path], imported(path)
+    if "same_as" in entry and value is not imported(entry["same_as"]):
         yield f"is no longer {entry['same_as']}"
     if "alias_of" in entry:
         for module, _, name in (other.rpartition(".") for other in table):

@@ -36,6 +36,7 @@ def test_ops_modules_and_layers_load_neither_transformers_nor_kernels():
         from fla.layers import *
         assert not {"transformers", "fla.models"} & set(sys.modules)
         free_of_triton = {"fla.kernels.args", "fla.kernels.families", "fla.kernels.families.support"}
+        free_of_triton |= {"fla.kernels.common", "fla.kernels.common.replay"}
         assert {name for name in sys.modules if name.startswith("fla.kernels.")} == free_of_triton
     """)
 

@@ -7,7 +7,9 @@ from fla import ops
 from tests.ops.families.case import Draw
 
 REFUSALS = {
-    "`A_log` or `lower_bound`": lambda q, k, v: ops.fused_recurrent_kda(q, k, v, k, None, use_gate_in_kernel=True),
+    "`A_log` or `lower_bound`": lambda q, k, v: ops.chunk_gated_delta_rule(
+        q, k, v, k[..., 0], k[..., 0], use_gate_in_kernel=True
+    ),
     "`head_dim` must divide": lambda q, k, v: ops.fused_kda_gate(k, torch.ones(2), 3),
     "`g_bias` is the former": lambda q, k, v: ops.fused_kda_gate(k, torch.ones(2), k, g_bias=k),
     "`g_bias` by name": lambda q, k, v: ops.fused_kda_gate(k, torch.ones(2), 4, k),
