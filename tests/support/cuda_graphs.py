@@ -1,13 +1,17 @@
 """A stand-in for CUDA graphs on the CPU, and a count of captures and replays on either device."""
 
 import sys
+import threading
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from fla.runtime import cuda_graph, prompt_graphs
 from fla.runtime.cuda_graph import Capture, HostTraffic
 from fla.utils.tree import tensors_in
+
+PATCHING = threading.Lock()  # a second thread would take the first one's patch for the original, and leave it in place
 
 
 class Recording(HostTraffic):
@@ -39,15 +43,10 @@ class Recording(HostTraffic):
 def record_operators(step, device, pool):
     """`capture` for the CPU. Attention takes the routes that it takes for a GPU's tensors, which it cannot read."""
     modules = [m for name, m in sys.modules.items() if name.startswith("fla.") and "is_on_host" in vars(m)]
-    originals = [module.is_on_host for module in modules]
-    for module in modules:
-        module.is_on_host = lambda x: False
-    try:
-        with Recording() as recording:
-            output = step().output
-    finally:
-        for module, original in zip(modules, originals, strict=True):
-            module.is_on_host = original
+    with PATCHING, pytest.MonkeyPatch.context() as patch, Recording() as recording:
+        for module in modules:
+            patch.setattr(module, "is_on_host", lambda x: False)
+        output = step().output
     assert not recording.found
 
     def replay():
