@@ -100,7 +100,7 @@ def kernel_choice(device: torch.device) -> str:
         return f"portable Triton, because the Hopper kernels are checked only on Triton {checked}"
     if not triton_internals.has_gluon():
         return "portable Triton, because this Triton lacks parts of Gluon"
-    return "Hopper kernels for bfloat16 heads of 128, and portable Triton for the rest"
+    return "Hopper kernels in bfloat16 (keys of 128; for the gated delta rule also 64 and 256), else portable Triton"
 
 
 def check(recurrence: Recurrence, heads: int, device: torch.device) -> bool:
@@ -135,8 +135,8 @@ def _draw(recurrence: Recurrence, heads: int, device: torch.device) -> list[Tens
 def _schedule(inputs: list[Tensor], erase: bool) -> str:
     from fla.kernels.recurrence.schedule import plan_and_schedule
 
-    _, schedule = plan_and_schedule(Inputs(*inputs), erase)
-    return f"{schedule.prepare} preparation, {schedule.forward} forward, {schedule.backward} backward"
+    _, chosen = plan_and_schedule(Inputs(*inputs), erase)
+    return f"{chosen.prepare} preparation, {chosen.scans} scans, {chosen.forward} forward, {chosen.backward} backward"
 
 
 def _errors(recurrence: Recurrence, inputs: list[Tensor]) -> dict[str, float]:
