@@ -121,6 +121,6 @@ def fused_forward(
             (scan, (o, out, ends, place, pipeline, V_FIRST)),
         ],
         [4, 8],
-        [112, 176],
+        [120, 176],
     )
     retire_pipeline(pipeline)
