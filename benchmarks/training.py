@@ -72,9 +72,10 @@ def step_work(mode: str, layers: int = 24) -> Work:
 
 
 def step() -> Cases:
-    """Forward and backward of 8 × 2048 tokens through 24 layers of width 1024."""
+    """Forward and backward of 8 × 2048 tokens through 24 layers of width 1024, and through a few."""
     modes = ("eager", "blocks compiled", "compiled", "blocks compiled to CUDA graphs")  # whose pool the peak leaves out
-    return ((mode, partial(figures, step_work, mode)) for mode in modes)
+    yield from ((mode, partial(figures, step_work, mode)) for mode in modes)
+    yield from ((f"eager, depth {layers}", partial(figures, step_work, "eager", layers)) for layers in (1, 2, 4))
 
 
 def patched_work(kind: str, layers: int = 16) -> Work:
