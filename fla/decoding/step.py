@@ -15,6 +15,7 @@ from fla.kernels.decoding import projection, tiles
 from fla.kernels.decoding.convolution import Convolution, convolve
 from fla.kernels.decoding.norm import NO_NORM, Norm, normalize
 from fla.kernels.decoding.projection import Part
+from fla.kernels.decoding.split_k import project_in_splits
 from fla.modules.activations import sqrelu
 from fla.state.slots import SlotState
 from fla.utils import hardware
@@ -110,6 +111,9 @@ class Step:
     def project_output(self, module: Any, y: Tensor, norm: Norm = NO_NORM) -> Tensor:
         """The sublayer's result, from its last projection."""
         if (part := self._part(Linear(module, y))) is not None:
+            split = tiles.split_inputs(hardware.gpu(y.device), len(y), part.outputs, y.shape[1], y.element_size())
+            if split is not None and part.weight.ndim == 2:
+                return project_in_splits(part._replace(x=normalize(y, norm)), *split, self.residual, self.scale)
             return self._launch([part], norm, residual=self.residual, scale=self.scale)[0]
         output = self.call(Linear(module, normalize(y, norm)))
         return output if self.residual is None else self.residual.add(output, alpha=self.scale)

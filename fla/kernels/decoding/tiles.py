@@ -7,6 +7,7 @@ from fla.utils.hardware import GPU
 
 MOST_TOKENS = 64  # more are left to cuBLAS
 _CACHED_BYTES = 32 * 2**20  # of weights, that can wait in the L2 cache without evicting each other
+_MOST_SPLITS = 8
 _MATMUL_ROWS = 64  # of Hopper's instruction
 
 
@@ -44,6 +45,8 @@ def projection_tile(gpu: GPU, tokens: int, outputs: int, inputs: int, matrices: 
     block_tokens = max(power_of_two(tokens), 8)
     if (tokens <= 8 and is_cached) or (tokens <= 16 and blocks * matrices < enough):
         return _sliced_tile(block_tokens, inputs, width, matrices, item_size)
+    if tokens > 32 and blocks < enough:  # too few programs, even if each reads two matrices
+        block_tokens = 32
     while block_tokens > 8 and blocks * matrices * ceil_div(tokens, block_tokens) < enough:
         block_tokens //= 2
     # More programs than SMs should run two to an SM, or the last wave leaves many idle.
@@ -51,8 +54,16 @@ def projection_tile(gpu: GPU, tokens: int, outputs: int, inputs: int, matrices: 
     column_bytes, depth = (_MATMUL_ROWS * matrices + block_tokens) * item_size, min(width, 256)
     while depth > 32 and 4 * depth * column_bytes > room:
         depth //= 2
-    stages = min(room // (depth * column_bytes), 4 if depth == 256 else 5)
+    stages = min(room // (depth * column_bytes), 4 if depth == 256 or (matrices == 2 and tokens > 32) else 5)
     return Tile(block_tokens, _MATMUL_ROWS, depth, stages=stages, prefetches=is_cached)
+
+
+def split_inputs(gpu: GPU, tokens: int, outputs: int, inputs: int, item_size: int) -> tuple[int, Tile] | None:
+    """The inputs of each split and its tile, where programs that share out the tokens would reread a long weight."""
+    splits = min(gpu.sms // ceil_div(outputs, _MATMUL_ROWS), _MOST_SPLITS)
+    if tokens <= 32 or splits < 4 or inputs < 3072:
+        return None
+    return 128 * ceil_div(inputs, 128 * splits), Tile(64, _MATMUL_ROWS, 256 // item_size, stages=3)
 
 
 def _one_token_tile(inputs: int, width: int, matrices: int) -> Tile:
