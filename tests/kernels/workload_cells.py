@@ -31,6 +31,7 @@ def triads():
     ops.chunk_triadic_gdn(*inputs, cu_seqlens=OFFSETS)[0].sum().backward()
     with torch.no_grad():
         ops.fused_recurrent_triadic_gdn(*inputs)
+        ops.chunk_triadic_gdn(*inputs[:3], *[tokens(2)] * 3, inputs[6], cu_seqlens=OFFSETS)
 
 
 def others():

@@ -21,12 +21,14 @@ from fla.kernels.recurrence.portable.tiles import (
     decay_between,
     diagonal,
     gram_matrices,
+    inside,
     load_pairs,
     load_tokens,
     matmul,
     store_rows,
     store_tokens,
 )
+from fla.utils import hardware
 
 # A chunk's factors, each [slices, tokens]. G is the log2 decay summed from the start of the chunk.
 LOG_DECAY = tl.constexpr(0)  # G
@@ -44,10 +46,19 @@ def sizes_of(q: Tensor, k2: Tensor) -> dict[str, int]:
 
 
 def scan_tiles(q: Tensor, v: Tensor, k2: Tensor) -> tuple[int, dict[str, Any]]:
-    """The programs for each head, and their settings. With a second stage, Triton 3.6 gives wrong results on Hopper."""
+    """The programs for each head, and their settings. Triton 3.6's ptxas miscompiles a second stage on Hopper."""
     values = 64 if k2.shape[3] <= 2 else 16
     tiles = {"V": v.shape[3], "BK": tile_width(q.shape[3]), "BV": values, "num_stages": 1}
     return ceil_div(v.shape[3], values), sizes_of(q, k2) | tiles
+
+
+def scan(q: Tensor, k: Tensor, v: Tensor, k2: Tensor, cu_seqlens: Tensor | None, *buffers: Tensor | None) -> None:
+    """`buffers` are those of `scan_triads`, from `pairs` to `errors`."""
+    where, (parts, tiles), kernel = extent(q, cu_seqlens), scan_tiles(q, v, k2), scan_triads
+    if k2.shape[3] == 2:
+        kernel, tiles = scan_two_slices, tiles | {"num_warps": 8}
+        tiles["STAGES"] = 3 if hardware.gpu(q.device).tile_kib >= 224 else 1
+    launch(kernel, where[1] * q.shape[2] * parts, q, k, v, *buffers, *where, **tiles)
 
 
 def workspaces(q: Tensor, k2: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -62,11 +73,9 @@ def forward(
     cu_seqlens: Tensor | None, scale: float, o: Tensor, last: Tensor, pairs: Tensor, factors: Tensor,
 ) -> None:  # fmt: skip
     q, k, v, k2, q2, g, beta, first = all_dense(q, k, v, k2, q2, g, beta, first)
-    where, (parts, tiles) = extent(q, cu_seqlens), scan_tiles(q, v, k2)
+    where = extent(q, cu_seqlens)
     launch(prepare_triads, len(pairs), q, k, k2, q2, g, beta, pairs, factors, scale, *where, **sizes_of(q, k2))
-    launch(
-        scan_triads, where[1] * q.shape[2] * parts, q, k, v, pairs, factors, first, last, o, None, None, *where, **tiles
-    )
+    scan(q, k, v, k2, cu_seqlens, pairs, factors, first, last, o, None, None)
 
 
 def step(
@@ -218,6 +227,67 @@ def scan_triads(
     if last is not None:
         target, mask = state_tile(last, owner, column, E, K, V, BE, BK, BV, False)
         tl.store(target, state, mask)
+
+
+@triton.jit
+def by_slice(factors, cell, KIND: tl.constexpr, e):
+    """A factor for each token, in the rows of slice `e`."""
+    first, second = load_slice(factors, cell, KIND, 0, 2), load_slice(factors, cell, KIND, 1, 2)
+    return tl.where(e[:, None] == 0, first[None, :], second[None, :])
+
+
+@triton.jit
+def add_slices(x):
+    """Returns the sums of the two rows of each value: [rows / 2, tokens], and repeated in the shape of x."""
+    ROWS: tl.constexpr = x.shape[0]
+    sums = tl.sum(tl.reshape(x, [ROWS // 16, 2, 8, CHUNK]), 1, keep_dims=True)
+    return tl.reshape(sums, [ROWS // 2, CHUNK]), tl.reshape(tl.broadcast_to(sums, [ROWS // 16, 2, 8, CHUNK]), x.shape)
+
+
+@triton.jit(do_not_specialize=RUNTIME)
+def scan_two_slices(
+    q, k, v, pairs, factors, first, last, o, states, errors, cu_seqlens, sequences, length, H: tl.constexpr,
+    K: tl.constexpr, V: tl.constexpr, E: tl.constexpr, BE: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    STAGES: tl.constexpr,
+):  # fmt: skip
+    """`scan_triads` on the transposed state, which stays in registers as the left operand of each matmul.
+
+    The slices take turns every 8 rows, so one thread holds both rows of a value, and each gets half of what is shared.
+    """
+    PARTS: tl.constexpr = (V + BV - 1) // BV
+    column, owner = tl.program_id(0) % PARTS * BV, tl.program_id(0) // PARTS
+    start, tokens, slot = locate_sequence(cu_seqlens, owner // H, length, CHUNK)
+    row, key, token = tl.arange(0, 2 * BV), tl.arange(0, BK)[None, :], tl.arange(0, CHUNK)[:, None]
+    e, value = row // 8 % 2, column + row // 16 * 8 + row % 8
+    real = inside(value, V, BV)[:, None] & inside(key, K, BK)
+    at_ends = owner.to(tl.int64) * (E * K * V) + ((e * (K * V) + value)[:, None] + key * V)
+    state = tl.zeros([2 * BV, BK], tl.float32) if first is None else load_float(first + at_ends, real)
+    half = tl.where(token == tl.arange(0, CHUNK)[None, :], 0.5, 0.0).to(tl.bfloat16)
+    for chunk in tl.range(tl.cdiv(tokens, CHUNK), num_stages=STAGES):
+        cell, head = (slot + chunk) * H + owner % H, (start + chunk * CHUNK) * H + owner % H
+        left = tokens - chunk * CHUNK
+        keys, rounded = load_tokens(k + head * K, left, 0, H, K, CHUNK, BK), state.to(tl.bfloat16)
+        if o is None:
+            tl.store(states + cell.to(tl.int64) * (E * K * V) + ((e * V + value)[:, None] * K + key), rounded, real)
+        error = matmul(rounded, tl.trans(keys), None, "bf16") * -by_slice(factors, cell, PROBE, e)
+        if o is not None:
+            out = matmul(rounded, tl.trans(load_tokens(q + head * K, left, 0, H, K, CHUNK, BK)), None, "bf16")
+        has_value = (token < left) & inside(value, V, BV)[None, :]
+        values = tl.load(v + head * V + (token * (H * V) + value[None, :]), has_value, 0)
+        _, error = add_slices(matmul(tl.trans(values), half, error, "bf16"))
+        strength = load_slice(factors, cell, BETA, 0, BE)[None, :]
+        error = matmul(error * strength, tl.trans(load_pairs(pairs, 2 * cell, CHUNK)), error, "bf16")
+        written = error * strength
+        if o is None:
+            store_tokens(errors + head * V, tl.trans(add_slices(0.5 * error)[0].to(tl.bfloat16)), left, column, H, V)
+        else:
+            out *= by_slice(factors, cell, READ, e)
+            out = matmul(0.5 * written, tl.trans(load_pairs(pairs, 2 * cell + 1, CHUNK)), out, "bf16")
+            store_tokens(o + head * V, tl.trans(add_slices(out)[0].to(tl.bfloat16)), left, column, H, V)
+        state *= load_carry(factors, cell, e, BE)[:, None]
+        state = matmul(written * by_slice(factors, cell, WRITE, e), keys, state, "bf16")
+    if last is not None:
+        tl.store(last + at_ends, state, real)
 
 
 @triton.jit(do_not_specialize=["length"])

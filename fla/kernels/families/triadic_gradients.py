@@ -19,8 +19,8 @@ from fla.kernels.families.triadic import (
     load_carry,
     load_slice,
     read_slices,
+    scan,
     scan_tiles,
-    scan_triads,
     second_scores,
     sizes_of,
     slice_decays,
@@ -56,8 +56,8 @@ def backward(
     where, (parts, tiles), cells = extent(q, cu_seqlens), scan_tiles(q, v, k2), len(pairs)
     states, d_states = q.new_empty(2, cells, k2.shape[3], v.shape[3], q.shape[3])
     errors, d_written = v.new_empty(2, *v.shape)
+    scan(q, k, v, k2, cu_seqlens, pairs, factors, first, None, None, states, errors)
     scans = where[1] * q.shape[2] * parts
-    launch(scan_triads, scans, q, k, v, pairs, factors, first, None, None, states, errors, *where, **tiles)
     launch(
         scan_triads_backward, scans, q, k, do, pairs, factors, d_last, d_first, dv, d_states, d_written, *where, **tiles
     )
