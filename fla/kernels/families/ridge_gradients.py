@@ -51,7 +51,8 @@ def backward(
     dv: Tensor, dg: Tensor, dgk: Tensor, d_alpha: Tensor, d_first_a: Tensor, d_first_u: Tensor,
 ) -> None:  # fmt: skip
     do, d_last_a, d_last_u, q, k, v, alpha = all_dense(do, d_last_a, d_last_u, q, k, v, alpha)
-    a, u = sum_states(k, v, gk, g, *all_dense(first_a, first_u), None, None, cu_seqlens)
+    first_a, first_u = all_dense(first_a, first_u)
+    a, u = sum_states(k, v, gk, g, first_a, first_u, None, None, cu_seqlens)
     where, cells, tiles = extent(k, cu_seqlens), a.sizes.numel(), tiles_of(k, v) | {"num_stages": 1}
     key_tiles, read = {name: tiles[name] for name in ("H", "K", "BK", "num_stages")}, (mixed, mixed_sizes, k, v, do)
     d_mixed, y, reads = allocate_rows(k), allocate_rows(k), torch.empty_like(u.totals)
