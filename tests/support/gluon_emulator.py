@@ -261,6 +261,7 @@ NAMES = {
     "tma_load": program_method("fetch"),
     "tma_store": send,
     "reinterpret": Shared.reinterpret,
+    "prefetch": lambda starts, sizes: load(starts + (sizes // starts.memory.itemsize - 1), sizes > 0),  # in bounds
     "keep_alive": nothing,
     "thread_barrier": nothing,
     "fence_async_shared": nothing,

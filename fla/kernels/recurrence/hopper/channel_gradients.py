@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, mma_v2, tma, warpgroup_mma_wait
 
 from fla.kernels.common.gates import LOG2_E
-from fla.kernels.common.triton_internals import keep_alive, tma_load
+from fla.kernels.common.triton_internals import keep_alive, reinterpret, tma_load
 from fla.kernels.recurrence.hopper.channel_blocks import LEVELS, from_strips, nth_block
 from fla.kernels.recurrence.hopper.channel_gates import channel_log_decay
 from fla.kernels.recurrence.hopper.tiles import (
@@ -24,13 +24,14 @@ from fla.kernels.recurrence.hopper.tiles import (
     by_column,
     by_row,
     factor_table,
+    finish,
     flipped,
     indices,
     narrow,
     narrow_fma,
+    new_squares,
     opaque_zero,
     operand,
-    square,
     start_matmul,
     widen,
 )
@@ -38,11 +39,10 @@ from fla.kernels.recurrence.hopper.tma import (
     SQUARE_BYTES,
     TABLE_BOX,
     TABLE_BYTES,
-    fetch_head,
-    fetch_matrix,
+    fetch_whole_head,
     new_barriers,
     publish,
-    send_tokens,
+    send_whole_head,
     sync,
 )
 from fla.kernels.recurrence.hopper.wy_solve import BLOCK, BLOCKS, BY_STRIP, strips
@@ -51,12 +51,12 @@ from fla.kernels.recurrence.portable.channel_decay import FIRST_LEVEL, NOTHING, 
 from fla.kernels.recurrence.portable.gradients import BETA_TERM
 from fla.kernels.recurrence.portable.segments import SEGMENT_SIZES, locate_segment
 
-WARPS = 8
-CHANNELS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, 64, 16]))
-STRIP = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [WARPS, 1], [16, 8]))  # one block of tokens
+WARPS = gl.constexpr(8)
+CHANNELS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [WARPS.value, 1], [16, 64, 16]))
+STRIP = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [WARPS.value, 1], [16, 8]))  # one block of tokens
 RIGHT = gl.constexpr(gl.DotOperandLayout(1, STRIP.value, 2))
 PAIRS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
-LINE = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
+LINE = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS.value], [0]))
 
 
 @gluon.jit
@@ -102,12 +102,18 @@ def load_block(tile, INDEX: gl.constexpr):
 
 
 @gluon.jit
+def is_real(left, INDEX: gl.constexpr):
+    token = indices(SIZE, BLOCK, STRIP)[1]
+    return (token & ~6) + BLOCK * INDEX < left - ((token & 6) + opaque_zero())
+
+
+@gluon.jit
 def gate_block(base, left, INDEX: gl.constexpr, HV: gl.constexpr):
     """Pointers and mask for a block of g or dg: one address for each thread, plus constants."""
     channel, token = indices(SIZE, BLOCK, STRIP)
     own_token, fixed_token = (token & 6) + opaque_zero(), (token & ~6) + BLOCK * INDEX
     by_thread, by_register = own_token * (HV * SIZE) + (channel & ~8), fixed_token * (HV * SIZE) + (channel & 8)
-    return base + by_thread + by_register, fixed_token < left - own_token
+    return base + by_thread + by_register, is_real(left, INDEX)
 
 
 @gluon.jit
@@ -168,15 +174,21 @@ def weigh_tokens(by_state, table, scale):
 
 
 @gluon.jit
-def block_steps(raw_gates, settings, head, GATE: gl.constexpr):
-    """Each block's log2 decays as a left operand, and its whole decay."""
+def block_steps(raw_gates, left, settings, head, GATE: gl.constexpr):
+    """The log2 decays, in shared memory for want of registers, and each block's whole decay."""
     steps, decays = (), ()
     for block in gl.static_range(BLOCKS):
-        raw, real = raw_gates[block]
-        own = gl.where(real, activate(raw, settings, head, GATE)[0] * LOG2_E, 0.0)
-        steps += (gl.convert_layout(own.to(gl.float16), gl.DotOperandLayout(0, STRIP, 2), assert_trivial=True),)
-        decays += (gl.exp2(row_sums(own)),)
-    return steps, decays
+        own = activate(raw_gates[block], settings, head, GATE)[0] * LOG2_E
+        if GATE != "given":
+            own = gl.where(is_real(left, block), own, 0.0)
+        steps, decays = steps + (own.to(gl.float16),), decays + (gl.exp2(row_sums(own)),)
+    return gl.allocate_shared_memory(gl.float16, [SIZE, CHUNK], BY_STRIP, from_strips(steps, CHANNELS)), decays
+
+
+@gluon.jit
+def steps_of(memory, BLOCK_INDEX: gl.constexpr):
+    blocks = reinterpret(memory, gl.float16, [BLOCKS, SIZE, BLOCK], BY_STRIP)
+    return blocks.index(BLOCK_INDEX).load(gl.DotOperandLayout(0, STRIP, 2))
 
 
 @gluon.jit
@@ -191,7 +203,7 @@ def keys_at_block_ends(all_keys, steps, decays, as_write, carried, patterns):
     """Returns the first three blocks' keys, decayed to their ends, and each block's gradient from pairs with dS'."""
     earlier, crossing = (), (decay_of_blocks(carried, decays, 0, BLOCKS),)
     for block in gl.static_range(BLOCKS - 1):
-        keys = widen(load_block(all_keys, block)) * decay_over(patterns, TO_COME, steps[block])
+        keys = widen(load_block(all_keys, block)) * decay_over(patterns, TO_COME, steps_of(steps, block))
         earlier += (operand(keys, STRIP),)
         crossing += (crossing[block] + decay_of_blocks(row_sums(keys * as_write[block]), decays, block + 1, BLOCKS),)
     return earlier, crossing
@@ -258,15 +270,15 @@ def between_blocks(sides, steps, decays, by_state, carried, d_pairs, patterns):
     as_query, as_probe, as_write = by_state
     earlier, crossing = keys_at_block_ends(sides[1], steps, decays, as_write, carried, patterns)
     later, by_block = (), ()
+    sync()  # or the assembler keeps those keys and decays in registers
     for block in gl.static_range(BLOCKS - 1, -1, -1):
-        sync()
         patterns = afresh(patterns)  # or their blocks would stay in registers
         queries, keys = [widen(load_block(side, block)) for side in afresh(sides)]
-        decay = decay_over(patterns, TO_COME, steps[block])
+        decay = decay_over(patterns, TO_COME, steps_of(steps, block))
         as_earlier = as_earlier_block(as_write[block], later, decays, d_pairs, block) * decay
         dg = spread_over(patterns, TO_COME, keys * as_earlier, new_strip() + crossing[block])
 
-        decay = decay_over(patterns, SO_FAR, steps[block])
+        decay = decay_over(patterns, SO_FAR, steps_of(steps, block))
         queries, keys = queries * decay, keys * decay
         dq, dk, crossing = as_later_block(
             queries, keys, as_query[block], as_probe[block], earlier, decays, crossing, d_pairs, block
@@ -286,12 +298,11 @@ def within_blocks(
     all_dq, all_dk = (), ()
     by_rate, by_bias = gl.zeros([SIZE, 1], gl.float32, STRIP), gl.zeros([SIZE, 1], gl.float32, STRIP)
     for block in gl.static_range(BLOCKS):
-        sync()
         if GATE != "given":
             raw, real = load_gates(g, left, block, HV)
         queries, keys = [load_block(side, block) for side in afresh(sides)]
         dq, dk, dg = by_block[block]
-        dq, dk, dg = within_block(queries, keys, steps[block], d_pairs, afresh(patterns), dq, dk, dg, block)
+        dq, dk, dg = within_block(queries, keys, steps_of(steps, block), d_pairs, afresh(patterns), dq, dk, dg, block)
         all_dq, all_dk = all_dq + (dq,), all_dk + (dk,)
         if GATE != "given":  # otherwise the steps that the floor replaced have a gradient of zero as it is
             _decay, by_x, by_log_rate = activate(raw, settings, head, GATE)
@@ -319,11 +330,21 @@ def sum_over_group(gradient, kept, member, MEMBERS: gl.constexpr):
 
 
 @gluon.jit
-def replace_by_gradient(side, gradient, table, NORM: gl.constexpr, NORMALIZE: gl.constexpr):
-    if NORMALIZE:  # as `through_norm`
-        x, norm = widen(flipped(side).load(CHANNELS)), by_column(table, NORM, CHANNELS)
-        gradient -= x * (gl.sum(x * gradient, 0)[None, :] * norm * norm)
-    flipped(side).store(narrow(gradient))
+def through_norms(sides, gradients, table):
+    """As `through_norm`. A matmul with ones sums each token's products over the warps, and hands the sum to all."""
+    scratch = new_squares(2)
+    for index in gl.static_range(2):
+        products = widen(flipped(sides[index]).load(CHANNELS)) * gradients[index]
+        products = gl.sum(products.reshape([WARPS, 2, 8, CHUNK]), 1)  # a thread's two channels
+        scratch.index(index).store(narrow(products.reshape([SIZE // 2, CHUNK])))
+    publish()
+    ones = operand(gl.full([SIZE, SIZE // 2], 1, gl.float32, CHANNELS) + opaque_zero(), CHANNELS)
+    results = ()
+    for index in gl.static_range(2):
+        along = start_matmul(ones, scratch.index(index), CHANNELS)
+        x, norm = widen(flipped(sides[index]).load(CHANNELS)), by_column(table, tiles.QUERY_NORM + index, CHANNELS)
+        results += (gradients[index] - x * (norm * norm) * finish(along),)
+    return results
 
 
 @gluon.jit
@@ -335,16 +356,28 @@ def locate_step(place, step, HV: gl.constexpr, MEMBERS: gl.constexpr):
 
 
 @gluon.jit
-def fetch(sources, place, step, stages, memory, loaded, HV: gl.constexpr, MEMBERS: gl.constexpr):
-    q, k, factors, do, workspaces = sources
-    token, left, head, cell = locate_step(place, step, HV, MEMBERS)
+def load_step_gates(g, place, step, HV: gl.constexpr, MEMBERS: gl.constexpr):
+    token, left, head, _cell = locate_step(place, step, HV, MEMBERS)
+    return [load_gates(g + (token.to(gl.int64) * HV + head) * SIZE, left, block, HV)[0] for block in (0, 1, 2, 3)]
+
+
+@gluon.jit
+def fetch_states(sources, place, step, memory, loaded, HV: gl.constexpr, MEMBERS: gl.constexpr):
+    """Starts a step's loads, which `fetch_tokens` completes. A copy stalls all warps, so each takes a whole tile."""
+    cell = locate_step(place, step, HV, MEMBERS)[3]
     mbarrier.expect(loaded, 18 * SQUARE_BYTES + TABLE_BYTES)
-    fetch_head(q, token, left, place[0], loaded, stages[0].index(step % 2))
-    fetch_head(k, token, left, place[0], loaded, stages[1].index(step % 2))
-    tma_load(factors, [cell * tiles.FACTORS, 0], loaded, stages[2].index(step % 2))
-    fetch_head(do, token, left, head, loaded, memory[0])
     for index in gl.static_range(4):
-        fetch_matrix(workspaces[index], cell, loaded, memory[1 + index])
+        tma_load(sources[index], [cell * SIZE, 0], loaded, memory[1 + index])
+
+
+@gluon.jit
+def fetch_tokens(sources, place, step, stages, d_out, loaded, HV: gl.constexpr, MEMBERS: gl.constexpr):
+    q, k, factors, do = sources
+    token, left, head, cell = locate_step(place, step, HV, MEMBERS)
+    fetch_whole_head(q, token, left, place[0], loaded, stages[0].index(step % 2))
+    fetch_whole_head(k, token, left, place[0], loaded, stages[1].index(step % 2))
+    tma_load(factors, [cell * tiles.FACTORS, 0], loaded, stages[2].index(step % 2))
+    fetch_whole_head(do, token, left, head, loaded, d_out)
 
 
 @gluon.jit(do_not_specialize=SEGMENT_SIZES)
@@ -379,29 +412,32 @@ def gradients_by_channel(
         gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], BY_STRIP),  # dP
         gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], BY_STRIP),  # dL
     )
-    sources, loaded = (q, k, factors, do, (states, errors, d_states, d_written)), new_barriers(1, 1).index(0)
+    loaded = new_barriers(1, 1).index(0)
+    by_cell, by_token = (states, errors, d_states, d_written), (q, k, factors, do)
     publish()
-    fetch(sources, place, steps * 0, stages, memory, loaded, HV, MEMBERS)
+    fetch_states(by_cell, place, steps * 0, memory, loaded, HV, MEMBERS)
+    fetch_tokens(by_token, place, steps * 0, stages, memory[0], loaded, HV, MEMBERS)
     patterns, settings = new_patterns(), (A_log, dt_bias, lower_bound)
+    raw_gates = load_step_gates(g, place, steps * 0, HV, MEMBERS)
     for step in range(steps):
         token, left, head, cell = locate_step(place, step, HV, MEMBERS)
         queries, keys, table = stages[0].index(step % 2), stages[1].index(step % 2), stages[2].index(step % 2)
         table, cell, first_gate = factor_table(table), cell.to(gl.int64), (token.to(gl.int64) * HV + head) * SIZE
-        raw_gates = ()
-        for block in gl.static_range(BLOCKS):
-            raw_gates += (load_gates(g + first_gate, left, block, HV),)
         mbarrier.wait(loaded, step % 2)
         d_beta = terms + cell * TERMS + BETA_TERM * CHUNK
         matmuls, carried = start_state_matmuls(memory, d_pairs, table, scale, d_beta)
-        own_steps, decays = block_steps(raw_gates, settings, head, GATE)
+        own_steps, decays = block_steps(raw_gates, left, settings, head, GATE)
         by_state = warpgroup_mma_wait(0, deps=matmuls)
-        tma.store_wait(0)  # the other stage's dq and dk have left
         sync()
         if step + 1 < steps:
-            fetch(sources, place, step + 1, stages, afresh(memory), loaded, HV, MEMBERS)
+            fetch_states(by_cell, place, step + 1, afresh(memory), loaded, HV, MEMBERS)
         gates = g + first_gate, dg + first_gate, None if sums is None else sums + cell * (2 * SIZE)
         by_state = weigh_tokens(by_state, table, scale)
         by_block = between_blocks((queries, keys), own_steps, decays, by_state, carried, d_pairs, patterns)
+        tma.store_wait(0)  # the other stage's dq and dk have left
+        sync()
+        if step + 1 < steps:
+            fetch_tokens(by_token, place, step + 1, stages, memory[0], loaded, HV, MEMBERS)
         query_sum, key_sum = within_blocks(
             by_block, (queries, keys), own_steps, d_pairs, patterns, gates, settings, left, head, HV, GATE
         )
@@ -410,13 +446,16 @@ def gradients_by_channel(
             query_sum = sum_over_group(query_sum, kept_dq + (cell - member) * (SIZE * CHUNK), member, MEMBERS)
             key_sum = sum_over_group(key_sum, kept_dk + (cell - member) * (SIZE * CHUNK), member, MEMBERS)
         if MEMBERS == 1 or member == MEMBERS - 1:
-            replace_by_gradient(queries, query_sum, table, tiles.QUERY_NORM, NORMALIZE)
-            replace_by_gradient(keys, key_sum, table, tiles.KEY_NORM, NORMALIZE)
+            if NORMALIZE:
+                query_sum, key_sum = through_norms((queries, keys), (query_sum, key_sum), table)
+            flipped(queries).store(narrow(query_sum))
+            flipped(keys).store(narrow(key_sum))
             publish()
-            for half in gl.static_range(2):
-                send_tokens(dq, token, left, key_head * SIZE + 64 * half, square(queries, half))
-                send_tokens(dk, token, left, key_head * SIZE + 64 * half, square(keys, half))
+            send_whole_head(dq, token, left, key_head, queries)
+            send_whole_head(dk, token, left, key_head, keys)
         sync()
+        # Any earlier, `publish` would wait for these loads. They read nothing past the last token.
+        raw_gates = load_step_gates(g, place, step + 1, HV, MEMBERS)
     tma.store_wait(0)
     keep_alive(stages[0])
     keep_alive(stages[1])

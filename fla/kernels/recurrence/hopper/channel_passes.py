@@ -3,27 +3,29 @@
 import torch
 from torch import Tensor
 
-from fla.kernels.common.launch import launch
+from fla.kernels.common.launch import ceil_div, launch
 from fla.kernels.recurrence.hopper.channel_gradients import gradients_by_channel
 from fla.kernels.recurrence.hopper.channel_prepare import prepare_by_channel
 from fla.kernels.recurrence.hopper.channel_scan import scan_by_channel
 from fla.kernels.recurrence.hopper.passes import free_cuts
-from fla.kernels.recurrence.hopper.tma import token_descriptor, workspace_descriptor
+from fla.kernels.recurrence.hopper.tma import head_descriptor, matrix_descriptor, token_descriptor, workspace_descriptor
 from fla.kernels.recurrence.portable.passes import chain
 from fla.kernels.recurrence.run import Gradients, Run, Scans
 
-PREPARE_REGISTERS = 168  # for three programs to an SM
+PREPARE_PROGRAMS = 3  # to an SM
+PREPARE_REGISTERS = 168  # for that many
 
 
 def prepare(run: Run, o: Tensor | None) -> None:
     x, plan, options = run.x, run.plan, run.options
-    assert run.scaled is not None
+    assert run.scaled is not None and x.g is not None
+    ahead = ceil_div(PREPARE_PROGRAMS * plan.sms, plan.heads) * plan.tiling.sizes["CHUNK"]
     launch(
-        prepare_by_channel, plan.cells, run.factors, o, token_descriptor(x.q), token_descriptor(x.k),
+        prepare_by_channel, plan.cells, run.factors, o, head_descriptor(x.q), head_descriptor(x.k),
         workspace_descriptor(run.pairs, 64), workspace_descriptor(run.scaled, 128), x.g, x.beta, x.A_log, x.dt_bias,
-        x.cu_seqlens, options.scale, options.lower_bound, plan.sequences, plan.length, H=plan.tiling.sizes["H"],
+        x.cu_seqlens, options.scale, options.lower_bound, plan.sequences, plan.length, ahead, H=plan.tiling.sizes["H"],
         HV=plan.heads, V=plan.tiling.sizes["V"], NORMALIZE=options.normalize, GATE=options.gate,
-        BETA_RANGE=options.beta_range, maxnreg=PREPARE_REGISTERS,
+        GATE_BYTES=x.g.element_size(), BETA_RANGE=options.beta_range, maxnreg=PREPARE_REGISTERS,
     )  # fmt: skip
 
 
@@ -76,12 +78,13 @@ def gradients(run: Run, do: Tensor, scans: Scans, d: Gradients) -> None:
     """Fills dq, dk, dg, its sums and the terms of beta. Grouped heads overwrite S and dS."""
     x, plan, options = run.x, run.plan, run.options
     heads, cuts = plan.tiling.sizes["H"], free_cuts(plan)
-    stacks = zip((run.factors, *scans), (64, 128, 64, 128, 64), strict=True)
-    workspaces = [workspace_descriptor(stack, columns) for stack, columns in stacks if stack is not None]
+    stacks = zip(scans, (128, 64, 128, 64), strict=True)
+    matrices = [matrix_descriptor(stack, 128, columns) for stack, columns in stacks if stack is not None]
     kept = [None if t is None or heads == plan.heads else t.view(torch.float32) for t in (scans.states, scans.d_states)]
     launch(
         gradients_by_channel, (cuts.number + plan.sequences) * heads, d.terms,
-        *map(token_descriptor, (x.q, x.k, do, d.q, d.k)), *workspaces, *kept, x.g, d.g, x.A_log, x.dt_bias, d.gate_sums,
-        x.cu_seqlens, options.scale, options.lower_bound, plan.sequences, plan.length, *cuts, H=heads, HV=plan.heads,
-        TERMS=d.terms.shape[1] // plan.cells, NORMALIZE=options.normalize, GATE=options.gate, num_warps=8,
+        *map(head_descriptor, (x.q, x.k, do, d.q, d.k)), workspace_descriptor(run.factors, 64), *matrices, *kept, x.g,
+        d.g, x.A_log, x.dt_bias, d.gate_sums, x.cu_seqlens, options.scale, options.lower_bound, plan.sequences,
+        plan.length, *cuts, H=heads, HV=plan.heads, TERMS=d.terms.shape[1] // plan.cells, NORMALIZE=options.normalize,
+        GATE=options.gate, num_warps=8,
     )  # fmt: skip

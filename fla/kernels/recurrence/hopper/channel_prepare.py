@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, mma_v2, tma
 
+from fla.kernels.common.chain import prefetch
 from fla.kernels.common.gates import LOG2_E, NORM_EPS, write_strength
 from fla.kernels.common.triton_internals import keep_alive, reinterpret, tma_store
 from fla.kernels.common.varlen import locate_chunk
@@ -31,15 +32,28 @@ from fla.kernels.recurrence.hopper.tiles import (
     square,
     widen,
 )
-from fla.kernels.recurrence.hopper.tma import SQUARE_BYTES, fetch_head, new_barriers, publish, sync
-from fla.kernels.recurrence.hopper.wy_solve import BLOCK, BLOCKS, BY_STRIP, STRIP, new_blocks, solve, weigh_pairs
+from fla.kernels.recurrence.hopper.tma import SQUARE_BYTES, fetch_whole_head, new_barriers, publish, sync
+from fla.kernels.recurrence.hopper.wy_solve import BLOCK, BLOCKS, STRIP, new_blocks, part_of, solve, weigh_pairs
 from fla.kernels.recurrence.portable import tiles
-from fla.kernels.recurrence.portable.channel_decay import FIRST_LEVEL, RANGE, SO_FAR, TO_COME, level_pairs, span_of
+from fla.kernels.recurrence.portable.channel_decay import (
+    FIRST_LEVEL,
+    MIDDLE,
+    RANGE,
+    SO_FAR,
+    TO_COME,
+    level_pairs,
+    span_of,
+)
 
 BY_BLOCK = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # a strip, as a batch of matmuls
 AS_RIGHT = gl.constexpr(  # a strip whose blocks are the right sides of that batch
     gl.DistributedLinearLayout(
         [[1, 0], [8, 0], [0, 8]], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]], [[16, 0], [32, 0]], [], [64, 16]
+    )
+)
+AS_EARLIER = gl.constexpr(  # likewise, transposed
+    gl.DistributedLinearLayout(
+        [[0, 1], [0, 8], [8, 0]], [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 16]
     )
 )
 GATES = gl.constexpr(gl.BlockedLayout([16, 4], [1, 32], [4, 1], [1, 0]))
@@ -50,8 +64,7 @@ FROM_BLOCK = gl.constexpr(1)
 TO_END = gl.constexpr(3)  # from its end to the chunk's
 KINDS = gl.constexpr(4)
 STEEP = gl.constexpr(RANGE.value / BLOCK.value)  # the log2 decay of a token; a bound of -5 stays below it
-SHIFT = gl.constexpr(RANGE.value // 2)  # as in `facing`
-UNSHIFT = gl.constexpr(2.0**-SHIFT.value)
+SHIFT = gl.constexpr(RANGE.value // 2)  # log2 of MIDDLE
 
 
 @gluon.jit
@@ -63,7 +76,7 @@ def read_gates(g, settings, start, tokens, head, saved, HV: gl.constexpr, GATE: 
     token, channel = indices(CHUNK, SIZE, GATES)
     raw = gl.load(g + (start.to(gl.int64) * HV + head) * SIZE + (token * (HV * SIZE) + channel), token < tokens, 0)
     steps = channel_log_decay(raw, settings, head, head * SIZE + channel, GATE)[0]
-    steps = gl.where(token < tokens, steps * LOG2_E, 0.0)
+    steps = steps * LOG2_E if GATE == "given" else gl.where(token < tokens, steps * LOG2_E, 0.0)
     step_memory = gl.allocate_shared_memory(gl.float16, [CHUNK, SIZE], TILE)
     step_memory.store(steps.to(gl.float16))
 
@@ -76,7 +89,7 @@ def read_gates(g, settings, start, tokens, head, saved, HV: gl.constexpr, GATE: 
     decays = gl.exp2(gl.sum(gl.where(crossed[:, :, None], totals[None, :, :], 0.0), 1))
     block_memory = gl.allocate_shared_memory(gl.float32, [2 * KINDS * BLOCKS, 64], PLAIN)
     block_memory.store(decays.reshape([KINDS * BLOCKS, 2, 64]).permute(1, 0, 2).reshape([2 * KINDS * BLOCKS, 64]))
-    return (step_memory, block_memory), gl.max(gl.max(gl.abs(steps), 0), 0) > STEEP
+    return (step_memory, block_memory), gl.max(gl.abs(steps).reshape([CHUNK * SIZE]), 0) > STEEP
 
 
 @gluon.jit
@@ -133,7 +146,7 @@ def over_blocks(x, memory, half, INDEX: gl.constexpr, KIND: gl.constexpr):
 @gluon.jit
 def add_own_pairs(later, earlier, total):
     """Adds the dot products of the rows of each block. Both sides stay in their registers."""
-    right = in_blocks(earlier, BY_BLOCK).permute(0, 2, 1)
+    right = earlier.reshape([BLOCKS, BLOCK, BLOCK]).permute(0, 2, 1)
     right = gl.convert_layout(right, gl.DotOperandLayout(1, BY_BLOCK, 2), assert_trivial=True)
     return in_strip(mma_v2(in_blocks(later, gl.DotOperandLayout(0, BY_BLOCK, 2)), right, in_blocks(total, BY_BLOCK)))
 
@@ -146,8 +159,9 @@ def plain_pairs(all_queries, all_keys):
     for half in gl.static_range(2):
         for strip in gl.static_range(BLOCKS):
             queries, keys = load_strip(all_queries, half, strip, STRIP), load_strip(all_keys, half, strip, STRIP)
-            overlaps, reads = add_own_pairs(keys, keys, overlaps), add_own_pairs(queries, keys, reads)
-            query_squares = add_own_pairs(queries, queries, query_squares)
+            right = load_strip(all_keys, half, strip, AS_EARLIER)  # one load is cheaper than moving the registers
+            overlaps, reads = add_own_pairs(keys, right, overlaps), add_own_pairs(queries, right, reads)
+            query_squares = add_own_pairs(queries, load_strip(all_queries, half, strip, AS_EARLIER), query_squares)
     return overlaps, reads, query_squares
 
 
@@ -201,25 +215,23 @@ def add_earlier_blocks(queries, keys, earlier, block_decays, half, STRIP_INDEX: 
 def decayed_pairs(all_queries, all_keys, decays, weights, buffers, scaled, cell):
     """Returns k k^T and q k^T in the diagonal blocks, right up to the first steep token, and by strip below them.
 
-    Those below are too large by the SHIFT. It saves the decayed q and k, overwriting the raw.
+    It saves the decayed q and k, overwriting the raw.
     """
     all_steps, block_decays = decays
-    query_weight, key_norm = weights
-    earlier, leaving = reinterpret(buffers[0], gl.bfloat16, [CHUNK, 64], BY_STRIP), buffers[1]
+    query_weight, key_weight, probe_weight = weights[0] * (1 / MIDDLE), weights[1] * MIDDLE, weights[1] * (-1 / MIDDLE)
+    earlier, leaving = buffers
     zeros = gl.zeros([CHUNK, BLOCK], gl.float32, STRIP)
     own, by_block = (zeros, zeros), ((zeros, zeros), (zeros, zeros), (zeros, zeros))
     for half in range(2):
-        to_block_end, to_chunk_end = (), ()
+        to_chunk_end = ()
         for strip in gl.static_range(BLOCKS):
-            keys = widen(load_strip(all_keys, half, strip, STRIP))
-            keys *= gl.exp2(sum_over(own_span(TO_COME), load_strip(all_steps, half, strip, AS_RIGHT)))
-            to_block_end += (narrow(keys),)
-            to_chunk_end += (narrow(over_blocks(keys, block_decays, half, strip, TO_END) * key_norm),)
+            exponent = sum_over(own_span(TO_COME), load_strip(all_steps, half, strip, AS_RIGHT), -SHIFT)
+            keys = widen(load_strip(all_keys, half, strip, STRIP)) * gl.exp2(exponent)
+            part_of(earlier, CHUNK, strip).store(narrow(keys))
+            to_chunk_end += (narrow(over_blocks(keys, block_decays, half, strip, TO_END) * key_weight),)
         tma.store_wait(0)
         sync()
-        earlier.store(from_strips(to_block_end, NARROW))
         leaving.store(from_strips(to_chunk_end, NARROW))
-        sync()
         for strip in gl.static_range(BLOCKS):
             exponent = sum_over(own_span(SO_FAR), load_strip(all_steps, half, strip, AS_RIGHT), SHIFT)
             queries = widen(load_strip(all_queries, half, strip, STRIP)) * gl.exp2(exponent)
@@ -227,8 +239,8 @@ def decayed_pairs(all_queries, all_keys, decays, weights, buffers, scaled, cell)
             keys, grown = keys * gl.exp2(exponent), narrow(keys * gl.exp2(-1.0 * exponent))
             own = add_own_pairs(narrow(keys), grown, own[0]), add_own_pairs(narrow(queries), grown, own[1])
             by_block = add_earlier_blocks(queries, keys, earlier, block_decays, half, strip, by_block)
-            queries = narrow(over_blocks(queries, block_decays, half, strip, FROM_START) * (UNSHIFT * query_weight))
-            keys = narrow(over_blocks(keys, block_decays, half, strip, FROM_START) * (-UNSHIFT * key_norm))
+            queries = narrow(over_blocks(queries, block_decays, half, strip, FROM_START) * query_weight)
+            keys = narrow(over_blocks(keys, block_decays, half, strip, FROM_START) * probe_weight)
             strip_of(all_queries, half, strip).store(queries)
             strip_of(all_keys, half, strip).store(keys)
         publish()
@@ -243,7 +255,7 @@ def whole_pairs(within, by_block, SIDE: gl.constexpr):
     """What lies above the diagonal is left for `weigh_pairs` to clear."""
     block, strips = indices(CHUNK, BLOCK, STRIP)[0] // BLOCK, ()
     for strip in gl.static_range(BLOCKS - 1):
-        strips += (gl.where(block == strip, within, UNSHIFT * by_block[strip][SIDE]),)
+        strips += (gl.where(block == strip, within, by_block[strip][SIDE]),)
     return from_strips(strips + (within,), NARROW)
 
 
@@ -262,12 +274,21 @@ def keep_factor(table, saved, ROW: gl.constexpr, factor):
     gl.store(saved + ROW * tiles.PITCH + gl.arange(0, CHUNK, gl.SliceLayout(1, STRIP)), factor)
 
 
-@gluon.jit(do_not_specialize=["sequences", "length"])
+@gluon.jit
+def prefetch_gates(g, first, all_tokens, head, HV: gl.constexpr, BYTES: gl.constexpr):
+    """A chunk's gates are one run of memory, of which the program of each head brings a share to the L2 cache."""
+    thread = gl.arange(0, 128, LINE)
+    size = gl.where((thread == 0) & (first + CHUNK <= all_tokens), CHUNK * SIZE * BYTES, 0)
+    prefetch(g + (first * HV + head * CHUNK) * SIZE + gl.zeros_like(thread), size)
+
+
+@gluon.jit(do_not_specialize=["sequences", "length", "ahead"])
 def prepare_by_channel(
     factors, o, q, k, pairs, scaled, g, beta, A_log, dt_bias, cu_seqlens, scale, lower_bound, sequences, length,
-    H: gl.constexpr, HV: gl.constexpr, V: gl.constexpr, NORMALIZE: gl.constexpr, GATE: gl.constexpr,
-    BETA_RANGE: gl.constexpr,
+    ahead, H: gl.constexpr, HV: gl.constexpr, V: gl.constexpr, NORMALIZE: gl.constexpr, GATE: gl.constexpr,
+    GATE_BYTES: gl.constexpr, BETA_RANGE: gl.constexpr,
 ):  # fmt: skip
+    """The programs that start when this one ends are `ahead` tokens further on."""
     cell, head = gl.program_id(0), gl.program_id(0) % HV
     if cu_seqlens is not None and o is not None:
         clear_unused(o, cu_seqlens, sequences, length, HV * V)
@@ -279,8 +300,8 @@ def prepare_by_channel(
     loaded = new_barriers(1, 1).index(0)
     publish()
     mbarrier.expect(loaded, 4 * SQUARE_BYTES)
-    fetch_head(q, start.to(gl.int32), tokens, head // (HV // H), loaded, queries)
-    fetch_head(k, start.to(gl.int32), tokens, head // (HV // H), loaded, keys)
+    fetch_whole_head(q, start.to(gl.int32), tokens, head // (HV // H), loaded, queries)
+    fetch_whole_head(k, start.to(gl.int32), tokens, head // (HV // H), loaded, keys)
     token = gl.arange(0, CHUNK, gl.SliceLayout(1, STRIP))
     raw_beta = 1.0 if beta is None else gl.load(beta + (start.to(gl.int64) + token) * HV + head, token < tokens, 0)
     saved = factors + cell.to(gl.int64) * (tiles.FACTORS * tiles.PITCH)
@@ -302,6 +323,8 @@ def prepare_by_channel(
     leaving = gl.allocate_shared_memory(gl.bfloat16, [CHUNK, 64], TILE)
     weights = scale * query_norm[:, None], key_norm[:, None]
     own, by_block = decayed_pairs(queries, keys, decays, weights, (earlier, leaving), scaled, cell)
+    all_tokens = length * sequences.to(gl.int64) if cu_seqlens is None else length
+    prefetch_gates(g, start.to(gl.int64) + ahead, all_tokens, head, HV, GATE_BYTES)
 
     # Each token chooses by the gates up to its own, so that no later gate changes its rounding.
     row, column = indices(CHUNK, BLOCK, STRIP)

@@ -45,6 +45,11 @@ def head_descriptor(x: Tensor) -> Descriptor:
     return Descriptor(x, shape, strides, [1, 1, 2, 64, 64], HEAD_BOX.value)
 
 
+def matrix_descriptor(x: Tensor, rows: int, columns: int) -> Descriptor:
+    """Whole matrices of a stack."""
+    return Descriptor(x, [x.numel() // columns, columns], [columns, 1], [rows, columns], TILE.value)
+
+
 def workspace_descriptor(x: Tensor, columns: int) -> Descriptor:
     """Squares of a stack of bfloat16 matrices, or a chunk's table of float32 factors."""
     block, layout = ([64, 64], TILE) if x.element_size() == 2 else ([tiles.FACTORS.value, 64], TABLE_BOX)
