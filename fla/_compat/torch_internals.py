@@ -92,6 +92,7 @@ def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _assert_async = _find(torch, "_assert_async")
 _is_functional_tensor = _find(torch, "_is_functional_tensor")
+_is_legacy_batched = _find(torch, "_C._functorch.is_legacy_batchedtensor")
 _tree_map_only = _find(torch, "utils._pytree.tree_map_only")
 _empty_on_cuda = _find(torch, "_C._dynamo.guards._empty_strided_cuda")
 _count_storage_users = _find(torch, "_C._storage_Use_Count")
@@ -157,6 +158,11 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 def is_functionalized(x: Tensor) -> bool:
     """Whether `x` is a tensor of `torch.func.functionalize`, which raises if it meets an autograd function."""
     return _is_functional_tensor is not None and _is_functional_tensor(x)
+
+
+def is_batched_gradient(x: Tensor) -> bool:
+    """Whether `x` may be a batch of gradients, as from `is_grads_batched` or `jacobian(vectorize=True)`."""
+    return _is_legacy_batched is None or _is_legacy_batched(x)
 
 
 def tensor_version(x: Tensor) -> int | None:

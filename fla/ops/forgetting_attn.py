@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
+from fla.ops.core.higher_derivatives import twice_differentiable
+from fla.ops.softmax import torch_backend
 from fla.ops.softmax.attention import attention
 from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import KVView, Mask
@@ -21,7 +23,9 @@ def forgetting_attention(q: Tensor, view: KVView, scale: float | None = None, wi
     if decodes(q, view):
         return decode(q, view, scale, window, gate=g)[0]
     if operands := block_operands(q, view):
-        return kernels.attend(*operands, g, layout_of(view), scale, window)
+        o = kernels.attend(*operands, g, layout_of(view), scale, window)
+        inputs = (q, view.kv, Mask(window=window), scale, g, None, view.cu_seqlens)
+        return twice_differentiable(o, torch_backend.attend, *inputs)
     return attention(q, view.kv, Mask(window=window), scale=scale, gate=g, cu_seqlens=view.cu_seqlens)
 
 

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from fla.kernels.args import NORM_EPS
-from fla.ops.core.arguments import autocast, check_head_first, check_scale
+from fla.ops.core.arguments import autocast, check_head_first
 from fla.ops.core.buffers import check_buffer, into_out
+from fla.ops.core.higher_derivatives import twice_differentiable
 from fla.ops.core.online_kernels import delta_fits, momentum_rates, train_online
 from fla.ops.core.recurrence import Recurrence
-from fla.ops.core.test_time_training import Momentum, check_qkv, scan, state_or_zeros
+from fla.ops.core.test_time_training import Momentum, check_qkv, scale_or_default, scan, state_or_zeros
 from fla.ops.core.value_dtype import any_value_dtype
 from fla.ops.nn.l2norm import l2_normalize
 from fla.utils.checks import check_counts, check_cu_seqlens, check_tensor
@@ -39,7 +40,7 @@ def chunk_momentum_delta_rule(
     p: Tensor | None = None,
     beta: Tensor | None = None,
     eta: Tensor | None = None,
-    scale: float | None = None,
+    scale: Tensor | float | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
@@ -96,7 +97,7 @@ def _run(
     p: Tensor | None,
     beta: Tensor | None,
     eta: Tensor | None,
-    scale: float | None,
+    scale: Tensor | float | None,
     initial_state: Tensor | None,
     cu_seqlens: Tensor | None,
     flags: tuple[bool, bool],
@@ -106,7 +107,6 @@ def _run(
     q, k, v = autocast(q, k, v)
     check_qkv(q, k, v, square=False)
     check_counts(chunk_size=chunk_size)
-    check_scale(scale)
     if p is not None:
         check_tensor("p", p, k.shape, q.device)
     ones = q.new_ones(q.shape[:3])
@@ -116,12 +116,25 @@ def _run(
         check_tensor(name, rate, q.shape[:3], q.device)
     shape = (2, check_cu_seqlens(cu_seqlens, q), *q.shape[2:], v.shape[3])
     state = state_or_zeros("initial_state", initial_state, shape, q)
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    if delta_fits(q) and not is_reference:
-        return _on_kernels(q, k, v, p, log_alpha, log_mu, beta, eta, scale, state, cu_seqlens, *flags)
-    advance = partial(_advance, scale, *flags)
-    tensors = (q, k, v, k if p is None else p, *(rate[..., None] for rate in rates.values()))
-    o, state = scan(advance, tensors, state.transpose(0, 1), cu_seqlens, chunk_size)
+    scale = scale_or_default(scale, q)
+    inputs = ((q, k, v, k if p is None else p), tuple(rates.values()), scale, state, cu_seqlens, flags, chunk_size)
+    if is_reference or isinstance(scale, Tensor) or not delta_fits(q):
+        return _in_pytorch(*inputs)
+    results = _on_kernels(q, k, v, p, log_alpha, log_mu, beta, eta, scale, state, cu_seqlens, *flags)
+    return twice_differentiable(results, _in_pytorch, *inputs)
+
+
+def _in_pytorch(
+    vectors: tuple[Tensor, ...],
+    rates: tuple[Tensor, ...],
+    scale: Tensor | float,
+    state: Tensor,
+    cu_seqlens: Tensor | None,
+    flags: tuple[bool, bool],
+    chunk_size: int,
+) -> tuple[Tensor, Tensor]:
+    tensors = (*vectors, *(rate[..., None] for rate in rates))
+    o, state = scan(partial(_advance, scale, *flags), tensors, state.transpose(0, 1), cu_seqlens, chunk_size)
     return o, state.transpose(0, 1)
 
 
@@ -159,7 +172,7 @@ def chunk_momentum_delta_rule_ref(
     log_mu: Tensor,
     beta: Tensor | None,
     eta: Tensor | None,
-    scale: float | None = None,
+    scale: Tensor | float | None = None,
     initial_S: Tensor | None = None,
     initial_M: Tensor | None = None,
     output_final_state: bool = False,
@@ -190,7 +203,7 @@ def recurrent_momentum_delta_rule_ref(
     p: Tensor | None,
     beta: Tensor | None = None,
     eta: Tensor | None = None,
-    scale: float | None = None,
+    scale: Tensor | float | None = None,
     initial_S: Tensor | None = None,
     initial_M: Tensor | None = None,
     output_final_state: bool = False,
@@ -205,7 +218,7 @@ def recurrent_momentum_delta_rule_ref(
 
 
 def _advance(
-    scale: float,
+    scale: Tensor | float,
     normalize: bool,
     decay_p: bool,
     q: Tensor,

@@ -1,9 +1,12 @@
 """Parallax: softmax attention with a first-order correction along a second query."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
+from fla.ops.core.higher_derivatives import twice_differentiable
 from fla.ops.softmax.blockwise import Block, grouped_matmul, rows_of
 from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import DenseKV, KVView
@@ -31,9 +34,11 @@ def parallax_attention(
     scale = resolved_scale(scale, q)
     if decodes(q, view, r):
         return decode(q, view, scale, window, r=r)[0]
+    in_pytorch = partial(on_layout, rows_of(_formula, 2, scale=scale, window=window), window=window)
     if operands := block_operands(q, view):
-        return kernels.attend(*operands, r, layout_of(view), scale, window)
-    return on_layout(rows_of(_formula, 2, scale=scale, window=window), (q, r), view, window)
+        o = kernels.attend(*operands, r, layout_of(view), scale, window)
+        return twice_differentiable(o, in_pytorch, (q, r), view)
+    return in_pytorch((q, r), view)
 
 
 def _checked(q: Tensor, r: Tensor, k: Tensor, v: Tensor, window_size: int | None) -> tuple[Tensor, ...]:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
+from fla.ops.core.higher_derivatives import twice_differentiable
 from fla.ops.softmax.blockwise import Block, average, grouped_matmul, walk
 from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import KVView, PackedKV
@@ -81,10 +82,12 @@ def path_attention(q: Tensor, view: KVView, scale: float | None = None) -> Tenso
     (w, beta, g), scale = view.extras, resolved_scale(scale, q)
     if decodes(q, view):
         return decode(q, view, scale, w=w, beta=beta, gate=g, gate_scale=scale)[0]
+    in_pytorch = partial(on_layout, partial(_rows, scale=scale))
     if operands := block_operands(q, view):
         gate = None if g is None else widen(g) * scale
-        return carried.attend(*operands, layout_of(view), scale, w=w, beta=beta, gate=gate)
-    return on_layout(partial(_rows, scale=scale), (q,), view)
+        o = carried.attend(*operands, layout_of(view), scale, w=w, beta=beta, gate=gate)
+        return twice_differentiable(o, in_pytorch, (q,), view)
+    return in_pytorch((q,), view)
 
 
 def _final_keys(k: Tensor, w: Tensor, beta: Tensor, first: None) -> Tensor:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
+from fla.ops.core.higher_derivatives import twice_differentiable
 from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, rows_of
 from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import KVView
@@ -32,9 +33,11 @@ def stickbreaking_attention(
     scale, attend_current = resolved_scale(scale, q), bool(attend_current)
     if decodes(q, view):
         return decode(q, view, scale, sees_own_key=attend_current, breaks_stick=True)
+    in_pytorch = partial(on_layout, rows_of(partial(_formula, own=attend_current), 1, scale=scale))
     if operands := block_operands(q, view):
-        return kernels.attend(*operands, layout_of(view), scale, attend_current)
-    return on_layout(rows_of(partial(_formula, own=attend_current), 1, scale=scale), (q,), view)
+        results = kernels.attend(*operands, layout_of(view), scale, attend_current)
+        return twice_differentiable(results, in_pytorch, (q,), view)
+    return in_pytorch((q,), view)
 
 
 def parallel_stickbreaking_attn(

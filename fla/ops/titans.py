@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fla.ops.core.arguments import autocast
+from fla.ops.core.higher_derivatives import twice_differentiable
 from fla.ops.core.online_kernels import blocks_fit, momentum_rates, train_online
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.test_time_training import InnerNorm, Momentum, check_qkv, resume_blocks, scan, state_or_zeros
@@ -75,12 +76,19 @@ def _run(
 ) -> tuple[Tensor, Tensor]:
     """`tensors` are those of `_advance`, with time before heads. The state is [N, 2, H, K, K]: W, then U."""
     q, k, v, *columns = tensors
+    inputs = (norm, tensors, state, cu_seqlens, chunk_size)
     if not blocks_fit(q, chunk_size):
-        return scan(partial(_advance, norm), tensors, state, cu_seqlens, chunk_size)
+        return _in_pytorch(*inputs)
     theta, alpha, eta, ones = (x[..., 0].float() for x in columns)
     rates, (W, U) = momentum_rates(1 - alpha, eta, ones, -2 * theta, ones), state.unbind(1)
     o, *final = train_online("titans", q, k, v, rates, W, U, cu_seqlens, norm=norm, block=chunk_size)
-    return o, torch.stack(final, 1)
+    return twice_differentiable((o, torch.stack(final, 1)), _in_pytorch, *inputs)
+
+
+def _in_pytorch(
+    norm: InnerNorm, tensors: tuple[Tensor, ...], state: Tensor, cu_seqlens: Tensor | None, chunk_size: int
+) -> tuple[Tensor, Tensor]:
+    return scan(partial(_advance, norm), tensors, state, cu_seqlens, chunk_size)
 
 
 def _advance(

@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla.ops.core.arguments import autocast, check_head_first, check_scale
+from fla.ops.core.arguments import autocast, check_head_first
+from fla.ops.core.higher_derivatives import twice_differentiable
 from fla.ops.core.online_kernels import blocks_fit, train_online
 from fla.ops.core.recurrence import Recurrence
-from fla.ops.core.test_time_training import InnerNorm, check_qkv, resume_blocks, scan, state_or_zeros
+from fla.ops.core.test_time_training import InnerNorm, check_qkv, resume_blocks, scale_or_default, scan, state_or_zeros
 from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.checks import check_cu_seqlens, check_tensor
 
@@ -32,7 +33,7 @@ def chunk_ttt_linear(
     w: Tensor,
     b: Tensor,
     eta: Tensor | float,
-    scale: float | None = None,
+    scale: Tensor | float | None = None,
     eps: float = 1e-6,
     chunk_size: int = 16,
     initial_state: Tensor | None = None,
@@ -63,21 +64,38 @@ def chunk_ttt_linear(
         `(o, W, c)`: o is [B, T, H, K]. W and c are None unless `output_final_state`.
     """
     check_head_first(head_first)
-    check_scale(scale)
     q, k, v = autocast(q, k, v)
     dtype = check_qkv(q, k, v)
     sequences, (heads, size) = check_cu_seqlens(cu_seqlens, q, cu_seqlens_cpu), q.shape[2:]
     eta = _per_token(eta, q, dtype)
     W = state_or_zeros("initial_state", initial_state, (sequences, heads, size, size), q)
     c = state_or_zeros("initial_state_bias", initial_state_bias, (sequences, heads, 1, size), q)
-    norm, scale = InnerNorm.checked(w, b, eps, W), size**-0.5 if scale is None else scale
-    if blocks_fit(q, chunk_size):
-        o, W, c = train_online("ttt", q, k, v, eta.float(), W, c, cu_seqlens, scale, norm=norm, block=chunk_size)
-    else:  # The bias is one more row of W, which a further channel of ones in q and k reads and writes.
-        q, k = (F.pad(x, (0, 1), value=1) for x in (q.to(dtype) * scale, k))
-        o, state = scan(partial(_advance, norm), (q, k, v, eta), torch.cat([W, c], 2), cu_seqlens, chunk_size)
-        W, c = state[:, :, :-1], state[:, :, -1:]
+    norm, scale = InnerNorm.checked(w, b, eps, W), scale_or_default(scale, q)
+    inputs = (norm, q, k, v, eta, scale, W, c, cu_seqlens, chunk_size)
+    if blocks_fit(q, chunk_size) and not isinstance(scale, Tensor):
+        results = train_online("ttt", q, k, v, eta.float(), W, c, cu_seqlens, scale, norm=norm, block=chunk_size)
+        o, W, c = twice_differentiable(results, _in_pytorch, *inputs)
+    else:
+        o, W, c = _in_pytorch(*inputs)
     return (o, W.contiguous(), c.contiguous()) if output_final_state else (o, None, None)
+
+
+def _in_pytorch(
+    norm: InnerNorm,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    eta: Tensor,
+    scale: Tensor | float,
+    W: Tensor,
+    c: Tensor,
+    cu_seqlens: Tensor | None,
+    chunk_size: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The bias is one more row of W, which a further channel of ones in q and k reads and writes."""
+    q, k = (F.pad(x, (0, 1), value=1) for x in (q.to(W.dtype) * scale, k))
+    o, state = scan(partial(_advance, norm), (q, k, v, eta), torch.cat([W, c], 2), cu_seqlens, chunk_size)
+    return o, state[:, :, :-1], state[:, :, -1:]
 
 
 def _advance(norm: InnerNorm, q: Tensor, k: Tensor, v: Tensor, eta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,7 +116,7 @@ def _continue(
     *,
     w: Tensor,
     b: Tensor,
-    scale: float | None = None,
+    scale: Tensor | float | None = None,
     eps: float = 1e-6,
     chunk_size: int = 16,
     initial_state: Any = None,

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fla.ops.core.arguments import check_head_first
+from fla.ops.core.higher_derivatives import twice_differentiable
 from fla.ops.softmax.blockwise import Block, average, rows_of, sums_after, walk, with_sink
 from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import KVView
@@ -79,7 +80,12 @@ def wall_attention(
     if decodes(q, view, sink):
         return decode(q, view, scale, window, channel_gate=g, gate=g_scalar, sink=sink)[0]
     if operands := block_operands(q, view):
-        return carried.attend(*operands, layout_of(view), scale, window, channel_gate=g, gate=g_scalar, sink=sink)
+        o = carried.attend(*operands, layout_of(view), scale, window, channel_gate=g, gate=g_scalar, sink=sink)
+        return twice_differentiable(o, _in_pytorch, q, view, scale, window, sink)
+    return _in_pytorch(q, view, scale, window, sink)
+
+
+def _in_pytorch(q: Tensor, view: KVView, scale: float, window: int | None, sink: Tensor | None) -> Tensor:
     return on_layout(partial(_rows, scale=scale, window=window, sink_bias=sink), (q,), view, window)
 
 

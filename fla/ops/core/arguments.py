@@ -84,18 +84,13 @@ def parse(
         if isinstance(x.A_log, Tensor) and x.A_log.dim() == 4:
             x = x._replace(A_log=flatten_heads(x.A_log))
     _check_tensors(variant, x, state_v_first, cu_seqlens_cpu)
-    check_scale(scale)
+    if isinstance(scale, bool) or not isinstance(scale, int | float | None):
+        raise TypeError(f"`scale` must be a number or None, got {type(scale).__name__}")
     beta_range = 0.0 if x.beta is None or not use_beta_sigmoid_in_kernel else 2.0 if allow_neg_eigval else 1.0
     scale = 1 / math.sqrt(x.q.shape[3]) if scale is None else float(scale)
     normalize, v_first, keep_state = bool(use_qk_l2norm_in_kernel), bool(state_v_first), bool(output_final_state)
     lower_bound, probe_first = float(lower_bound or 0), variant.probe_first and x.probe is not None
     return x, Options(variant.erase, scale, normalize, gate, lower_bound, beta_range, v_first, keep_state, probe_first)
-
-
-def check_scale(scale: float | None) -> None:
-    """The kernels would give a tensor no gradient."""
-    if isinstance(scale, bool) or not isinstance(scale, int | float | None):
-        raise TypeError(f"`scale` must be a number or None, got {type(scale).__name__}")
 
 
 def parse_qkv(

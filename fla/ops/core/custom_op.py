@@ -49,8 +49,10 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 def may_be_differentiated(*tensors: Tensor | None) -> bool:
     """`needs_gradient`, or a case that it cannot see: `vmap` hides `requires_grad`, and tangents do not set it."""
-    if needs_gradient(*tensors) or in_func_transform():
-        return True
+    return needs_gradient(*tensors) or in_func_transform() or may_carry_tangents()
+
+
+def may_carry_tangents() -> bool:
     return not torch.compiler.is_compiling() and in_forward_ad()
 
 

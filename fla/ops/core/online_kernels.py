@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fla._compat.torch_internals import constant_when_compiled
-from fla.ops.core.custom_op import KernelOp, nonempty_on_kernels, or_zeros
+from fla._compat.torch_internals import constant_when_compiled, in_func_transform
+from fla.ops.core.custom_op import KernelOp, may_carry_tangents, nonempty_on_kernels, or_zeros
 from fla.ops.core.test_time_training import InnerNorm
 from fla.utils import hardware
 from fla.utils.allocation import allocate_like, allocate_tokens
@@ -18,13 +18,18 @@ MAX_KEYS = 256  # a program holds all the keys' channels
 MAX_NORMED = 128  # behind a layer norm, it holds all the values' too
 
 
+def _may_use_kernels(q: Tensor) -> bool:
+    """Any `torch.func` transform takes the PyTorch path, since an outer one may ask for a second derivative."""
+    return nonempty_on_kernels(q) and not (in_func_transform() or may_carry_tangents())
+
+
 def delta_fits(q: Tensor) -> bool:
-    return nonempty_on_kernels(q) and q.shape[3] <= MAX_KEYS
+    return _may_use_kernels(q) and q.shape[3] <= MAX_KEYS
 
 
 def blocks_fit(q: Tensor, block: int) -> bool:
     check_counts(chunk_size=block)
-    if not nonempty_on_kernels(q):
+    if not _may_use_kernels(q):
         return False
     if q.dtype == torch.bfloat16:
         return q.shape[3] <= MAX_NORMED and block <= 64
@@ -140,6 +145,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(
     ctx: Any, do: Tensor | None, dS: Tensor | None, d_second: Tensor | None, *_: None
 ) -> tuple[Tensor, ...]:
+    if do is None and dS is None and d_second is None:
+        return ()
     saved = ctx.saved_tensors
     v, (S, second) = saved[2], saved[6:8]
     return _BACKWARD(or_zeros(do, v), or_zeros(dS, S), or_zeros(d_second, second), *saved, *ctx.settings)

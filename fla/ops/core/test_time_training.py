@@ -4,6 +4,7 @@ These are plain PyTorch, for any device. Within a chunk, tensors are [sequences,
 """
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,13 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor, axes: str = "BTHK", square: bool 
     if 0 in (q.shape[axes.index("H")], q.shape[3], v.shape[3]):
         raise ValueError(f"`q` and `v` need heads and channels, got shapes {list(q.shape)} and {list(v.shape)}")
     return torch.promote_types(q.dtype, torch.float32)
+
+
+def scale_or_default(scale: Tensor | float | None, q: Tensor) -> Tensor | float:
+    """A tensor needs the PyTorch path, as the kernels would give it no gradient."""
+    if not isinstance(scale, (Tensor, float, Real, type(None))):
+        raise TypeError(f"`scale` must be a number, a tensor or None, got {type(scale).__name__}")
+    return q.shape[3] ** -0.5 if scale is None else scale
 
 
 def state_or_zeros(name: str, state: Tensor | None, shape: tuple[int, ...], q: Tensor) -> Tensor:

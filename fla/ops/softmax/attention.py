@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from fla.ops.core.arguments import autocast
+from fla.ops.core.custom_op import may_carry_tangents
+from fla.ops.core.higher_derivatives import twice_differentiable
 from fla.ops.softmax import torch_backend, triton_backend
 from fla.ops.softmax.checks import check_attention
 from fla.ops.softmax.kv import KV, DenseKV, Mask, PackedKV, PagedKV
@@ -40,11 +42,15 @@ def attention(
     if keys is not kv.keys or values is not kv.values:
         kv = kv._replace(keys=keys, values=values)
     check_attention(q, kv, mask, gate, sink, cu_seqlens)
-    scale = resolved_scale(scale, q)
+    inputs = (q, kv, mask, resolved_scale(scale, q), gate, sink, cu_seqlens)
     is_plain = mask.causal and gate is None and sink is None and cu_seqlens is None
     if (is_plain and _is_full_triangle(q, kv, mask)) or not triton_backend.supports(q, kv, gate, sink):
-        return torch_backend.attend(q, kv, mask, scale, gate, sink, cu_seqlens)
-    return triton_backend.attend(q, kv, mask, scale, gate, sink, cu_seqlens)
+        return torch_backend.attend(*inputs)
+    if gate is None and sink is None:  # the PyTorch path is SDPA, which has no more derivatives than the kernels
+        return triton_backend.attend(*inputs)
+    if may_carry_tangents():
+        return torch_backend.attend(*inputs)
+    return twice_differentiable(triton_backend.attend(*inputs), torch_backend.attend, *inputs)
 
 
 def _is_full_triangle(q: Tensor, kv: KV, mask: Mask) -> bool:

@@ -96,8 +96,9 @@ def test_an_op_on_the_kernels(kernel_device, case):
     wanted = plain_gradients(lambda x: function(x).float().sum(), inputs)
     for name, gradient in func.grad(lambda x: function(x).float().sum())(inputs).items():
         torch.testing.assert_close(gradient, wanted[name], rtol=0.03, atol=0.03 * wanted[name].abs().max() + 1e-3)
-    with pytest.raises(NotImplementedError):
-        func.jvp(function, (inputs,), (inputs,))
+    if case.family not in ("momentum_delta_rule", "titans", "ttt"):  # see test_higher_derivatives.py
+        with pytest.raises(NotImplementedError):
+            func.jvp(function, (inputs,), (inputs,))
 
 
 @pytest.mark.parametrize("case", softmax.CASES, ids=lambda case: case.name)

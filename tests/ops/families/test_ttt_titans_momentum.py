@@ -66,6 +66,6 @@ def test_a_setting_of_zero_is_named(name):
 
 
 @pytest.mark.parametrize("case", [MOMENTUM, TTT], ids=lambda case: case.name)
-def test_a_tensor_is_no_scale(case):
-    with pytest.raises(TypeError, match="`scale` must be a number or None, got Tensor"):
-        getattr(fla.ops, case.forms[0])(**Sample.of(case).arguments(), scale=torch.ones((), requires_grad=True))
+def test_a_string_is_no_scale(case):
+    with pytest.raises(TypeError, match="`scale` must be a number, a tensor or None, got str"):
+        getattr(fla.ops, case.forms[0])(**Sample.of(case).arguments(), scale="1")

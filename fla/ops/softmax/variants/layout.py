@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fla._compat.torch_internals import constant_when_compiled
+from fla.ops.core.custom_op import may_carry_tangents
 from fla.ops.softmax import triton_backend
 from fla.ops.softmax.kv import KVView, PagedKV
 from fla.utils import hardware
@@ -23,7 +24,7 @@ def block_operands(q: Tensor, view: KVView, widest: int = 128) -> tuple[Tensor, 
     k, v = view.kv.keys, view.kv.values
     if isinstance(view.kv, PagedKV) or not hardware.uses_kernels(q) or 0 in (*q.shape, *k.shape):
         return None
-    if max(k.shape[3], v.shape[3]) > min(widest, _widest_that_fits(q.device)):
+    if may_carry_tangents() or max(k.shape[3], v.shape[3]) > min(widest, _widest_that_fits(q.device)):
         return None
     dtype = q.dtype
     if not dtype == k.dtype == v.dtype:  # under autocast, a norm may have returned float32

@@ -55,6 +55,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _differentiate(ctx: Any, do: Tensor | None, d_remainders: Tensor | None, *_: Tensor | None) -> tuple[Tensor, ...]:
+    if do is None and d_remainders is None:
+        return ()
     q, k, v, *rest = ctx.saved_tensors
     if do is None:
         do = q.new_zeros(*q.shape[:3], v.shape[3])
