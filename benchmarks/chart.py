@@ -22,13 +22,15 @@ def draw(figures: Path, picture: Path) -> None:
             if same_run and (own["who"], theirs["who"]) == ("ours", "upstream"):
                 pairs[own["case"]] = own, theirs
     names = list(pairs)
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
     axes = figure.subplots()
     for shift, (column, label) in zip((-0.2, 0.2), BARS.items(), strict=True):
         ratios = [theirs.get(column, nan) / own.get(column, nan) for own, theirs in pairs.values()]
         bars = axes.bar([place + shift for place in range(len(names))], ratios, 0.4, label=label)
         axes.bar_label(bars, fmt="%.1f", fontsize=7, rotation=90, padding=2)
-    axes.margins(0.01, 0.12)
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.margins(0.01, 0.15)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(names)), names, rotation=40, ha="right")
     axes.set_ylabel("times as fast as\nflash-linear-attention")
