@@ -19,7 +19,7 @@ def draw(figures: Path, picture: Path) -> None:
     for theirs in results:
         for own in results:
             same_run = all(own.get(key) == theirs.get(key) for key in ("case", *CONDITIONS))
-            if same_run and (own["who"], theirs["who"]) == ("ours", "upstream"):
+            if same_run and (own["who"], theirs["who"]) == ("ours", "upstream") and "on the GPU" in theirs:
                 pairs[own["case"]] = own, theirs
     names = list(pairs)
     figure = Figure(figsize=(11, 4.2), layout="constrained")
