@@ -97,8 +97,8 @@ def _bare_mix(mixer: Any) -> Callable[[Tensor, MixerState], Tensor]:
     """`Attention` only calls its projections, so a shallow copy of it can hold functions in their place."""
     if type(mixer) is not Attention:
         return mixer.mix
-    bare = copy.copy(mixer)
-    for name, child in mixer.named_children():
+    bare: Any = copy.copy(mixer)
+    for name, child in bare.named_children():
         vars(bare)[name] = partial(F.linear, weight=child.weight, bias=child.bias) if is_plain(child) else child
     return bare.mix
 

@@ -134,7 +134,7 @@ def load_block(
         write_s, write_u = load_factors(factors, cell, WRITE, CHUNK, count > 0)
         read_s, read_u = load_factors(factors, cell, READ, CHUNK, count > 0)
         s_to_s, u_to_s, u_to_u = load_carries(factors, cell, CHUNK, count > 0)
-        weights = (write_s, write_u, read_s, read_u, s_to_s, u_to_s, u_to_u)
+        weights = (write_s, write_u, read_s, read_u, s_to_s, u_to_s, u_to_u)  # type: ignore[assignment]
     return queries, keys, values, reads, weights
 
 

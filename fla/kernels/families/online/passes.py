@@ -60,7 +60,7 @@ def plan(q: Tensor, v: Tensor, cu_seqlens: Tensor | None, rule: str, block: int)
         scan = {"H": heads, "K": keys, "V": values, "BK": width, "BV": rows, "CHUNK": span, "PRECISION": precision}
         scan |= {"STAGES": stages, "num_warps": warps}
         key_tiles |= {"num_stages": 2 if roomy else 1}
-        parts = ceil_div(values, scan["BV"])
+        parts = ceil_div(values, rows)
     else:
         scan, parts = pairs | {"BK": width, "num_warps": width // 16}, 1
     cells, dtype = count_slots(batch, length, cu_seqlens, span) * heads, q.dtype if fast else torch.float32
