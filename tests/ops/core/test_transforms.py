@@ -91,7 +91,7 @@ def test_vmap_inside_and_outside_grad(case):
 @pytest.mark.slow
 @each_case("kernels")
 def test_an_op_on_the_kernels(kernel_device, case):
-    sample = Sample.of(case, length=3, H=1, dtype=torch.bfloat16, **{"K": 16, "V": 16} | case.kernel_sizes)
+    sample = Sample.of(case, length=3, dtype=torch.bfloat16, **{"H": 1, "K": 16, "V": 16} | case.kernel_sizes)
     function, inputs = as_function(case, sample.map(lambda x: x.to(kernel_device)))
     wanted = plain_gradients(lambda x: function(x).float().sum(), inputs)
     for name, gradient in func.grad(lambda x: function(x).float().sum())(inputs).items():
