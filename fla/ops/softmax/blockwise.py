@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fla._compat.torch_internals import in_func_transform
+from fla.ops.core.custom_op import may_carry_tangents
 from fla.ops.softmax.sdpa import attend_visible
 from fla.ops.softmax.varlen import RowFunction, Tensors, each, resolved_scale
 from fla.utils.precision import widen
@@ -105,7 +106,8 @@ def walk(
         keys = range(0 if window is None else max(start - window + 1, 0), stop if causal else total)
         block = Block(range(start, stop), keys, first, window, causal, scale, q.device, tuple(results))
         parts = (*_columns(queries, start - past, stop - past), *_columns(entries, keys.start, keys.stop))
-        if torch.is_grad_enabled() and not in_func_transform():  # which refuses checkpoints
+        # `torch.func` refuses checkpoints, and so does forward mode in older releases of torch.
+        if torch.is_grad_enabled() and not (in_func_transform() or may_carry_tangents()):
             results.append(checkpoint(compute, block, *parts, use_reentrant=False, preserve_rng_state=False))
         else:
             results.append(compute(block, *parts))
