@@ -65,6 +65,7 @@ def chunk_momentum_delta_rule(
         p: Read keys [B, T, H, K]. None means k.
         beta: Rates [B, T, H] at which U moves S. None means 1.
         eta: Write strengths [B, T, H]. None means 1.
+        scale: Of the output: a number, or a tensor [] that gets a gradient on the slower PyTorch path.
         initial_state: [2, N, H, K, V]: S, then U.
         use_qk_l2norm_in_kernel: Whether to scale q, k and p to unit length.
         use_p_times_alpha: Whether p is then multiplied by alpha.

@@ -55,6 +55,7 @@ def chunk_ttt_linear(
         w: The inner layer norm's weight [H, K].
         b: Its bias [H, K].
         eta: Learning rates [B, T, H, 1], or one number.
+        scale: Of the queries: a number, or a tensor [] that gets a gradient on the slower PyTorch path.
         eps: The inner layer norm's epsilon.
         chunk_size: Tokens in each gradient step. It is part of the function.
         initial_state: W [N, H, K, K].

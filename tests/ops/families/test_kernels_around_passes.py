@@ -59,7 +59,7 @@ def op_calls(device):
     x, g = torch.randn(2, 1, 5, 1, 6, device=device).bfloat16()
     x, g, offsets, clock = x / 3, -g.abs(), torch.tensor([0, 2, 4], device=device), x[..., 0].float()
     return {
-        "by_column": (decay_by_column, x[..., 1:], x[..., 1:], x, g, g[..., 0] / -4, None, offsets, 0.5),
+        "by_column": (decay_by_column, x[..., 1:], x[..., 1:], x, g, g[..., 0] / -4, None, offsets, None, 0.5),
         "clock_forward": (cyfa._CLOCK, clock, g[..., 0], clock[0, :2], offsets, 5, x.dtype),
         "read": (cyfa._SOFTMAX, x, clock, x[0].transpose(0, 1).float()),
         "shift": (rwkv6._SHIFT, x, offsets, 1),
