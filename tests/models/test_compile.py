@@ -104,7 +104,9 @@ def test_compiling_needs_no_room_for_a_gradient_of_the_returned_logits(kernel_de
     for run in (model, torch.compile(model, fullgraph=True)):
 
         def step(run=run):
-            loss = run(ids, labels=ids).loss
+            loss, logits = run(ids, labels=ids)[:2]
+            if run is not model:  # the eager step keeps them, or it would reuse their memory for their gradient
+                del logits
             gc.collect()  # Triton's interpreter keeps a kernel's arguments in a cycle
             loss.backward()
             model.zero_grad()
