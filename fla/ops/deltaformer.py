@@ -10,6 +10,7 @@ from fla.ops.softmax.attention import attention
 from fla.ops.softmax.blockwise import Block, grouped_matmul, hide, rows_of
 from fla.ops.softmax.checks import checked_view
 from fla.ops.softmax.kv import DenseKV, KVView, Mask, PackedKV, PagedKV
+from fla.ops.softmax.sdpa import is_asked_for_math
 from fla.ops.softmax.torch_backend import gather_pages, on_layout
 from fla.ops.softmax.variants import deltaformer as kernels
 from fla.ops.softmax.variants.decoding import decode, decodes
@@ -45,7 +46,7 @@ def corrected_values(q: Tensor, beta: Tensor | None, v: Tensor, view: KVView, si
         view = KVView(gather_pages(kv, (), q.shape[1], q.shape[1], None)[0])
     is_whole = isinstance(kv, PackedKV) or (isinstance(kv, DenseKV) and kv.lengths is None)
     has_history = not is_whole or cu_seqlens is not None or q.shape[1] != kv.keys.shape[1]
-    operands = block_operands(q, view, widest=256)
+    operands = None if is_asked_for_math(q, beta, kv.keys, v) else block_operands(q, view, widest=256)
     if operands is None or (has_history and may_be_differentiated(*operands, beta)):
         return on_layout(rows_of(_formula, 2, size=size), (q, beta), view).to(v.dtype)
     q, k, values = operands

@@ -8,6 +8,7 @@ from fla.ops.core.higher_derivatives import twice_differentiable
 from fla.ops.softmax import torch_backend, triton_backend
 from fla.ops.softmax.checks import check_attention
 from fla.ops.softmax.kv import KV, DenseKV, Mask, PackedKV, PagedKV
+from fla.ops.softmax.sdpa import is_asked_for_math
 from fla.ops.softmax.varlen import resolved_scale
 
 
@@ -46,8 +47,8 @@ def attention(
     is_plain = mask.causal and gate is None and sink is None and cu_seqlens is None
     if (is_plain and _is_full_triangle(q, kv, mask)) or not triton_backend.supports(q, kv, gate, sink):
         return torch_backend.attend(*inputs)
-    if gate is None and sink is None:  # the PyTorch path is SDPA, which has no more derivatives than the kernels
-        return triton_backend.attend(*inputs)
+    if gate is None and sink is None:  # the PyTorch path is SDPA, whose fused kernels have only first derivatives too
+        return (torch_backend if is_asked_for_math(q, keys, values) else triton_backend).attend(*inputs)
     if may_carry_tangents():
         return torch_backend.attend(*inputs)
     return twice_differentiable(triton_backend.attend(*inputs), torch_backend.attend, *inputs)

@@ -16,6 +16,14 @@ from fla.utils.precision import widen
 _UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+def is_asked_for_math(*tensors: Tensor | None) -> bool:
+    """Whether the caller has left SDPA only its math backend, which is how PyTorch's users get higher derivatives."""
+    backends = torch.backends.cuda
+    if torch.compiler.is_compiling() or backends.flash_sdp_enabled() or backends.mem_efficient_sdp_enabled():
+        return False
+    return not backends.cudnn_sdp_enabled() and may_be_differentiated(*tensors)
+
+
 def fused(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None, causal: bool = False, scale: float | None = None
 ) -> Tensor:
@@ -46,7 +54,7 @@ def attend_visible(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scal
         visible = visible[:, None] if visible.ndim == 3 else visible
         visible = visible.unflatten(1, (-1, group if visible.shape[1] == heads else 1)).transpose(2, 3)
         visible = visible.expand(-1, -1, -1, group, -1).flatten(2, 3)
-    with nullcontext() if q.is_cpu else sdpa_kernel(_UNPLANNED):
+    with nullcontext() if q.is_cpu or is_asked_for_math(q, k, v) else sdpa_kernel(_UNPLANNED):
         return fused(q, k, v, visible, scale=scale).unflatten(1, (length, group)).transpose(2, 3).flatten(2, 3)
 
 

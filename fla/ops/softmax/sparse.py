@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fla.ops.core.custom_op import KernelOp, save_inputs
 from fla.ops.softmax.kv import KV, KVView, PackedKV, PagedKV
+from fla.ops.softmax.sdpa import is_asked_for_math
 from fla.ops.softmax.triton_backend import blank, layout_of
 from fla.utils.hardware import uses_kernels
 
@@ -25,7 +26,7 @@ _WIDEST = 256
 def supports(*tensors: Tensor) -> bool:
     """Whether the kernels take these queries, keys and values."""
     first = tensors[0]
-    if not uses_kernels(first) or first.dtype not in (torch.bfloat16, torch.float16):
+    if not uses_kernels(first) or first.dtype not in (torch.bfloat16, torch.float16) or is_asked_for_math(*tensors):
         return False
     return all(x.dtype == first.dtype and x.numel() > 0 and x.shape[-1] <= _WIDEST for x in tensors)
 

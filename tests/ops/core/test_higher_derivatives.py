@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fla.ops import chunk_ttt_linear
 from fla.ops.core import online_kernels
@@ -38,15 +39,16 @@ def online(name, device):
     return loss, inputs
 
 
-def attention(name, device):
+def attention(name, device, length=5):
     """As `online`, in float16, since float32 does not reach these kernels."""
     case = softmax.BY_NAME[name]
-    given = case.inputs(1, 5)
+    given = {name: x.to(device, torch.float16) for name, x in case.inputs(1, length).items()}
+    indexer = {name: given.pop(name) for name in list(given) if name.endswith("_idx")}  # which has no gradient
 
     def loss(tensors):
-        return sum(x.double().square().sum() for x in case.run(dict(zip(given, tensors, strict=True))))
+        return sum(x.double().square().sum() for x in case.run(indexer | dict(zip(given, tensors, strict=True))))
 
-    return loss, [x.to(device, torch.float16) for x in given.values()]
+    return loss, list(given.values())
 
 
 def reverse_twice(loss, inputs):
@@ -84,6 +86,13 @@ def test_an_online_op(kernel_device, name, derivative):
 @pytest.mark.parametrize("name", SOFTMAX)
 def test_a_softmax_op(kernel_device, name, derivative):
     assert_as_in_float64(derivative, *attention(name, kernel_device))
+
+
+@pytest.mark.parametrize("derivative", [reverse_twice, dual_tensors, jvp])
+@pytest.mark.parametrize("name", ["attn", "attn-window", "nsa", "moba", "dsa", "deltaformer"])
+def test_an_op_that_needs_the_math_backend_of_sdpa(kernel_device, name, derivative):
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_as_in_float64(derivative, *attention(name, kernel_device, length=17))
 
 
 def test_a_vectorized_hessian(kernel_device):
