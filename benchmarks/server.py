@@ -4,6 +4,7 @@ On a GPU it runs the model and the requests of `benchmarks.hybrid`, and on a CPU
 once and streamed, by clients in another process. It prints JSON lines, which `python -m benchmarks.results` reads.
 """
 
+import gc
 import json
 import socket
 import subprocess
@@ -96,4 +97,6 @@ def results(engine: Engine, requests: Requests) -> Iterator[Result]:
 
 if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    print_results(results(*workload(device)), device)
+    engine, requests = workload(device)
+    gc.freeze()  # as `fla serve` does
+    print_results(results(engine, requests), device)

@@ -1,6 +1,7 @@
 """`fla serve`."""
 
 import argparse
+import gc
 import os
 import socket
 
@@ -28,6 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(
             f"Serving {arguments.name or arguments.model} at http://{host}:{listener.getsockname()[1]}/v1", flush=True
         )
+        gc.collect()
+        gc.freeze()  # or else a full collection walks all of torch and transformers, and stalls every stream
         uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=arguments.shutdown_seconds)).run([listener])
 
 

@@ -1,6 +1,7 @@
 """How the engine's memory is divided, and who uses which pages."""
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -112,13 +113,13 @@ class Pages:
         self.free = list(range(count, SPARE_PAGE, -1))
         self.users: dict[int, int] = {}
 
-    def take(self, count: int) -> list[int]:
+    def take(self, count: int) -> array:
         return self.share([self.free.pop() for _ in range(count)])
 
-    def share(self, pages: list[int]) -> list[int]:
+    def share(self, pages: Sequence[int]) -> array:
         for page in pages:
             self.users[page] = self.users.get(page, 0) + 1
-        return list(pages)
+        return array("i", pages)
 
     def release(self, pages: Iterable[int]) -> None:
         for page in pages:

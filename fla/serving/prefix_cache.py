@@ -1,7 +1,7 @@
 """States after prefixes of earlier prompts. A recurrence cannot rewind, so only a snapshot's exact prefix is a hit."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from fla.serving.request import Request
 class Snapshot(NamedTuple):
     length: int
     slot: int
-    pages: list[int]
+    pages: Sequence[int]
 
 
 def _keys(request: Request, lengths: Iterable[int]) -> Iterator[tuple[int, bytes]]:
@@ -24,7 +24,7 @@ def _keys(request: Request, lengths: Iterable[int]) -> Iterator[tuple[int, bytes
         yield request.adapter, digest.digest()
 
 
-def _count_down(counts: Counter[int], items: list[int]) -> None:
+def _count_down(counts: Counter[int], items: Iterable[int]) -> None:
     for item in items:
         counts[item] -= 1
         if not counts[item]:

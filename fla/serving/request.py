@@ -73,11 +73,6 @@ class Update(_UpdateTuple):
     logprob: float | None = None
     top_logprobs: TopLogprobs | None = None
 
-    def with_details(self, text: str, logprob: float | None, top_logprobs: TopLogprobs | None) -> "Update":
-        update = Update(*self)
-        vars(update).update(text=text, logprob=logprob, top_logprobs=top_logprobs)
-        return update
-
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"an update cannot be changed, so `{name}` cannot be set")
 
@@ -105,7 +100,7 @@ class Request:
         self.computed = 0  # tokens sent through the model; the host may not know the newest, nor accepted drafts
         self.arrival = 0  # its place among all that have entered the queue
         self.slot: int | None = None
-        self.pages: list[int] = []
+        self.pages = array("i")  # int32, so that each step copies them straight into its page table
         self.is_stale = False  # the model has changed under its state, which therefore must not become a snapshot
         self.published = 0  # new tokens that its result and the updates show
         self.posts_updates = True

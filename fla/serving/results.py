@@ -28,16 +28,15 @@ def level_result(request: Request, prompts: Prompts) -> FinishReason | None:
 
 
 def make_update(request: Request, token: int | None, reason: FinishReason | None) -> Update:
+    """An update refuses assignments, so its details go straight into its `vars`."""
     result, stream = request.result, request.text_stream
     update = Update(result, token, reason)
-    if stream is None and result.logprobs is None:
-        return update
-    if stream is None:
-        text = ""
-    elif reason is None:
-        text = stream.pieces[-1]
-    else:  # all that was held back
-        text = (result.text or "")[sum(map(len, stream.pieces[: request.published])) :]
-    logprob = result.logprobs[-1] if token is not None and result.logprobs else None
-    top = dict(result.top_logprobs[-1]) if token is not None and result.top_logprobs else None
-    return update.with_details(text, logprob, top)
+    if stream is not None and reason is None:
+        vars(update)["text"] = stream.pieces[-1]
+    elif stream is not None:  # all that was held back
+        vars(update)["text"] = (result.text or "")[sum(map(len, stream.pieces[: request.published])) :]
+    if token is not None and result.logprobs:
+        vars(update)["logprob"] = result.logprobs[-1]
+    if token is not None and result.top_logprobs:
+        vars(update)["top_logprobs"] = dict(result.top_logprobs[-1])
+    return update

@@ -1,5 +1,6 @@
 """Decides what each step runs, first come first served. It holds no tensor and never needs a token's value."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
@@ -72,7 +73,7 @@ class Scheduler:
         return [*self.decoding, *([self.parked] if self.parked else [])]
 
     def add(self, request: Request) -> None:
-        request.slot, request.pages, request.computed, request.is_stale = None, [], 0, False
+        request.slot, request.pages, request.computed, request.is_stale = None, array("i"), 0, False
         self.waiting[request] = None
 
     def forget_prefixes(self) -> None:
@@ -115,7 +116,7 @@ class Scheduler:
             self.parked = None
         if request.slot is not None:
             self.free_slots.append(request.slot)
-        request.slot, request.pages = None, []
+        request.slot, request.pages = None, array("i")
 
     def plan(self, verifies: bool) -> Plan:
         for request in [request for request in self.decoding if request.computed == request.length]:
@@ -142,8 +143,10 @@ class Scheduler:
 
     def _extend_pages(self, drafts: int) -> None:
         """The oldest request always gets its page, so every request ends."""
-        for request in sorted(self.decoding, key=lambda request: request.arrival):
-            tokens = min(request.computed + drafts, request.length) + drafts + 1  # with those of the running step
+        page_size, reach = self.capacity.page_size, 2 * drafts  # with those of the running step
+        near_the_end = [r for r in self.decoding if r.computed + reach >= len(r.pages) * page_size]
+        for request in sorted(near_the_end, key=lambda request: request.arrival):
+            tokens = min(request.computed + reach, request.length + drafts) + 1
             while request.slot is not None and not self._reserve(request, tokens):
                 youngest = max(self.running, key=lambda request: request.arrival)
                 self.release(youngest)
@@ -202,7 +205,7 @@ class Scheduler:
         request.pages = self.pages.share(found.pages[:full_pages])
         if not self._reserve(request, len(request.tokens)):
             self.pages.release(request.pages)
-            request.pages = []
+            request.pages = array("i")
             return False
         if len(found.pages) > full_pages:
             plan.page_copies.append((found.pages[-1], request.pages[full_pages]))

@@ -86,7 +86,7 @@ class PageTable:
         table = array("i", [SPARE_PAGE]) * (count * columns)
         for index, span in enumerate(spans if columns else ()):
             pages = span.request.pages[:columns]
-            table[index * columns : index * columns + len(pages)] = array("i", pages)
+            table[index * columns : index * columns + len(pages)] = pages
         return table
 
     def _upload(self, table: array, count: int) -> Tensor:

@@ -32,10 +32,12 @@ class TextStream:
     def catch_up(self, token_ids: list[int]) -> None:
         """Reads those of the reply's `token_ids` that it has not yet."""
         for token in token_ids[len(self.pieces) :]:
-            text = self._held + self._decode(token)
-            end = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
-            self._held = text[end:]
-            self.pieces.append(text[:end])
+            text = self._decode(token)
+            if self._stops:
+                text = self._held + text
+                end = min(_possible_start(text, stop) for stop in self._stops)
+                text, self._held = text[:end], text[end:]
+            self.pieces.append(text)
 
     def _decode(self, token: int) -> str:
         self._undecoded.append(token)

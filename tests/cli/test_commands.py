@@ -1,5 +1,6 @@
 """Each subcommand does a small real job, and bad input gives one line."""
 
+import gc
 import io
 import json
 import re
@@ -255,6 +256,16 @@ def test_the_servers_modes_reach_its_engine(folder, flags):
     engine = _load_engine(build_parser().parse_args(["serve", folder, "--device", "cpu", *flags]))
     engine.generate(["Hi"], max_new_tokens=3, ignore_eos=True)
     assert (engine.stats.drafted_tokens == 0) == (engine._runner.determinism is not None) == (len(flags) == 1)
+
+
+def test_the_garbage_collector_skips_what_the_server_has_loaded(folder, monkeypatch):
+    tracked = [len(gc.get_objects())]
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: tracked.append(len(gc.get_objects())))
+    try:
+        main(["serve", folder, "--port", "0", "--device", "cpu"])
+    finally:
+        gc.unfreeze()
+    assert tracked[1] < tracked[0] / 100
 
 
 def test_sigterm_lets_a_running_request_end(folder):

@@ -33,11 +33,12 @@ class Job:
         self._error: ApiError | None = None
         self._has_news = asyncio.Event()
 
-    def deliver(self, choice: int, update: Update) -> None:
-        if update.finish_reason == "error":
-            self.fail(ApiError(500, f"generation failed: {update.result.error}"))
-        self._unread[choice].append(update)
-        self.unfinished -= update.finish_reason is not None
+    def deliver(self, updates: Updates) -> None:
+        for choice, new in updates.items():
+            if new[-1].finish_reason == "error":
+                self.fail(ApiError(500, f"generation failed: {new[-1].result.error}"))
+            self._unread[choice] += new
+            self.unfinished -= new[-1].finish_reason is not None
         self._has_news.set()
 
     def fail(self, error: ApiError) -> None:
@@ -62,7 +63,7 @@ class EngineThread:
         self._engine = engine
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread
         self._owners: dict[int, tuple[Job, int]] = {}  # the job and the choice of each unfinished result
-        self._held: dict[Job, list[tuple[int, Update]]] = defaultdict(list)  # until their job's next delivery
+        self._held: dict[Job, Updates] = defaultdict(lambda: defaultdict(list))  # until their job's next delivery
         self._thread = threading.Thread(target=self._run, name="fla-engine", daemon=True)
 
     @property
@@ -140,7 +141,7 @@ class EngineThread:
         for update in updates:
             if (owner := self._owners.get(update.result.id)) is not None:
                 job, choice = owner
-                self._held[job].append((choice, update))
+                self._held[job][choice].append(update)
                 if update.finish_reason is not None:
                     job.next_delivery = 0.0
                     del self._owners[update.result.id]
@@ -156,7 +157,6 @@ class EngineThread:
             self._loop.call_soon_threadsafe(_deliver, due)  # one wake-up for the whole step
 
 
-def _deliver(due: dict[Job, list[tuple[int, Update]]]) -> None:
+def _deliver(due: dict[Job, Updates]) -> None:
     for job, updates in due.items():
-        for choice, update in updates:
-            job.deliver(choice, update)
+        job.deliver(updates)
