@@ -126,6 +126,7 @@ def attention_forward(
         )  # fmt: skip
         if splits == 0:
             return
+        splits = tl.maximum(splits, 1)  # Triton 3.8 crashes as it folds a division by a loop's first value, 0
         before, split = rank // splits * TOKENS, rank % splits
     first_query, queries = locate_queries(cu_queries, sequence, query_tokens)
     entry, column, count = locate_keys(cu_keys, lengths, page_table, sequence, key_tokens)
