@@ -117,6 +117,7 @@ def fix_bfloat16():
         return rounding_cast(self, result, a.dtype) if a.dtype.scalar == tl.bfloat16 else result
 
     InterpreterBuilder.create_fmul = rounding_multiply
+    InterpreterBuilder.get_bf16 = lambda self, value: rounding_cast(self, self.get_fp32(value), tl.bfloat16)
     # It computes every float32 product in full, whatever it is called.
     options = interpreter_builder.options
     object.__setattr__(options, "allowed_dot_input_precisions", (*options.allowed_dot_input_precisions, "bf16x3"))
