@@ -42,7 +42,9 @@ def assert_all_fit(target, workload, *flags):
     return kernels
 
 
-@pytest.mark.parametrize("target", MAIN_TARGETS)
+@pytest.mark.parametrize(
+    "target", [pytest.param(name, marks=[pytest.mark.gluon] if name == "sm_90" else []) for name in MAIN_TARGETS]
+)
 def test_each_kernel(target):
     assert_all_fit(target, EACH_KERNEL, "--quick")
 
