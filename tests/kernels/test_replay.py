@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.suites import inputs, passes
 from fla.kernels.common import launch, replay, triton_internals
 from fla.kernels.common.replay import replayed
-from fla.ops import chunk_gated_delta_rule
+from fla.ops import chunk_gated_delta_rule, parallel_nsa
 from fla.utils import hardware
 from tests.support.ahead_of_time import GPUS
 from tests.support.tiny_models import tiny_model, tokens
@@ -210,6 +210,16 @@ def test_the_delta_rule(kernel_device, replays, packed):
         return results, torch.autograd.grad(results[0], inputs, do)
 
     assert_replay_changes_no_bit(run, replays, 2)
+
+
+@pytest.mark.parametrize(("block_size", "count"), [(64, 3), (4, 2)], ids=["blocks", "a table of bits"])
+def test_sparse_attention(kernel_device, replays, block_size, count):
+    def run(seed):
+        torch.manual_seed(seed)
+        q, k, v = (torch.randn(1, 70, heads, 16, device=kernel_device, dtype=torch.float16) for heads in (8, 1, 1))
+        return parallel_nsa(q, k, v, *torch.rand(2, 1, 70, 8).to(q), block_counts=3, block_size=block_size)
+
+    assert_replay_changes_no_bit(run, replays, count)
 
 
 @pytest.mark.slow

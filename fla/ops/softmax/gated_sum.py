@@ -39,6 +39,6 @@ def _differentiate(ctx: Any, do: Tensor) -> tuple[Tensor | None, ...]:
     return _BACKWARD(do, cu_queries, *inputs)
 
 
-gated_sum = KernelOp("gated_sum", "sparse.gating:forward", _allocate_output)
+gated_sum = KernelOp("gated_sum", "sparse.gating:forward", _allocate_output, replay=True)
 _BACKWARD = KernelOp("gated_sum_backward", "sparse.gating:backward", _allocate_gradients)
 gated_sum.register_autograd(_differentiate, save_inputs)

@@ -200,7 +200,9 @@ def _allocate_block_choice(
     count: int,
     by_attention: bool,
 ) -> Tensor:
-    return q.new_full((*q.shape[:2], (means if by_attention else q).shape[2], count), -1, dtype=torch.int32)
+    shape = *q.shape[:2], (means if by_attention else q).shape[2], count
+    # The kernel does not write the tokens after the last packed sequence.
+    return q.new_empty(shape, dtype=torch.int32) if cu_queries is None else q.new_full(shape, -1, dtype=torch.int32)
 
 
 def _allocate_indexer_choice(
@@ -246,7 +248,8 @@ def _differentiate_means(ctx: Any, d_means: Tensor) -> tuple[Tensor]:
     return (_SPREAD(d_means, *inputs, *ctx.settings),)
 
 
-_FORWARD = KernelOp("sparse_attention_forward", "sparse.forward:forward", _allocate_outputs)
+# The dense kernels' launches depend on more than a signature. Their route zeroes a table, which rules out a replay.
+_FORWARD = KernelOp("sparse_attention_forward", "sparse.forward:forward", _allocate_outputs, replay=True)
 _BACKWARD = KernelOp("sparse_attention_backward", "sparse.backward:backward", _allocate_gradients)
 _MEANS = KernelOp("block_means", "sparse.means:average", _allocate_means)
 _SPREAD = KernelOp("block_means_backward", "sparse.means:spread", _allocate_spread)
@@ -254,7 +257,7 @@ _ON_MEANS = KernelOp("attention_to_means", "sparse.means:attend", _allocate_outp
 _ON_MEANS_BACKWARD = KernelOp(
     "attention_to_means_backward", "sparse.means:attend_backward", _allocate_gradients_on_means
 )
-_CHOOSE_BLOCKS = KernelOp("choose_blocks", "sparse.block_choice:choose", _allocate_block_choice)
+_CHOOSE_BLOCKS = KernelOp("choose_blocks", "sparse.block_choice:choose", _allocate_block_choice, replay=True)
 _CHOOSE_BY_INDEXER = KernelOp("choose_by_indexer", "sparse.indexer:choose", _allocate_indexer_choice)
 _FORWARD.register_autograd(_differentiate, _save_attention)
 _ON_MEANS.register_autograd(_differentiate_on_means, _save_attention)
