@@ -90,7 +90,9 @@ def summarise(replies: list[dict[str, Any]], engine_throughput: float) -> Iterat
 
 def results(engine: Engine, requests: Requests) -> Iterator[Result]:
     """The engine's throughput is the mean of a run before and a run after."""
-    in_process(engine, [request | {"max_new_tokens": 2} for request in requests])  # compiles the kernels
+    short = [request | {"max_new_tokens": 2} for request in requests]
+    in_process(engine, short)  # compiles the kernels
+    over_http(engine, short[:4])  # imports what a first request needs
     before, replies, after = in_process(engine, requests), over_http(engine, requests), in_process(engine, requests)
     return summarise(replies, (before + after) / 2)
 

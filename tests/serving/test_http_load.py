@@ -97,6 +97,32 @@ def test_a_full_server_refuses_at_once_and_a_client_that_stalls_holds_up_nobody(
         assert fetch(client, PATH, large)[0] == fetch(client, PATH, iter([large.encode()]))[0] == 413
 
 
+@pytest.mark.parametrize(
+    ("slow", "owner", "method"),
+    [
+        ({"prompt": [[5], "a"]}, "tokenizer", "encode"),
+        ({"prompt": [5], "echo": True}, "tokenizer", "decode"),
+        ({"prompt": [5], "regex": "a+"}, "_prompts", "_compile"),
+    ],
+    ids=["a text", "an echo", "a grammar"],
+)
+def test_a_request_that_is_slow_to_prepare_holds_up_nobody(monkeypatch, slow, owner, method):
+    engine, has_begun, may_end = small_engine(), threading.Event(), threading.Event()
+    real = getattr(getattr(engine, owner), method)
+
+    def stalled(*args, **kwargs):
+        has_begun.set()
+        assert may_end.wait(20)
+        return real(*args, **kwargs)
+
+    with serving(engine) as client, ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(getattr(engine, owner), method, stalled)
+        reply = pool.submit(fetch, client, PATH, SHORT | slow | {"ignore_eos": False})
+        assert has_begun.wait(20) and fetch(client, PATH, SHORT | {"prompt": [5]})[0] == 200
+        may_end.set()
+        assert reply.result()[0] == 200
+
+
 def test_a_failed_step_is_retried_and_a_lasting_fault_is_reported():
     engine, faults = small_engine(), threading.Semaphore(0)
 

@@ -93,6 +93,11 @@ class Body(Part):
     def has_grammar(self) -> bool:
         return self.response_format.type != "text" or self.regex is not None
 
+    @property
+    def is_quick_to_prepare(self) -> bool:
+        """Whether no text has to be tokenized or decoded, and no grammar compiled."""
+        return False
+
     def sampling_options(self) -> dict[str, Any]:
         """Keywords of `SamplingParams`."""
         return {
@@ -125,6 +130,10 @@ class CompletionBody(Body):
     def _one_prompt_or_several(cls, given: Any) -> Any:
         is_one = not isinstance(given, list) or (given and isinstance(given[0], int))
         return [given] if is_one else given
+
+    @property
+    def is_quick_to_prepare(self) -> bool:
+        return not (self.has_grammar or self.echo or any(isinstance(prompt, str) for prompt in self.prompt))
 
 
 class TextPart(Part):

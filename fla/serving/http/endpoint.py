@@ -74,7 +74,9 @@ class Generation(Response):
         backend = self._backend
         body = parse_body(self._kind, await _read(Request(scope, receive), backend.model.limits.max_body_bytes))
         with backend.admitted(backend.model.count_choices(body)):
-            prepared = await run_in_threadpool(backend.model.prepare, body)
+            # A worker thread competes with the engine's for the interpreter, which only slow work is worth.
+            prepare = backend.model.prepare
+            prepared = prepare(body) if body.is_quick_to_prepare else await run_in_threadpool(prepare, body)
             job = Job(prepared.requests)
             backend.thread.submit(job)
             answer = self._stream(body, prepared, job, send) if body.stream else self._gather(body, prepared, job)

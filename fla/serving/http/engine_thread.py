@@ -18,7 +18,7 @@ _logger = logging.getLogger(__name__)
 _MOST_FAILED_STEPS = 3  # that a job lives through; the engine retries a failed step from its requests' tokens
 # An event costs the event loop about 0.1 ms, for which the engine's thread cannot have the interpreter. So with many
 # streams, each gets its tokens in fewer and larger pieces.
-_SECONDS_PER_EVENT = 0.25e-3
+_SECONDS_PER_EVENT = 0.5e-3
 
 Updates = dict[int, list[Update]]  # by choice
 

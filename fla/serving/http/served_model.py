@@ -1,4 +1,4 @@
-"""Turns the body of an HTTP request into requests of the engine, or refuses it. This runs on worker threads."""
+"""Turns the body of an HTTP request into requests of the engine, or refuses it. Any thread may do so."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
