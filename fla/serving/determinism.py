@@ -50,6 +50,13 @@ class Determinism(NamedTuple):
         shapes = FixedShapes(min(running, _DECODE_ROWS), _PROMPTS, min(prefill_chunk, _PREFILL_TOKENS))
         return cls(grain, shapes if uses_kernels(torch.empty(0, dtype=model.dtype, device=model.device)) else None)
 
+    def step_tokens(self, prefill_chunk: int) -> int:
+        """The prompt tokens of a step. Each call may leave up to a chunk unused, which must not add a whole call."""
+        if self.shapes is None:
+            return prefill_chunk
+        calls = math.ceil(prefill_chunk / self.shapes.tokens)
+        return max(min(prefill_chunk, calls * self.shapes.tokens - (calls - 1) * _CHUNK), self.grain)
+
     def calls(self, spans: list[Span], is_decode: bool) -> list[list[Span]]:
         """Divides a step's decode spans, or its prefill spans, into calls of the model."""
         rows, prompts, tokens = self.shapes or (1, 1, _CHUNK)

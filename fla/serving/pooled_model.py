@@ -96,8 +96,10 @@ class PooledModel:
 
     @property
     def limits(self) -> StepLimits:
-        grain = None if self.determinism is None else self.determinism.grain
-        return StepLimits(self.prefill_chunk, self.gathers[False], self.drafts, grain)
+        tokens, grain = self.prefill_chunk, None
+        if self.determinism is not None:
+            tokens, grain = self.determinism.step_tokens(tokens), self.determinism.grain
+        return StepLimits(tokens, self.gathers[False], self.drafts, grain)
 
     def _new_page_tables(self) -> None:
         self.decode_pages = PageTable(self.capacity, self.capacity.running, self.device)

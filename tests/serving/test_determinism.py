@@ -1,10 +1,14 @@
 """`deterministic=True`: the same bits alone, in a batch, from the prefix cache, and after a pre-emption."""
 
+import math
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from fla.kernels.args import Inputs
 from fla.serving import Engine, Speculation, determinism
+from fla.serving.request import Span
 from fla.utils import hardware
 from tests.models import case as zoo
 from tests.serving.support import HYBRID, MOE_HYBRID, adapted, drain, draw, greedy, tiny_engine, tokens
@@ -56,6 +60,17 @@ def test_on_a_gpu(model_type, monkeypatch):
     model = zoo.Case(model_type, changes={**ATTENTION, "num_hidden_layers": 3, **sizes}).model()
     lengths = (2500, 90, 1, 700, 1300, 64, 333, 1023)
     check_invariance(model.to("cuda", torch.bfloat16), lengths, 70, 41, max_running=8, prefill_chunk=2048)
+
+
+@pytest.mark.parametrize("prefill_chunk", [1000, 4096, 5000, 8192, 16384])
+def test_a_step_takes_no_more_prefill_calls_than_its_chunk_needs(prefill_chunk):
+    shapes = determinism.FixedShapes(rows=8, prompts=16, tokens=min(prefill_chunk, 4096))
+    plan, needed = determinism.Determinism(64, shapes), math.ceil(prefill_chunk / 4096)
+    total, request = plan.step_tokens(prefill_chunk), SimpleNamespace(adapter=0)
+    assert prefill_chunk - 64 * needed < total <= prefill_chunk
+    for first in range(1, 130):  # it shifts the cuts of the second prompt
+        spans = [Span(request, 0, first, 0, 0), Span(request, 0, total - first, 1, 1)]
+        assert len(plan.calls(spans, is_decode=False)) == needed
 
 
 @pytest.mark.parametrize("model_type", TYPES)
