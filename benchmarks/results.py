@@ -114,8 +114,9 @@ def table(marker: dict[str, Any], results: list[Result]) -> str:
         chosen = [latest(known[name], row["against"]) for name in names]
         lines.append([label, *(cell(chosen, row | column) for column in columns.values())])
         short_name = label if len(label) <= LONGEST_LABEL else f"Row {len(lines) - 1}"
-        for run in chosen:
-            notes.setdefault(conditions(next(iter(run.values()))), {})[short_name] = None
+        sources = dict.fromkeys(conditions(next(iter(run.values()))) for run in chosen)
+        for source in sources:
+            notes.setdefault(source, {})[short_name + " in part" * (len(sources) > 1)] = None
     text = [f"| {' | '.join(line)} |" for line in lines]
     text.insert(1, "|---" * len(lines[0]) + "|")
     commonest, *others = sorted(notes, key=lambda note: -len(notes[note]))
