@@ -163,5 +163,5 @@ def _allocate_step(
     return allocate_tokens(v, cu_seqlens), allocate_state(q, cu_seqlens, v.shape[3])
 
 
-_STEP = KernelOp("oja_step", "families.oja_step:step", _allocate_step)
+_STEP = KernelOp("oja_step", "families.oja_step:step", _allocate_step, replay=True)
 GATED_OJA_RULE2 = Recurrence(chunk_gated_oja_rule2, recurrent=fused_recurrent_gated_oja_rule2)

@@ -17,12 +17,14 @@ from torch import Tensor
 
 from fla.kernels.args import Inputs
 from fla.ops.core.arguments import RecurrenceVariant, check_head_first, parse_qkv, state_parts
-from fla.ops.core.custom_op import may_be_differentiated
+from fla.ops.core.custom_op import may_be_differentiated, nonempty_on_kernels
 from fla.ops.core.dispatch import run, run_in_pytorch
+from fla.ops.core.library import on_kernels
 from fla.ops.core.linear_scan import allocate_state
 from fla.ops.core.recurrence import Recurrence
 from fla.ops.core.ridge_chunks import fits_chunk_kernels, ridge_chunks
 from fla.ops.core.ridge_solve import chebyshev, ridge_solve, root_of
+from fla.ops.core.ridge_steps import ridge_steps
 from fla.ops.core.value_dtype import any_value_dtype
 from fla.utils.checks import check_counts, check_optional, check_tensor
 from fla.utils.precision import widen
@@ -157,9 +159,11 @@ def _attend(
     check_counts(0, num_iter=steps)
     q, k, v = x.q, x.k, x.v
     gk = k.new_zeros(k.shape[:3]) if gk is None else gk
-    if fits_chunk_kernels(k, v) and (
-        not variant.stepwise or may_be_differentiated(q, k, v, g, gk, alpha, keys, values)
-    ):
+    is_decoding = variant.stepwise and not may_be_differentiated(q, k, v, g, gk, alpha, keys, values)
+    if is_decoding and nonempty_on_kernels(k) and on_kernels(k):
+        o, keys, values = ridge_steps(q, k, v, g, gk, alpha, keys, values, x.cu_seqlens, scale, float(ratio), steps)
+        return o, (keys, values) if keep else None
+    if not is_decoding and fits_chunk_kernels(k, v):
         g, alpha = torch.zeros_like(gk) if g is None else g, torch.ones_like(gk) if alpha is None else alpha
         o, keys, values, *_ = ridge_chunks(
             q, k, v, g, gk, alpha, keys, values, x.cu_seqlens, scale, float(ratio), steps

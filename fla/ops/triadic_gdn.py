@@ -205,7 +205,7 @@ def _differentiate(ctx: Any, do: Tensor | None, d_last: Tensor | None, *_: None)
     return _BACKWARD(or_zeros(do, v), d_last, q, k, v, *rest, ctx.scale)
 
 
-_STEP = KernelOp("triadic_step", "families.triadic:step", _allocate_step)
+_STEP = KernelOp("triadic_step", "families.triadic:step", _allocate_step, replay=True)
 _FORWARD = KernelOp("triadic_forward", "families.triadic:forward", _allocate)
 _BACKWARD = KernelOp("triadic_backward", "families.triadic_gradients:backward", _allocate_gradients)
 _FORWARD.register_autograd(_differentiate, _save)

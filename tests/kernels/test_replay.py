@@ -12,10 +12,14 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.suites import inputs, passes
+from fla import ops
 from fla.kernels.common import launch, replay, triton_internals
 from fla.kernels.common.replay import replayed
 from fla.ops import chunk_gated_delta_rule, parallel_nsa
 from fla.utils import hardware
+from tests.ops.families.case import by_op
+from tests.ops.families.support import sample_on
+from tests.ops.families.table import BY_NAME
 from tests.support.ahead_of_time import GPUS
 from tests.support.tiny_models import tiny_model, tokens
 from tests.support.transformers_models import gradients
@@ -220,6 +224,30 @@ def test_sparse_attention(kernel_device, replays, block_size, count):
         return parallel_nsa(q, k, v, *torch.rand(2, 1, 70, 8).to(q), block_counts=3, block_size=block_size)
 
     assert_replay_changes_no_bit(run, replays, count)
+
+
+@pytest.mark.parametrize(("name", "count"), [("iso_kdn", 2), ("gated_oja_rule2", 1), ("gka", 1), ("triadic_gdn", 1)])
+def test_a_token_of_the_families_with_kernels_of_their_own(kernel_device, replays, name, count):
+    def run(seed):
+        torch.manual_seed(seed)
+        sample = sample_on(name, kernel_device, dtype=torch.float32, K=12, length=1, batch=2)
+        with torch.no_grad():
+            return by_op(BY_NAME[name], getattr(ops, f"fused_recurrent_{name}"))(sample)
+
+    assert_replay_changes_no_bit(run, replays, count)
+
+
+@pytest.mark.parametrize("keep", [False, True], ids=["output", "state"])
+def test_a_token_sliced_from_one_projection(kernel_device, replays, keep):
+    def run(seed):
+        torch.manual_seed(seed)
+        q, k, v, gk, gv = torch.rand(2, 1, 5, 2, 16, device=kernel_device).neg().unbind(2)
+        state, beta = torch.randn(2, 2, 16, 16, device=kernel_device), torch.rand(2, 1, 2, device=kernel_device)
+        return ops.fused_recurrent_gated_delta_rule(
+            q, k, v, gk=gk, gv=gv, beta=beta, initial_state=state, output_final_state=keep
+        )
+
+    assert_replay_changes_no_bit(run, replays, 1)
 
 
 @pytest.mark.slow

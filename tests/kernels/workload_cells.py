@@ -24,6 +24,8 @@ def ridge():
     x, gate, state = tokens(128), tokens(), torch.zeros(1, 2, 128, 128)
     ops.chunk_gka(x, x, x, gate, gate, gate, initial_state=(state, state), cu_seqlens=OFFSETS)[0].sum().backward()
     ridge_solve(x.float(), x.float(), gate, gate, state, OFFSETS, 0.02, 30)
+    with torch.no_grad():
+        ops.fused_recurrent_gka(x, x, x, gate, gate, gate, initial_state=(state, state))
 
 
 def triads():

@@ -23,7 +23,7 @@ MOST_RECORDINGS = 1024
 # What a function may ask of PyTorch and still be replayed, by name. `__get__` reads an attribute, such as `shape`.
 _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 _QUERIES = {"__len__", "data_ptr", "dim", "element_size", "get_device", "is_contiguous", "is_floating_point", "numel"}
-_QUERIES |= {"size", "stride"}
+_QUERIES |= {"promote_types", "size", "stride"}
 _VIEWS = {"__get__", "__getitem__", "contiguous", "flatten", "float", "narrow", "reshape", "split", "split_with_sizes"}
 _VIEWS |= {"squeeze", "to", "unbind", "unflatten", "view"}
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from fla.kernels.common.chunk_decay import all_dense, extent
 from fla.kernels.common.gates import log_decay
 from fla.kernels.common.launch import ceil_div, launch, power_of_two
+from fla.kernels.common.replay import replayed
 from fla.kernels.common.rowwise import load_float, sum_rows
 from fla.kernels.common.varlen import locate_sequence
 from fla.utils.allocation import allocate_like, allocate_tokens
@@ -16,6 +17,7 @@ TILE = 4096  # gates that one program reads
 FEW_TOKENS, MANY_TOKENS = 16, 256  # in a block of the scan
 
 
+@replayed
 def forward(
     g: Tensor, omega: Tensor, r: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, first: Tensor | None,
     cu_seqlens: Tensor | None, information: float,

@@ -62,7 +62,8 @@ def token_by_token(
 ) -> tuple[Tensor, Tensor | None, Tensor]:  # fmt: skip
     """The solve alone, in float32. Returns q + alpha (x - q), x if there is an alpha, and the final A."""
     (cu_seqlens, sequences, length), (heads, size) = extent(k, cu_seqlens), k.shape[2:]
-    mixed, solution = allocate_tokens(k, cu_seqlens), None if alpha is None else allocate_tokens(k, cu_seqlens)
+    mixed = allocate_tokens(k, cu_seqlens, torch.float32)
+    solution = None if alpha is None else allocate_tokens(mixed, cu_seqlens)
     last = k.new_empty(sequences, heads, size, size, dtype=torch.float32)
     launch(
         solve_tokens, sequences * heads, *all_dense(q, k, gk, alpha, first), mixed, solution, last, ratio, steps,

@@ -72,11 +72,20 @@ def _chunk_fake(*args: Any) -> Results:
 
 
 def _recurrent(gk: Tensor | None, gv: Tensor | None, *args: Any) -> Results:
-    x, options = _unpack(args)
-    if not on_kernels(x.q):
-        return _in_pytorch(x, options, gk, gv)
+    if not on_kernels(args[0]):
+        return _in_pytorch(*_unpack(args), gk, gv)
+    # Callers often pass slices of one projection, and a copy inside would rule out a replay.
+    tensors = [None if t is None else t.contiguous() for t in (*args[:_COUNT], gk, gv)]
+    return _recurrent_kernel(*tensors, *args[_COUNT:])
+
+
+@replayed
+def _recurrent_kernel(*args: Any) -> Results:
+    """Takes the inputs, gk and gv, and the options."""
     from fla.kernels.recurrence.decode import run
 
+    x, (gk, gv, *settings) = Inputs(*args[:_COUNT]), args[_COUNT:]
+    options = Options(*settings)
     state = _empty_state(x, options)
     return run(x, options, state, gk, gv), state
 

@@ -1,27 +1,55 @@
 """The token-by-token forms that have kernels of their own, and the plain PyTorch forms that take no `cu_seqlens`."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import fla.ops
+from fla.ops.core.ridge_steps import ridge_steps
 from tests.ops.families.case import by_op, by_reference
 from tests.ops.families.support import assert_matches_reference, exact, sample_on
 from tests.ops.families.table import BY_NAME
 from tests.support.compare import assert_near
 from tests.support.tolerances import OP_TOLERANCE
 
+each_name = pytest.mark.parametrize("name", ["gated_oja_rule2", "gka", "iso_kdn", "triadic_gdn"])
 
-@pytest.mark.parametrize("name", ["gated_oja_rule2", "gka", "iso_kdn", "triadic_gdn"])
-def test_a_few_tokens_on_the_kernels(kernel_device, name):
-    case, sample = (
-        BY_NAME[name],
-        sample_on(name, kernel_device, dtype=torch.float32, K=12, length=5, offsets=[0, 1, 1, 4]),
-    )
+
+def assert_decodes(name, sample, wrap=lambda function: function):
+    case, dtype = BY_NAME[name], sample.tokens["v"].dtype
     with torch.no_grad():
-        o, state = by_op(case, getattr(fla.ops, f"fused_recurrent_{name}"))(sample)
+        o, state = by_op(case, wrap(getattr(fla.ops, f"fused_recurrent_{name}")))(sample)
         wanted, wanted_state = by_reference(case)(sample.map(torch.Tensor.double))
-    for found, value in zip([o, *state], [wanted, *wanted_state], strict=True):
+    assert [x.dtype for x in (o, *state)] == [dtype, *[torch.float32] * len(state)]
+    assert_near(o, wanted, OP_TOLERANCE[dtype])
+    for found, value in zip(state, wanted_state, strict=True):
         assert_near(found, value, OP_TOLERANCE[torch.float32])
+
+
+@each_name
+def test_a_few_tokens_on_the_kernels(kernel_device, name):
+    assert_decodes(name, sample_on(name, kernel_device, dtype=torch.float32, K=12, length=5, offsets=[0, 1, 1, 4]))
+
+
+@each_name
+def test_a_token_in_bfloat16_rounds_only_the_output(kernel_device, name):
+    size = 128 if kernel_device.type == "cuda" else 16
+    assert_decodes(name, sample_on(name, kernel_device, K=size, V=size, length=1, batch=3))
+
+
+@each_name
+def test_a_token_compiles_to_one_graph(kernel_device, name):
+    compiled = partial(torch.compile, fullgraph=True, backend="aot_eager")
+    assert_decodes(name, sample_on(name, kernel_device, K=16, V=24, length=1, batch=2), compiled)
+
+
+@pytest.mark.parametrize("offsets", [None, [0, 1, 1, 3]], ids=["dense", "packed"])
+def test_the_gka_step_describes_its_outputs(kernel_device, offsets):
+    q, k, v, gk = (sample_on("gka", kernel_device, length=3).tokens[name] for name in ("q", "k", "v", "gk"))
+    cu_seqlens = offsets and torch.tensor(offsets, device=kernel_device)
+    inputs = q, k, v, None, gk, None, None, None, cu_seqlens, 1.0, 0.02, 3
+    torch.library.opcheck(ridge_steps.op, inputs, test_utils=("test_schema", "test_faketensor"))
 
 
 def test_the_oja_step_normalises(kernel_device):
