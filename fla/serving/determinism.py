@@ -24,7 +24,7 @@ from fla.utils.hardware import uses_kernels
 
 _MIXERS = (GatedDeltaNet, KimiDeltaAttention, Mamba2, Attention)
 _CHUNK = 64
-_DECODE_ROWS = 128
+_DECODE_ROWS = 64  # with more, the projections leave the fused decode kernels
 _PROMPTS, _PREFILL_TOKENS = 16, 4096  # too few tokens a prompt for the recurrences to divide one among programs
 
 

@@ -1,6 +1,7 @@
 """`deterministic=True`: the same bits alone, in a batch, from the prefix cache, and after a pre-emption."""
 
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -50,16 +51,34 @@ def test_on_a_cpu(model_type):
     assert [found[0][0]] == greedy(model, prompts[:1], 8)
 
 
+def gpu_model(model_type):
+    heads = {"head_dim": 64, "state_size": 128} if model_type == "mamba2" else {"head_dim": 128, "expand_v": 1}
+    sizes = {"hidden_size": 512, "num_heads": 16 if model_type == "mamba2" else 4, "vocab_size": 5001, **heads}
+    model = zoo.Case(model_type, changes={**ATTENTION, "num_hidden_layers": 3, **sizes}).model()
+    return model.to("cuda", torch.bfloat16)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("model_type", TYPES)
 def test_on_a_gpu(model_type, monkeypatch):
     monkeypatch.setattr(determinism, "_PREFILL_TOKENS", 1024)  # so that a step has several calls of each kind
     monkeypatch.setattr(determinism, "_DECODE_ROWS", 4)
-    heads = {"head_dim": 64, "state_size": 128} if model_type == "mamba2" else {"head_dim": 128, "expand_v": 1}
-    sizes = {"hidden_size": 512, "num_heads": 16 if model_type == "mamba2" else 4, "vocab_size": 5001, **heads}
-    model = zoo.Case(model_type, changes={**ATTENTION, "num_hidden_layers": 3, **sizes}).model()
     lengths = (2500, 90, 1, 700, 1300, 64, 333, 1023)
-    check_invariance(model.to("cuda", torch.bfloat16), lengths, 70, 41, max_running=8, prefill_chunk=2048)
+    check_invariance(gpu_model(model_type), lengths, 70, 41, max_running=8, prefill_chunk=2048)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", TYPES)
+def test_every_row_of_a_full_size_call_gives_the_same_bits(model_type):
+    """More rows take other kernels and tiles. Here a step needs two decode calls, of which the second is padded."""
+    count = determinism._DECODE_ROWS + 11
+    prompts = draw(*(1 + 37 * index % 500 for index in range(count)))
+    requests = [{"prompt": prompt, "seed": index, "temperature": index % 2} for index, prompt in enumerate(prompts)]
+    sizes = {"max_running": count, "prefill_chunk": 8192, "prefix_cache_bytes": 0, "memory_bytes": 2**30}
+    generate = partial(Engine(gpu_model(model_type), deterministic=True, **sizes).generate, max_new_tokens=40, **SCORED)
+    wanted = bits(generate(requests))
+    assert bits(generate(requests[::-1])[::-1]) == wanted
+    assert bits(generate([request])[0] for request in requests[::7]) == wanted[::7]
 
 
 @pytest.mark.parametrize("prefill_chunk", [1000, 4096, 5000, 8192, 16384])
