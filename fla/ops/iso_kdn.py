@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from fla.kernels.args import Inputs
-from fla.ops.core.arguments import RecurrenceVariant, flatten_heads, parse_qkv, state_parts
+from fla.ops.core.arguments import RecurrenceVariant, flatten_heads, state_parts
 from fla.ops.core.dispatch import run, run_in_pytorch, step
 from fla.ops.core.kalman_gain import gain_in_pytorch, kalman_gain
 from fla.ops.core.linear_scan import allocate_state
@@ -217,7 +217,8 @@ def _attend(
         if name in keywords and (value := keywords.pop(name)) is not None and value is not False:
             raise ValueError(f"{variant.name} takes no `{name}`")
     matrix, c = state_parts(state, "S", "c")
-    parse_qkv(variant.name, x.q, x.k, x.v)
+    check_tensor("q", x.q, ("B", "T", "H", "K"))  # `run` checks the rest of q, k and v
+    check_tensor("v", x.v, (*x.q.shape[:2], "HV", "V"), x.q.device)
     check_tensor("g", x.g, (*x.v.shape[:3], x.q.shape[3]), x.q.device)
     information = _check_gain(x.g, omega, r, c, info_scale, x.cu_seqlens)
     A_log = dt_bias = None
@@ -242,6 +243,8 @@ def _check_gain(
 ) -> float:
     """Returns the precision that a token adds where r is 1."""
     check_tensor("g", g, ("B", "T", "HV", "K"))
+    if 0 in g.shape[2:]:
+        raise ValueError(f"`g` needs heads and channels, got shape {list(g.shape)}")
     check_tensor("omega", omega, g.shape[:3], g.device)
     check_tensor("r", r, g.shape[:3], g.device)
     check_optional("initial_state", c, (check_cu_seqlens(cu_seqlens, g, cu_seqlens_cpu), g.shape[2]), g.device)

@@ -216,6 +216,18 @@ def test_the_delta_rule(kernel_device, replays, packed):
     assert_replay_changes_no_bit(run, replays, 2)
 
 
+def test_slices_of_one_projection_and_a_constant_decay(kernel_device, replays):
+    size, dtype = (128, torch.bfloat16) if kernel_device.type == "cuda" else (16, torch.float32)
+
+    def run(seed):
+        torch.manual_seed(seed)
+        projected = torch.randn(1, 70, 3, 2, size, device=kernel_device, dtype=dtype, requires_grad=True)
+        o, _ = ops.chunk_retention(*projected.unbind(2))
+        return o, torch.autograd.grad(o.sum(), projected)
+
+    assert_replay_changes_no_bit(run, replays, 2)
+
+
 @pytest.mark.parametrize(("block_size", "count"), [(64, 3), (4, 2)], ids=["blocks", "a table of bits"])
 def test_sparse_attention(kernel_device, replays, block_size, count):
     def run(seed):

@@ -37,6 +37,11 @@ def _unpack(args: Sequence[Any]) -> tuple[Inputs, Options]:
     return Inputs(*args[:_COUNT]), Options(*args[_COUNT:])
 
 
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    """Callers often pass slices of one projection. A copy inside a `replayed` function would rule out its replay."""
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
 def _empty_state(x: Inputs, options: Options) -> Tensor | None:
     dtype = torch.promote_types(x.v.dtype, torch.float32)
     return x.v.new_empty(x.state_shape(options.v_first), dtype=dtype) if options.keep_state else None
@@ -49,7 +54,9 @@ def _in_pytorch(x: Inputs, options: Options, gk: Tensor | None = None, gv: Tenso
 
 def _chunk(*args: Any) -> Results:
     """Returns the output, the final state, and two workspaces that the backward op reads."""
-    return _forward_kernels(*args) if on_kernels(args[0]) else (*_in_pytorch(*_unpack(args)), None, None)
+    if not on_kernels(args[0]):
+        return *_in_pytorch(*_unpack(args)), None, None
+    return _forward_kernels(*_contiguous(*args[:_COUNT]), *args[_COUNT:])
 
 
 @replayed
@@ -74,9 +81,7 @@ def _chunk_fake(*args: Any) -> Results:
 def _recurrent(gk: Tensor | None, gv: Tensor | None, *args: Any) -> Results:
     if not on_kernels(args[0]):
         return _in_pytorch(*_unpack(args), gk, gv)
-    # Callers often pass slices of one projection, and a copy inside would rule out a replay.
-    tensors = [None if t is None else t.contiguous() for t in (*args[:_COUNT], gk, gv)]
-    return _recurrent_kernel(*tensors, *args[_COUNT:])
+    return _recurrent_kernel(*_contiguous(*args[:_COUNT], gk, gv), *args[_COUNT:])
 
 
 @replayed
@@ -118,7 +123,7 @@ def _backward(
     """Returns the gradient of each tensor that is present among gk, gv and the inputs, but `cu_seqlens`."""
     x, options = _unpack(args)
     if on_kernels(x.q) and gk is None and gv is None and (x.beta is None or x.beta.dim() == 3):
-        return _backward_kernels(do, d_state, pairs, factors, *args)
+        return _backward_kernels(*_contiguous(do, d_state), pairs, factors, *_contiguous(*x), *options)
 
     def run(*leaves: Tensor) -> tuple[Tensor, Tensor]:
         gk_, gv_, *rest = fill_present((gk, gv, *x), leaves)

@@ -66,3 +66,10 @@ def test_the_scan_crosses_its_blocks(kernel_device):
 def test_refusals(name, value):
     with pytest.raises(ValueError, match=f"`{name}`"):
         chunk_iso_kdn(**exact(CASE, length=2).tokens, **{name: value})
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 0, 8), (1, 2, 2, 0)], ids=["heads", "channels"])
+def test_an_empty_axis_is_refused(shape):
+    x, noise = torch.zeros(shape), torch.ones(shape[:3])
+    with pytest.raises(ValueError, match="needs heads and channels"):
+        chunk_iso_kdn(x, x, x, x, noise, noise, info_scale=1.0)
