@@ -110,9 +110,9 @@ def _differentiate_post(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
     return dy if x is None else dx, *gradients
 
 
-_PRE = KernelOp("hc_pre", "nn.hyper_connections:pre", _allocate_pre)
+_PRE = KernelOp("hc_pre", "nn.hyper_connections:pre", _allocate_pre, replay=True)
 _PRE_BACKWARD = KernelOp("hc_pre_backward", "nn.hyper_connections:pre_backward", _allocate_pre_gradients)
-_POST = KernelOp("hc_post", "nn.hyper_connections:post", _allocate_post)
+_POST = KernelOp("hc_post", "nn.hyper_connections:post", _allocate_post, replay=True)
 _POST_BACKWARD = KernelOp("hc_post_backward", "nn.hyper_connections:post_backward", _allocate_post_gradients)
 _PRE.register_autograd(lambda ctx, dy: _PRE_BACKWARD(dy, *ctx.saved_tensors), save_inputs)
 _POST.register_autograd(_differentiate_post, _save_post)

@@ -262,6 +262,16 @@ def test_a_token_sliced_from_one_projection(kernel_device, replays, keep):
     assert_replay_changes_no_bit(run, replays, 1)
 
 
+@pytest.mark.parametrize("mixes", [False, True], ids=["plain", "mixing"])
+def test_hyper_connections(kernel_device, replays, mixes):
+    def run(seed):
+        torch.manual_seed(seed)
+        x, weights, mixing = (torch.randn(2, 3, 4, *rest, device=kernel_device) for rest in ([24], [], [4]))
+        return ops.fused_hc_post(x, ops.fused_hc_pre(x, weights), weights, mixing if mixes else None)
+
+    assert_replay_changes_no_bit(run, replays, 2)
+
+
 @pytest.mark.slow
 def test_a_training_step(kernel_device, replays):
     model = tiny_model(num_hidden_layers=1, num_heads=8, head_dim=16, expand_v=1).to(kernel_device).train()
