@@ -295,24 +295,21 @@ def step_triads(
     q, k, v, k2, q2, g, beta, first, o, last, scale, cu_seqlens, length, H: tl.constexpr, K: tl.constexpr,
     V: tl.constexpr, E: tl.constexpr, BE: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
 ):  # fmt: skip
-    """Token by token, on a tile [slices, keys, values] of the state."""
+    """Token by token, with the slices of the state one below the other."""
     PARTS: tl.constexpr = (V + BV - 1) // BV
     value, owner = tl.program_id(0) % PARTS * BV + tl.arange(0, BV), tl.program_id(0) // PARTS
     start, tokens, _ = locate_sequence(cu_seqlens, owner // H, length, 1)
-    e, channel = tl.arange(0, BE), tl.arange(0, BK)
-    has_key, has_slice, has_value = channel < K, e < E, value < V
-    offsets = (e[:, None, None] * K + channel[None, :, None]) * V + value[None, None, :]
-    mask = has_slice[:, None, None] & has_key[None, :, None] & has_value[None, None, :]
-    origin = owner.to(tl.int64) * (E * K * V)
-    state = tl.zeros([BE, BK, BV], tl.float32) if first is None else load_float(first + origin + offsets, mask)
+    e, channel = tl.arange(0, BE * BK) // BK, tl.arange(0, BE * BK) % BK
+    real = (e < E) & (channel < K)
+    offsets = owner.to(tl.int64) * (E * K * V) + (e * K + channel)[:, None] * V + value[None, :]
+    mask = real[:, None] & (value < V)[None, :]
+    state = tl.zeros([BE * BK, BV], tl.float32) if first is None else load_float(first + offsets, mask)
     for token in range(tokens):
         head = (start + token) * H + owner % H
-        key = load_float(k + head * K + channel, has_key)[:, None]
-        query = load_float(q + head * K + channel, has_key)[:, None]
-        second_key = load_float(k2 + head * E + e, has_slice)[:, None, None]
-        second_query = load_float(q2 + head * E + e, has_slice)[:, None, None]
-        state *= tl.exp(load_float(g + head * E + e, has_slice))[:, None, None]
-        error = load_float(v + head * V + value, has_value) - tl.sum(tl.sum(state * second_key, 0) * key, 0)
-        state += second_key * (key * (tl.load(beta + head).to(tl.float32) * error)[None, :])[None, :, :]
-        tl.store(o + head * V + value, scale * tl.sum(tl.sum(state * second_query, 0) * query, 0), has_value)
-    tl.store(last + origin + offsets, state, mask)
+        key = load_float(k + head * K + channel, real) * load_float(k2 + head * E + e, real)
+        query = load_float(q + head * K + channel, real) * load_float(q2 + head * E + e, real)
+        state *= tl.exp(load_float(g + head * E + e, real))[:, None]
+        error = load_float(v + head * V + value, value < V) - tl.sum(state * key[:, None], 0)
+        state += key[:, None] * (tl.load(beta + head).to(tl.float32) * error)[None, :]
+        tl.store(o + head * V + value, scale * tl.sum(state * query[:, None], 0), value < V)
+    tl.store(last + offsets, state, mask)
