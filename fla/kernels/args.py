@@ -60,11 +60,11 @@ class Inputs(NamedTuple):
 class Options(NamedTuple):
     erase: bool  # the delta rule, as opposed to a purely additive update
     scale: float
-    normalize: bool  # q and k to unit length
-    gate: str  # how `g` becomes a log decay: "given", "softplus" or "bounded"
-    lower_bound: float  # of the bounded gate
-    beta_range: float  # beta is this times the sigmoid of its argument; 0 means that it is used as given
-    v_first: bool  # states are [V, K]
-    keep_state: bool  # whether the final state is wanted
+    normalize: bool = False  # q and k to unit length
+    gate: str = "given"  # how `g` becomes a log decay: "given", "softplus" or "bounded"
+    lower_bound: float = 0.0  # of the bounded gate
+    beta_range: float = 0.0  # beta is this times the sigmoid of its argument; 0 means that it is used as given
+    v_first: bool = False  # states are [V, K]
+    keep_state: bool = True  # whether the final state is wanted
     probe_first: bool = False  # the probe reads the state before the token's decay
     keep_work: bool = True  # whether a backward pass may read the workspaces; if not, it makes them again

@@ -15,7 +15,7 @@ def fits_chunk_kernels(k: Tensor, v: Tensor) -> bool:
     return has_own_kernels(k, k) and v.shape[3] % 8 == 0
 
 
-def _allocate_states(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
+def allocate_states(k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
     return allocate_state(k, cu_seqlens, k.shape[3]), allocate_state(k, cu_seqlens, v.shape[3])
 
 
@@ -35,7 +35,7 @@ def _allocate(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     mixed, x = (allocate_like(q, torch.float16) for _ in range(2))
     mixed_sizes, x_sizes = (allocate_like(g, torch.float32) for _ in range(2))
-    return allocate_tokens(v, cu_seqlens), *_allocate_states(k, v, cu_seqlens), mixed, mixed_sizes, x, x_sizes
+    return allocate_tokens(v, cu_seqlens), *allocate_states(k, v, cu_seqlens), mixed, mixed_sizes, x, x_sizes
 
 
 def _allocate_gradients(
@@ -60,7 +60,7 @@ def _allocate_gradients(
     steps: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     dq, dk, dv, dg, dgk, d_alpha = (allocate_tokens(t, cu_seqlens) for t in (q, k, v, g, gk, alpha))
-    return dq, dk, dv, dg, dgk, d_alpha, *_allocate_states(k, v, cu_seqlens)
+    return dq, dk, dv, dg, dgk, d_alpha, *allocate_states(k, v, cu_seqlens)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -8,6 +8,7 @@ from fla.kernels.args import Inputs, Options
 from fla.kernels.common.replay import replayed
 from fla.ops.core.custom_op import Op
 from fla.ops.core.linear_scan import allocate_state
+from fla.ops.core.ridge_chunks import allocate_states
 from fla.utils.allocation import allocate_like
 
 
@@ -30,23 +31,14 @@ def _run(
     from fla.kernels.recurrence import decode
 
     mixed, _, last_a = token_by_token(q, k, gk, alpha, first_a, cu_seqlens, ratio, steps)
-    additive = Options(
-        erase=False,
-        scale=scale,
-        normalize=False,
-        gate="given",
-        lower_bound=0.0,
-        beta_range=0.0,
-        v_first=False,
-        keep_state=True,
-    )
+    additive = Options(erase=False, scale=scale)
     last_u = allocate_state(k, cu_seqlens, v.shape[3])
     return decode.run(Inputs(mixed, k, v, g, state=first_u, cu_seqlens=cu_seqlens), additive, last_u), last_a, last_u
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     *_, cu_seqlens, _, _, _ = rest
-    return allocate_like(v), allocate_state(k, cu_seqlens, k.shape[3]), allocate_state(k, cu_seqlens, v.shape[3])
+    return allocate_like(v), *allocate_states(k, v, cu_seqlens)
 
 
 _INPUTS = (

@@ -27,16 +27,7 @@ def _transposed(
     probe: Tensor | None,
     scale: float,
 ) -> tuple[Inputs, Options]:
-    options = Options(
-        erase=beta is not None or probe is not None,
-        scale=scale,
-        normalize=False,
-        gate="given",
-        lower_bound=0.0,
-        beta_range=0.0,
-        v_first=True,
-        keep_state=True,
-    )
+    options = Options(erase=beta is not None or probe is not None, scale=scale, v_first=True)
     return Inputs(q=v, k=v, v=k, g=gv, beta=beta, state=state, cu_seqlens=cu_seqlens, probe=probe), options
 
 
